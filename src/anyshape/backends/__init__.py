@@ -1,0 +1,1 @@
+"""Code generators. They see loop kernels and host steps, never operators."""

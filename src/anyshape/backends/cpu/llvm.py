@@ -1,0 +1,525 @@
+"""A typed builder for LLVM IR. This is the one file that knows LLVM's syntax.
+
+Values carry their signedness, so operators pick the instruction: `a < b`, `a >> 2` and `a * 0.5`
+work on scalars and vectors alike. A Python number takes the type of the value beside it.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterator, Sequence, Set
+from contextlib import contextmanager
+from typing import NamedTuple, TypeAlias
+
+
+class Type(NamedTuple):
+    kind: str  # i(nteger), u(nsigned), f(loat), p(ointer) or v(oid)
+    bits: int
+    lanes: int = 0  # 0 for a scalar
+
+    def __str__(self) -> str:
+        match self.kind:
+            case "f":
+                name = {16: "half", 32: "float", 64: "double"}[self.bits]
+            case "i" | "u":
+                name = f"i{self.bits}"
+            case _:
+                name = "ptr" if self.kind == "p" else "void"
+        return f"<{self.lanes} x {name}>" if self.lanes else name
+
+    def times(self, lanes: int) -> Type:
+        return Type(self.kind, self.bits, lanes)
+
+    @property
+    def scalar(self) -> Type:
+        return Type(self.kind, self.bits)
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "f"
+
+    @property
+    def bytes(self) -> int:
+        """Of one element."""
+        return max(self.bits // 8, 1)
+
+    @property
+    def suffix(self) -> str:
+        """How the names of intrinsics spell this type."""
+        name = "p0" if self.kind == "p" else f"{'f' if self.is_float else 'i'}{self.bits}"
+        return f"v{self.lanes}{name}" if self.lanes else name
+
+
+BIT, U8, U16, U32, U64 = (Type("u", bits) for bits in (1, 8, 16, 32, 64))
+I32, I64 = Type("i", 32), Type("i", 64)
+F16, F32, F64 = (Type("f", bits) for bits in (16, 32, 64))
+PTR, VOID = Type("p", 64), Type("v", 0)
+
+Operand: TypeAlias = "Value | int | float"
+
+_ARITHMETIC = {  # float, signed, unsigned
+    "+": ("fadd", "add", "add"),
+    "-": ("fsub", "sub", "sub"),
+    "*": ("fmul", "mul", "mul"),
+    "/": ("fdiv", "sdiv", "udiv"),
+    "%": ("frem", "srem", "urem"),
+    "&": ("", "and", "and"),
+    "|": ("", "or", "or"),
+    "^": ("", "xor", "xor"),
+    "<<": ("", "shl", "shl"),
+    ">>": ("", "ashr", "lshr"),
+}
+_COMPARISONS = {
+    "==": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "!=": ("fcmp une", "icmp ne", "icmp ne"),
+    "<": ("fcmp olt", "icmp slt", "icmp ult"),
+    "<=": ("fcmp ole", "icmp sle", "icmp ule"),
+    ">": ("fcmp ogt", "icmp sgt", "icmp ugt"),
+    ">=": ("fcmp oge", "icmp sge", "icmp uge"),
+}
+
+
+class Value:
+    """An SSA value or a constant. As in C, integer `/` and `%` truncate, and trap on zero."""
+
+    __slots__ = ("fn", "known", "ref", "type")
+
+    def __init__(
+        self, fn: Function, type: Type, ref: str, known: int | float | None = None
+    ) -> None:
+        self.fn, self.type, self.ref = fn, type, ref
+        self.known = known  # the number in every lane of a constant
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.ref}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("an LLVM value has no truth value while compiling")
+
+    def __add__(self, other: Operand) -> Value:
+        return self.fn.binary("+", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return self.fn.binary("+", self, other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self.fn.binary("-", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return self.fn.binary("-", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self.fn.binary("*", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return self.fn.binary("*", self, other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self.fn.binary("/", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return self.fn.binary("/", other, self)
+
+    def __mod__(self, other: Operand) -> Value:
+        return self.fn.binary("%", self, other)
+
+    def __and__(self, other: Operand) -> Value:
+        return self.fn.binary("&", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self.fn.binary("|", self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self.fn.binary("^", self, other)
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self.fn.binary("<<", self, other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self.fn.binary(">>", self, other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self.fn.binary("<", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self.fn.binary("<=", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self.fn.binary(">", self, other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self.fn.binary(">=", self, other)
+
+    def eq(self, other: Operand) -> Value:
+        return self.fn.binary("==", self, other)
+
+    def ne(self, other: Operand) -> Value:
+        """True also if either side is NaN."""
+        return self.fn.binary("!=", self, other)
+
+    def __neg__(self) -> Value:
+        return self.fn.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def to(self, element: Type) -> Value:
+        """The same number in another element type. Floats truncate, and must then fit."""
+        old, new = self.type, element.times(self.type.lanes)
+        if old.is_float and new.is_float:
+            name = "fpext" if new.bits > old.bits else "fptrunc"
+        elif old.is_float or new.is_float:
+            sign = "si" if "i" in (old.kind, new.kind) else "ui"
+            name = f"fpto{sign}" if old.is_float else f"{sign}tofp"
+        elif "p" in (old.kind, new.kind):
+            name = "inttoptr" if new.kind == "p" else "ptrtoint"
+        else:
+            name = "trunc" if new.bits < old.bits else "sext" if old.kind == "i" else "zext"
+        if str(old) == str(new):
+            return Value(self.fn, new, self.ref, self.known if old == new else None)
+        return self.fn.emit(new, f"{name} {self} to {new}")
+
+    def bits_as(self, element: Type) -> Value:
+        """The same bits in another element type of the same width."""
+        return self.fn.bitcast(self, element.times(self.type.lanes))
+
+
+class Variable:
+    """A mutable local. It lives in a register once SROA has run."""
+
+    def __init__(self, slot: Value, type: Type) -> None:
+        self._slot, self.type = slot, type
+
+    def get(self) -> Value:
+        return self._slot.fn.emit(self.type, f"load {self.type}, {self._slot}")
+
+    def set(self, value: Operand) -> None:
+        fn = self._slot.fn
+        fn.emit(VOID, f"store {fn.operand(value, self.type)}, {self._slot}")
+
+
+class Module:
+    """`features` are the target's, such as "avx512f", for code that has a faster way there."""
+
+    def __init__(self, features: Set[str] = frozenset()) -> None:
+        self.features = features
+        self.functions: dict[str, Function] = {}
+        self._declarations: dict[str, str] = {}
+        self._tables: dict[tuple[int, ...], str] = {}
+
+    def function(
+        self, name: str, result: Type, parameters: Sequence[Type], exported: bool = False
+    ) -> Function:
+        assert name not in self.functions, name
+        self.functions[name] = Function(self, name, result, parameters, exported)
+        return self.functions[name]
+
+    def declare(self, name: str, result: Type, parameters: Sequence[Type]) -> None:
+        self._declarations[name] = f"declare {result} @{name}({', '.join(map(str, parameters))})"
+
+    def table(self, numbers: Sequence[int]) -> str:
+        """The name of a constant array of int64."""
+        return self._tables.setdefault(tuple(numbers), f"table{len(self._tables)}")
+
+    def __str__(self) -> str:
+        parts = [text for name, text in self._declarations.items() if name not in self.functions]
+        for numbers, name in self._tables.items():
+            items = ", ".join(f"i64 {number}" for number in numbers)
+            parts.append(f"@{name} = private constant [{len(numbers)} x i64] [{items}]")
+        # Without this, LLVM splits 512-bit vectors in two.
+        attributes = 'attributes #0 = { nounwind noinline "min-legal-vector-width"="512" }'
+        return "\n".join([*parts, *map(str, self.functions.values()), attributes])
+
+
+class Function:
+    def __init__(
+        self, module: Module, name: str, result: Type, parameters: Sequence[Type], exported: bool
+    ) -> None:
+        self.module, self.name, self.result, self._exported = module, name, result, exported
+        self.parameters = [Value(self, kind, f"%p{n}") for n, kind in enumerate(parameters)]
+        self._allocations: list[str] = []
+        self._lines: list[str] = []
+        self._count = 0
+
+    def __str__(self) -> str:
+        linkage = "" if self._exported else "internal "
+        head = f"define {linkage}{self.result} @{self.name}({', '.join(map(str, self.parameters))})"
+        end = "ret void" if self.result == VOID else "unreachable"
+        return "\n".join([f"{head} #0 {{", *self._allocations, *self._lines, end, "}"])
+
+    def _fresh(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def emit(self, result: Type, instruction: str) -> Value:
+        ref = self._fresh("%v")
+        self._lines.append(instruction if result.kind == "v" else f"{ref} = {instruction}")
+        return Value(self, result, ref)
+
+    # Constants
+
+    def constant(self, number: int | float, type: Type) -> Value:
+        number = float(number) if type.is_float else int(number)
+        text = _number(number, type)
+        return Value(self, type, f"splat ({type.scalar} {text})" if type.lanes else text, number)
+
+    def vector(self, numbers: Sequence[int | float], element: Type) -> Value:
+        items = ", ".join(f"{element} {_number(number, element)}" for number in numbers)
+        return Value(self, element.times(len(numbers)), f"<{items}>")
+
+    def address_of(self, name: str) -> Value:
+        return Value(self, PTR, f"@{name}")
+
+    def operand(self, value: Operand, type: Type) -> Value:
+        if not isinstance(value, Value):
+            return self.constant(value, type)
+        assert value.type == type, f"expected {type!r}, not {value.type!r}"
+        return value
+
+    def _alike(self, *operands: Operand) -> list[Value]:
+        type = next(operand.type for operand in operands if isinstance(operand, Value))
+        return [self.operand(operand, type) for operand in operands]
+
+    # Arithmetic
+
+    def binary(self, symbol: str, left: Operand, right: Operand) -> Value:
+        a, b = self._alike(left, right)
+        column = "fiup".index(a.type.kind)
+        if symbol in _COMPARISONS:
+            name = _COMPARISONS[symbol][min(column, 2)]
+            return self.emit(BIT.times(a.type.lanes), f"{name} {a}, {b.ref}")
+        if not a.type.is_float and symbol in "+-*":
+            neutral = int(symbol == "*")
+            if b.known == neutral or (a.known == neutral and symbol != "-"):
+                return a if b.known == neutral else b
+            if a.known is not None and b.known is not None:
+                x, y = a.known, b.known
+                return self.constant(
+                    x * y if symbol == "*" else x + y if symbol == "+" else x - y, a.type
+                )
+        return self.emit(a.type, f"{_ARITHMETIC[symbol][column]} {a}, {b.ref}")
+
+    def select(self, test: Value, then: Operand, otherwise: Operand) -> Value:
+        a, b = self._alike(then, otherwise)
+        return self.emit(a.type, f"select {test}, {a}, {b}")
+
+    def intrinsic(self, name: str, *operands: Operand) -> Value:
+        """An intrinsic whose operands and result have one type, such as `sqrt` or `fmuladd`."""
+        values = self._alike(*operands)
+        return self.call(f"llvm.{name}.{values[0].type.suffix}", values[0].type, values)
+
+    def min(self, a: Operand, b: Operand) -> Value:
+        """One instruction; on floats it gives `b` if either is NaN."""
+        x, y = self._alike(a, b)
+        return self.select(x < y, x, y)
+
+    def max(self, a: Operand, b: Operand) -> Value:
+        """One instruction; on floats it gives `b` if either is NaN."""
+        x, y = self._alike(a, b)
+        return self.select(x > y, x, y)
+
+    def multiply_add(self, a: Operand, b: Operand, c: Operand) -> Value:
+        x, y, z = self._alike(a, b, c)
+        return self.intrinsic("fmuladd", x, y, z) if x.type.is_float else x * y + z
+
+    def with_overflow(self, operation: str, a: Operand, b: Operand) -> tuple[Value, Value]:
+        """A signed `add` or `mul`, and whether it overflowed."""
+        x, y = self._alike(a, b)
+        pair, name = f"{{{x.type}, i1}}", f"llvm.s{operation}.with.overflow.{x.type.suffix}"
+        both = self.emit(x.type, f"call {pair} @{name}({x}, {y})").ref
+        return self.emit(x.type, f"extractvalue {pair} {both}, 0"), self.emit(
+            BIT, f"extractvalue {pair} {both}, 1"
+        )
+
+    def bitcast(self, value: Value, type: Type) -> Value:
+        return self.emit(type, f"bitcast {value} to {type}")
+
+    # Lanes
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        """`value` in each of `lanes` lanes; unchanged if it has that many, or if `lanes` is 0."""
+        if value.type.lanes == lanes:
+            return value
+        if value.known is not None:
+            return self.constant(value.known, value.type.times(lanes))
+        one = self.emit(
+            value.type.times(1), f"insertelement {value.type.times(1)} poison, {value}, i32 0"
+        )
+        return self.shuffle(one, one, [0] * lanes)
+
+    def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
+        return self.emit(
+            a.type.times(len(picks)), f"shufflevector {a}, {b}, {self.vector(picks, I32)}"
+        )
+
+    def extract(self, vector: Value, lane: Operand) -> Value:
+        return self.emit(vector.type.scalar, f"extractelement {vector}, {self.operand(lane, I64)}")
+
+    def split(self, vector: Value, lanes: int) -> list[Value]:
+        if vector.type.lanes == lanes:
+            return [vector]
+        return [
+            self.shuffle(vector, vector, range(n, n + lanes))
+            for n in range(0, vector.type.lanes, lanes)
+        ]
+
+    def join(self, parts: Sequence[Value]) -> Value:
+        """The inverse of `split`, for a power of two of parts."""
+        if len(parts) == 1:
+            return parts[0]
+        low, high = self.join(parts[: len(parts) // 2]), self.join(parts[len(parts) // 2 :])
+        return self.shuffle(low, high, range(2 * low.type.lanes))
+
+    def any(self, mask: Value) -> Value:
+        return self.bitcast(mask, Type("u", mask.type.lanes)).ne(0) if mask.type.lanes else mask
+
+    # Memory
+
+    def stack(self, element: Type, count: int) -> Value:
+        ref = self._fresh("%s")
+        self._allocations.append(f"{ref} = alloca [{count} x {element}], align 64")
+        return Value(self, PTR, ref)
+
+    def variable(self, initial: Operand, type: Type = I64) -> Variable:
+        type = initial.type if isinstance(initial, Value) else type
+        ref = self._fresh("%s")
+        self._allocations.append(f"{ref} = alloca {type}")
+        variable = Variable(Value(self, PTR, ref), type)
+        variable.set(initial)
+        return variable
+
+    def at(self, pointer: Value, offset: Operand, element: Type) -> Value:
+        """`pointer + offset` elements; a vector of offsets gives a vector of pointers."""
+        index = offset if isinstance(offset, Value) else self.constant(offset, I64)
+        if index.known == 0 and not index.type.lanes:
+            return pointer
+        return self.emit(
+            PTR.times(index.type.lanes), f"getelementptr {element.scalar}, {pointer}, {index}"
+        )
+
+    def load(self, pointer: Value, type: Type, mask: Value | None = None) -> Value:
+        """Lanes that are masked off are zero. A vector of pointers gathers."""
+        if mask is None and not pointer.type.lanes:
+            return self.emit(type, f"load {type}, {pointer}, align {type.bytes}")
+        name = f"llvm.masked.{'gather' if pointer.type.lanes else 'load'}"
+        mask = self.constant(1, BIT.times(type.lanes)) if mask is None else mask
+        operands = [pointer, self.constant(type.bytes, I32), mask, self.constant(0, type)]
+        return self.call(f"{name}.{type.suffix}.{pointer.type.suffix}", type, operands)
+
+    def store(self, pointer: Value, value: Value, mask: Value | None = None) -> None:
+        type = value.type
+        if mask is None and not pointer.type.lanes:
+            self.emit(VOID, f"store {value}, {pointer}, align {type.bytes}")
+            return
+        name = f"llvm.masked.{'scatter' if pointer.type.lanes else 'store'}"
+        mask = self.constant(1, BIT.times(type.lanes)) if mask is None else mask
+        operands = [value, pointer, self.constant(type.bytes, I32), mask]
+        self.call(f"{name}.{type.suffix}.{pointer.type.suffix}", VOID, operands)
+
+    def copy(self, target: Value, source: Value, count: Value) -> None:
+        self.call("llvm.memcpy.p0.p0.i64", VOID, [target, source, count, self.constant(0, BIT)])
+
+    def prefetch(self, pointer: Value, level: int = 1) -> None:
+        """Asks for a line in the cache of `level`. Any address is safe."""
+        hints = [self.constant(number, I32) for number in (0, 4 - level, 1)]
+        self.call("llvm.prefetch.p0", VOID, [pointer, *hints])
+
+    def atomic_load(self, pointer: Value) -> Value:
+        return self.emit(I64, f"load atomic i64, {pointer} seq_cst, align 8")
+
+    def atomic_store(self, pointer: Value, value: Operand, order: str = "release") -> None:
+        self.emit(VOID, f"store atomic {self.operand(value, I64)}, {pointer} {order}, align 8")
+
+    def atomic(self, operation: str, pointer: Value, value: Operand) -> Value:
+        """`add` or `xchg`; returns what was there before."""
+        return self.emit(
+            I64, f"atomicrmw {operation} {pointer}, {self.operand(value, I64)} seq_cst"
+        )
+
+    def compare_and_swap(self, pointer: Value, expected: Operand, new: Operand) -> Value:
+        """Whether the int64 at `pointer` was `expected`, and so is now `new`."""
+        old, wanted = self.operand(expected, I64), self.operand(new, I64)
+        both = self.emit(I64, f"cmpxchg {pointer}, {old}, {wanted} seq_cst seq_cst").ref
+        return self.emit(BIT, f"extractvalue {{i64, i1}} {both}, 1")
+
+    # Control
+
+    def call(self, callee: str | Value, result: Type, operands: Sequence[Value | int]) -> Value:
+        """Calls a function by name or by pointer. Plain integers are passed as int64."""
+        values = [x if isinstance(x, Value) else self.constant(x, I64) for x in operands]
+        if isinstance(callee, str):
+            self.module.declare(callee, result, [value.type for value in values])
+            callee = self.address_of(callee)
+        return self.emit(result, f"call {result} {callee.ref}({', '.join(map(str, values))})")
+
+    def ret(self, value: Operand | None = None) -> None:
+        self._lines.append(
+            "ret void" if value is None else f"ret {self.operand(value, self.result)}"
+        )
+        self._lines.append(f"{self._fresh('dead')}:")
+
+    def _jump_and_open(self, target: str, label: str) -> None:
+        self._lines += [f"br label %{target}", f"{label}:"]
+
+    def _branch_and_open(self, test: Value, then: str, otherwise: str) -> None:
+        self._lines += [f"br {test}, label %{then}, label %{otherwise}", f"{then}:"]
+
+    @contextmanager
+    def when(self, test: Value) -> Iterator[None]:
+        then, after = self._fresh("then"), self._fresh("after")
+        self._branch_and_open(test, then, after)
+        yield
+        self._jump_and_open(after, after)
+
+    def either(self, test: Value) -> Iterator[bool]:
+        """`for taken in fn.either(test)` emits the branch for True, then the one for False."""
+        then, otherwise, after = map(self._fresh, ("then", "else", "after"))
+        self._branch_and_open(test, then, otherwise)
+        yield True
+        self._jump_and_open(after, otherwise)
+        yield False
+        self._jump_and_open(after, after)
+
+    @contextmanager
+    def forever(self) -> Iterator[Exit]:
+        head, after = self._fresh("loop"), self._fresh("after")
+        self._jump_and_open(head, head)
+        yield Exit(self, after)
+        self._jump_and_open(head, after)
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        """`for i in range(start, stop, step)`, over int64 with a positive step."""
+        first, end = self.operand(start, I64), self.operand(stop, I64)
+        counter = self.variable(first)
+        with self.when(first < end), self.forever() as leave:
+            index = counter.get()
+            yield index
+            following = self.emit(I64, f"add nsw {index}, {self.operand(step, I64).ref}")
+            counter.set(following)
+            leave.unless(following < end)
+
+
+class Exit:
+    """The way out of a `forever` loop."""
+
+    def __init__(self, fn: Function, label: str) -> None:
+        self._fn, self._label = fn, label
+
+    def unless(self, test: Value) -> None:
+        self._fn._branch_and_open(test, self._fn._fresh("stay"), self._label)
+
+
+def _number(number: int | float, type: Type) -> str:
+    if type.kind == "p":
+        return "null"
+    if not type.is_float:
+        half = 1 << (type.bits - 1)
+        return str((int(number) + half) % (2 * half) - half)
+    if type.bits == 32 and math.isfinite(number):
+        try:
+            (number,) = struct.unpack("f", struct.pack("f", number))
+        except OverflowError:
+            number = math.copysign(math.inf, number)
+    return "0x" + struct.pack(">d", number).hex().upper()

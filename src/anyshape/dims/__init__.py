@@ -1,0 +1,43 @@
+"""Size expressions, their ranges, and three-valued proofs about them."""
+
+from anyshape.dims.conditions import Condition, Guard, eq, le, lt, ne
+from anyshape.dims.expr import (
+    Atom,
+    Call,
+    Expr,
+    Size,
+    Symbol,
+    as_atom,
+    atoms_of,
+    product,
+    split_linear,
+    symbol,
+    symbols_of,
+    terms_of,
+    total,
+)
+from anyshape.dims.facts import Facts
+from anyshape.dims.functions import (
+    bcast,
+    ceildiv,
+    evaluate,
+    exact_quotient,
+    floordiv,
+    if_nonnegative,
+    if_zero,
+    maximum,
+    minimum,
+    mod,
+    recombine,
+    substitute,
+    truncdiv,
+)
+from anyshape.dims.shapes import Shape, dense_strides, estimate, flatten, unflatten
+
+__all__ = [
+    "Atom", "Call", "Condition", "Expr", "Facts", "Guard", "Shape", "Size", "Symbol", "as_atom",
+    "atoms_of", "bcast", "ceildiv", "dense_strides", "eq", "estimate", "evaluate",
+    "exact_quotient", "flatten", "floordiv", "if_nonnegative", "if_zero", "le", "lt", "maximum",
+    "minimum", "mod", "ne", "product", "recombine", "split_linear", "substitute", "symbol",
+    "symbols_of", "terms_of", "total", "truncdiv", "unflatten",
+]  # fmt: skip

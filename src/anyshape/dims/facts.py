@@ -1,0 +1,307 @@
+"""What is known about sizes in one scope, and the guards that make it true."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from anyshape.dims.conditions import Condition, Guard, eq, le
+from anyshape.dims.expr import (
+    Atom,
+    Call,
+    Expr,
+    Size,
+    Symbol,
+    as_atom,
+    atoms_of,
+    from_terms,
+    split_linear,
+    symbols_of,
+    terms_of,
+)
+from anyshape.dims.functions import (
+    FUNCTIONS,
+    bcast,
+    exact_quotient,
+    floordiv,
+    map_atoms,
+    mod,
+    split_multiple,
+)
+from anyshape.dims.prover import Interval, Prover
+from anyshape.errors import ModelError
+
+
+class Facts:
+    """Proves and simplifies; records what cannot be proved as a guard, and learns from it."""
+
+    def __init__(self, optimistic: bool = True) -> None:
+        self.optimistic = optimistic
+        self.guards: list[Guard] = []
+        self.origin = ""  # the source node that new guards are blamed on
+        self.reserved_names: set[str] = set()
+        self._births: Iterator[int] = itertools.count()
+        self._ranges: dict[Atom, Interval] = {}
+        self._equal: dict[Atom, Size] = {}
+        self._inequalities: list[tuple[Size, Guard]] = []
+        self._recorded: set[Condition] = set()
+        self._forget_answers()
+
+    def _forget_answers(self) -> None:
+        self._prover = Prover(self._ranges, [size for size, _ in self._inequalities])
+        self._simplified: dict[Atom, Size] = {}
+
+    def branch(self) -> Facts:
+        """A nested scope: it knows all that this one does, and what it learns stays in it."""
+        inner = Facts(self.optimistic)
+        inner.origin, inner.reserved_names = self.origin, self.reserved_names
+        inner._births = self._births
+        inner._ranges, inner._equal = dict(self._ranges), dict(self._equal)
+        inner._inequalities, inner._recorded = list(self._inequalities), set(self._recorded)
+        inner._forget_answers()
+        return inner
+
+    def fresh(self, lower: Size | None = 0, upper: Size | None = None) -> Symbol:
+        """A symbol for a number that only the run can tell. The bounds are trusted."""
+        birth = next(n for n in self._births if f"u{n}" not in self.reserved_names)
+        return Symbol.named(f"u{birth}", lower, upper, born=birth + 1)
+
+    def interval(self, size: Size) -> Interval:
+        return self._prover.interval(self.simplify(size))
+
+    def prove(self, condition: Condition) -> bool | None:
+        """True or False where that is certain, else None."""
+        left, right = self.simplify(condition.left), self.simplify(condition.right)
+        if Condition(left, condition.relation, right) in self._recorded:
+            return True
+        holds = self._prover.is_nonnegative
+        gap = right - left
+        if condition.relation == "<=":
+            return True if holds(gap) else False if holds(-gap - 1) else None
+        if condition.relation == "broadcasts with":
+            cases = [self.prove(eq(*pair)) for pair in ((left, right), (left, 1), (right, 1))]
+            return True if True in cases else None if None in cases else False
+        if holds(gap) and holds(-gap):
+            return condition.relation == "=="
+        if holds(gap - 1) or holds(-gap - 1) or _never_zero(gap):
+            return condition.relation == "!="
+        return None
+
+    def proves(self, condition: Condition) -> bool:
+        return self.prove(condition) is True
+
+    def same(self, a: Size, b: Size) -> bool:
+        """Whether two sizes are provably equal."""
+        return a == b or self.proves(eq(a, b))
+
+    def require(self, condition: Condition, reason: str) -> None:
+        """Refuses every call that breaks `condition`; refuses the model if all calls would."""
+        self._record(Guard(condition, self.origin, reason))
+
+    def assume(self, condition: Condition, reason: str) -> bool:
+        """Whether the caller may rely on a condition that holds in all but freak calls.
+
+        On False the caller must handle the general case.
+        """
+        verdict = self.prove(condition)
+        if verdict is not None:
+            return verdict
+        if not self.optimistic or any(symbol.born for symbol in condition.symbols):
+            return False
+        self._record(Guard(condition, self.origin, reason, is_assumption=True))
+        return True
+
+    def broadcast(self, a: Size, b: Size) -> Size:
+        """The size that two sizes broadcast to, with the guard that they do."""
+        a, b = self.simplify(a), self.simplify(b)
+        reason = "sizes must be equal or 1 to broadcast"
+        if a == 1 or b == 1 or a == b:
+            return bcast(a, b)
+        if self._one_only_with(a, b) and self._one_only_with(b, a):
+            self.require(eq(a, b), reason)
+            return self.simplify(b if isinstance(b, int) else a)
+        for full, other in ((a, b), (b, a)):
+            if _absorbs(full, other):
+                return full
+        self.require(Condition(a, "broadcasts with", b), reason)
+        return self.simplify(bcast(a, b))
+
+    def _one_only_with(self, a: Size, b: Size) -> bool:
+        """Whether `a` is 1 only if `b` is 1 too."""
+        verdict = self.prove(eq(a, 1))
+        if verdict is not None:
+            return not verdict
+        trial = self.branch()
+        try:
+            trial.require(eq(a, 1), "")
+        except ModelError:
+            return True
+        return trial.proves(eq(b, 1))
+
+    def _record(self, guard: Guard) -> None:
+        left, right = self.simplify(guard.condition.left), self.simplify(guard.condition.right)
+        condition = Condition(left, guard.condition.relation, right)
+        verdict = self.prove(condition)
+        if verdict is False:
+            raise ModelError(f"{guard.origin}: {guard.reason}, but {guard.condition} never holds")
+        if verdict:
+            return
+        if solved := self._solve(condition):
+            for part in solved:
+                self._record(replace(guard, condition=part))
+            return
+        guard = replace(guard, condition=condition)
+        self.guards.append(guard)
+        self._recorded.add(condition)
+        if condition.relation == "<=":
+            self._learn_nonnegative(right - left, guard)
+        elif condition.relation == "==" and not self._learn_substitution(right - left, guard):
+            self._learn_nonnegative(right - left, guard)
+            self._learn_nonnegative(left - right, guard)
+
+    def _solve(self, condition: Condition) -> list[Condition]:
+        """Plainer conditions with the same meaning: `min(n, 512) == n` is `n <= 512`."""
+        left, right = condition.left, condition.right
+        if condition.relation == "!=":
+            for low, high in ((left, right), (right, left)):
+                if self.proves(le(low, high)):
+                    return [le(low + 1, high)]
+        for side, other in ((left, right), (right, left)):
+            atom = as_atom(side)
+            if not isinstance(atom, Call) or atom.function not in ("min", "max"):
+                continue
+            is_min = atom.function == "min"
+            for a, b in (atom.args, atom.args[::-1]):
+                if condition.relation == "==" and a == other:
+                    return [le(a, b) if is_min else le(b, a)]
+                beyond = le(other + 1, b) if is_min else le(b + 1, other)
+                if condition.relation == "==" and self.proves(beyond):
+                    return [eq(a, other)]
+            if condition.relation == "<=" and is_min == (side is right):
+                return [le(other, arg) if is_min else le(arg, other) for arg in atom.args]
+        return []
+
+    def _learn_nonnegative(self, size: Size, guard: Guard) -> None:
+        atom, *others = atoms_of(size)
+        if others:
+            self._inequalities.append((size, guard))
+        else:
+            slope, rest = split_linear(size, atom) or (0, 0)
+            assert isinstance(slope, int) and isinstance(rest, int)
+            low, high = self._prover.atom_interval(atom)
+            if slope > 0:
+                low = max(low, -(rest // slope))
+            else:
+                high = min(high, rest // -slope)
+            self._ranges[atom] = Interval(low, high)
+        self._forget_answers()
+
+    def _learn_substitution(self, zero: Size, guard: Guard) -> bool:
+        """Eliminates a symbol, but never in favour of one that a run learns later."""
+        latest = max(symbol.born for symbol in symbols_of(zero))
+        options: list[tuple[Symbol, Size]] = []
+        for atom in set(atoms_of(zero)):
+            parts = split_linear(zero, atom)
+            if isinstance(atom, Symbol) and atom.born == latest and parts:
+                value = exact_quotient(-parts[1], parts[0]) if isinstance(parts[0], int) else None
+                if value is not None and atom not in symbols_of(value):
+                    options.append((atom, value))
+        if not options:
+            return False
+        symbol, value = max(options, key=lambda o: (self.interval(o[1]).low >= 0, o[0].name))
+        low, high = self._prover.atom_interval(symbol)
+        stale = [entry for entry in self._inequalities if symbol in symbols_of(entry[0])]
+        self._inequalities = [entry for entry in self._inequalities if entry not in stale]
+        self._equal[symbol] = value
+        self._forget_answers()
+        # What was known of the symbol is now known of its value, which may be in use before the
+        # symbol is bound. So it is guarded anew.
+        if isinstance(low, int):
+            self._record(replace(guard, condition=le(low, value)))
+        if isinstance(high, int):
+            self._record(replace(guard, condition=le(value, high)))
+        for size, source in stale:
+            self._record(replace(source, condition=le(0, size)))
+        return True
+
+    def simplify(self, size: Size) -> Size:
+        return map_atoms(size, self._simplify_atom) if isinstance(size, Expr) else size
+
+    def _simplify_atom(self, atom: Atom) -> Size:
+        if atom not in self._simplified:
+            if atom in self._equal:
+                result = self.simplify(self._equal[atom])
+            elif isinstance(atom, Call):
+                result = self._simplify_call(atom.function, *map(self.simplify, atom.args))
+            else:
+                result = atom.size
+            low, high = self._prover.interval(result)
+            self._simplified[atom] = low if low == high and isinstance(low, int) else result
+        return self._simplified[atom]
+
+    def _simplify_call(self, function: str, *args: Size) -> Size:
+        holds = self._prover.is_nonnegative
+        a, b = args[-2:]
+        match function:
+            case "min" | "max":
+                for low, high in ((a, b), (b, a)):
+                    if holds(high - low):
+                        return low if function == "min" else high
+            case "floordiv" | "mod":
+                return self.divide(a, b)[function == "mod"]
+            case "bcast":
+                for full, other in ((a, b), (b, a)):
+                    if _absorbs(full, other) or holds(full - 2):
+                        return full
+            case "if_zero" | "if_nonnegative":
+                verdict = self.prove((eq if function == "if_zero" else le)(0, args[0]))
+                if verdict is not None:
+                    return a if verdict else b
+        return FUNCTIONS[function](*args)
+
+    def divide(self, size: Size, divisor: Size) -> tuple[Size, Size]:
+        """Floor quotient and remainder: `(i*n + j, n)` gives `(i, j)` if `0 <= j < n`."""
+        holds = self._prover.is_nonnegative
+        if divisor == 0 or (isinstance(size, int) and isinstance(divisor, int)):
+            return floordiv(size, divisor), mod(size, divisor)
+        if holds(size) and holds(divisor - 1 - size):
+            return 0, size
+        for unit in _units(size, divisor):
+            high, low = split_multiple(size, unit)
+            if holds(low) and holds(unit - 1 - low):
+                if unit == divisor:
+                    return high, low
+                if (fewer := exact_quotient(divisor, unit)) is not None and high != 0:
+                    quotient, rest = self.divide(high, fewer)
+                    return quotient, rest * unit + low
+        return floordiv(size, divisor), mod(size, divisor)
+
+
+def _units(size: Size, divisor: Size) -> list[Size]:
+    """Factors of `divisor` at which `size` may fall into a high and a low part."""
+    units = [divisor]
+    if len(terms_of(divisor)) == 1:
+        atoms, scale = terms_of(divisor)[0]
+        for monomial, factor in terms_of(size):
+            shared = tuple(atom for atom in dict.fromkeys(atoms) if atom in monomial)
+            unit = from_terms([(shared, math.gcd(scale, factor))])
+            if unit != 1 and unit not in units:
+                units.append(unit)
+    return units
+
+
+def _never_zero(size: Size) -> bool:
+    """Divisibility: `2*n - 1` is odd."""
+    terms = dict(terms_of(size))
+    constant = terms.pop((), 0)
+    return bool(terms) and constant % math.gcd(*terms.values()) != 0
+
+
+def _absorbs(full: Size, other: Size) -> bool:
+    """Whether `full` is already a broadcast of `other` with something."""
+    atom = as_atom(full)
+    if not isinstance(atom, Call) or atom.function != "bcast":
+        return False
+    return any(arg == other or _absorbs(arg, other) for arg in atom.args)

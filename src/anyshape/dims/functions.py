@@ -1,0 +1,224 @@
+"""The non-polynomial functions of sizes, with the rewrites that hold for all integers.
+
+Each constructor also computes its function on plain integers, so substituting numbers for
+symbols evaluates an expression. Rewrites that need ranges live in `Facts.simplify`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+
+from anyshape.dims.expr import (
+    Atom,
+    Call,
+    Expr,
+    Monomial,
+    Size,
+    Symbol,
+    as_atom,
+    atoms_of,
+    from_terms,
+    product,
+    split_linear,
+    terms_of,
+    total,
+)
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for atom in factors:
+        if atom not in rest:
+            return None
+        rest.remove(atom)
+    return tuple(rest)
+
+
+def split_multiple(size: Size, divisor: Size) -> tuple[Size, Size]:
+    """`(quotient, rest)` with `size == quotient*divisor + rest`, for a divisor that is not 0."""
+    if isinstance(divisor, int):
+        pairs = [(monomial, divmod(factor, divisor)) for monomial, factor in terms_of(size)]
+        return from_terms((m, q) for m, (q, _) in pairs), from_terms((m, r) for m, (_, r) in pairs)
+    lead, lead_factor = divisor.terms[0]
+    quotient: Size = 0
+    rest = size
+    for monomial, factor in terms_of(size):
+        others = _without(monomial, lead)
+        if others is not None and factor % lead_factor == 0:
+            step = from_terms([(others, factor // lead_factor)])
+            smaller = rest - step * divisor
+            # Keeps a // (a + b) from becoming 1 + -b // (a + b).
+            if len(terms_of(smaller)) < len(terms_of(rest)):
+                quotient, rest = quotient + step, smaller
+    return quotient, rest
+
+
+def exact_quotient(size: Size, divisor: Size) -> Size | None:
+    """`size / divisor` if the polynomials divide."""
+    if divisor == 0:
+        return None
+    quotient, rest = split_multiple(size, divisor)
+    return quotient if rest == 0 else None
+
+
+def _common_factor(size: Size, divisor: int) -> int:
+    return math.gcd(divisor, *(factor for monomial, factor in terms_of(size) if monomial))
+
+
+def floordiv(size: Size, divisor: Size) -> Size:
+    """Python's `//`. A zero divisor gives an unspecified number and never traps."""
+    if divisor == 0:
+        return 0
+    if isinstance(divisor, int) and divisor < 0:
+        return floordiv(-size, -divisor)
+    quotient, rest = split_multiple(size, divisor)
+    if isinstance(divisor, Expr):
+        return quotient if rest == 0 else quotient + Call.of("floordiv", rest, divisor)
+    if isinstance(rest, int):
+        return quotient
+    if (common := _common_factor(rest, divisor)) > 1:
+        return quotient + floordiv(split_multiple(rest, common)[0], divisor // common)
+    for atom in atoms_of(rest):
+        if isinstance(atom, Call) and atom.function == "floordiv":
+            inner, by = atom.args
+            parts = split_linear(rest, atom)
+            if isinstance(by, int) and parts and parts[0] == 1:
+                return quotient + floordiv(inner + parts[1] * by, by * divisor)
+    return quotient + Call.of("floordiv", rest, divisor)
+
+
+def ceildiv(size: Size, divisor: Size) -> Size:
+    """`size / divisor` rounded up, for a positive divisor."""
+    return floordiv(size + divisor - 1, divisor)
+
+
+def mod(size: Size, divisor: Size) -> Size:
+    """Python's `%`. A zero divisor gives an unspecified number and never traps."""
+    if divisor == 0:
+        return size
+    if isinstance(divisor, int) and divisor < 0:
+        return -mod(-size, -divisor)
+    rest = split_multiple(size, divisor)[1]
+    if isinstance(divisor, Expr):
+        return 0 if rest == 0 else Call.of("mod", rest, divisor)
+    if isinstance(rest, int):
+        return rest
+    if (common := _common_factor(rest, divisor)) > 1:
+        reduced, low = split_multiple(rest, common)
+        return common * mod(reduced, divisor // common) + low
+    return Call.of("mod", rest, divisor)
+
+
+def _commuting(function: str, a: Size, b: Size) -> Size:
+    """Orders the arguments, and absorbs f(a, f(a, b))."""
+    for outer, inner in ((a, b), (b, a)):
+        atom = as_atom(inner)
+        if isinstance(atom, Call) and atom.function == function and outer in atom.args:
+            return inner
+
+    def order(size: Size) -> tuple[bool, list[tuple[list[tuple[int, str, int]], int]]]:
+        terms = [([atom.order for atom in m], factor) for m, factor in terms_of(size)]
+        return isinstance(size, int), terms
+
+    return Call.of(function, *sorted((a, b), key=order))
+
+
+def minimum(a: Size, b: Size) -> Size:
+    gap = a - b
+    return (a if gap <= 0 else b) if isinstance(gap, int) else _commuting("min", a, b)
+
+
+def maximum(a: Size, b: Size) -> Size:
+    gap = a - b
+    return (a if gap >= 0 else b) if isinstance(gap, int) else _commuting("max", a, b)
+
+
+def bcast(a: Size, b: Size) -> Size:
+    """The size that `a` and `b` broadcast to, given that they do: 0 with 1 gives 0."""
+    if a == 1 or a == b:
+        return b
+    if b == 1 or isinstance(a, int):
+        return a
+    return b if isinstance(b, int) else _commuting("bcast", a, b)
+
+
+def if_zero(test: Size, then: Size, otherwise: Size) -> Size:
+    if isinstance(test, int) or then == otherwise:
+        return then if test == 0 else otherwise
+    return Call.of("if_zero", test if test.terms[0][1] > 0 else -test, then, otherwise)
+
+
+def if_nonnegative(test: Size, then: Size, otherwise: Size) -> Size:
+    if then == otherwise:
+        return then
+    if isinstance(test, int):
+        return then if test >= 0 else otherwise
+    return Call.of("if_nonnegative", test, then, otherwise)
+
+
+def truncdiv(size: Size, divisor: Size) -> Size:
+    """Division that rounds toward zero, as ONNX's integer Div does."""
+    away = -floordiv(-size, divisor)
+    down = floordiv(size, divisor)
+    return if_nonnegative(
+        divisor, if_nonnegative(size, down, away), if_nonnegative(size, away, down)
+    )
+
+
+FUNCTIONS: dict[str, Callable[..., Size]] = {
+    "floordiv": floordiv,
+    "mod": mod,
+    "min": minimum,
+    "max": maximum,
+    "bcast": bcast,
+    "if_zero": if_zero,
+    "if_nonnegative": if_nonnegative,
+}
+
+
+def map_atoms(size: Size, replace: Callable[[Atom], Size]) -> Size:
+    """`size` with each of its outermost atoms replaced."""
+    if not isinstance(size, Expr):
+        return size
+    replaced = {atom: replace(atom) for atom in atoms_of(size)}
+    if all(as_atom(new) is atom for atom, new in replaced.items()):
+        return size
+    return total(product(replaced[atom] for atom in m) * factor for m, factor in size.terms)
+
+
+def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
+    done: dict[Atom, Size] = {}
+
+    def replace(atom: Atom) -> Size:
+        if isinstance(atom, Symbol):
+            return values.get(atom, atom.size)
+        assert isinstance(atom, Call)
+        if atom not in done:
+            done[atom] = FUNCTIONS[atom.function](*(map_atoms(a, replace) for a in atom.args))
+        return done[atom]
+
+    return map_atoms(size, replace)
+
+
+def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
+    result = substitute(size, values)
+    if isinstance(result, Expr):
+        raise KeyError(f"no value for the symbols in {result}")
+    return result
+
+
+def recombine(size: Size) -> Size:
+    """Turns `n*(x // n) + x % n` back into `x`: what a reshape leaves in a flat offset."""
+    for atom in sorted(set(atoms_of(size)), key=lambda atom: atom.order, reverse=True):
+        if isinstance(atom, Call) and atom.function == "mod":
+            dividend, divisor = atom.args
+            if parts := split_linear(size, atom):
+                expanded = parts[0] * (dividend - divisor * floordiv(dividend, divisor)) + parts[1]
+                if _count_calls(expanded) < _count_calls(size):
+                    return recombine(expanded)
+    return size
+
+
+def _count_calls(size: Size) -> int:
+    return len({atom for atom in atoms_of(size) if isinstance(atom, Call)})

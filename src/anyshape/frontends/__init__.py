@@ -1,0 +1,1 @@
+"""Importers from model formats to graphs of primitives."""

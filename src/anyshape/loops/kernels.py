@@ -1,0 +1,126 @@
+"""Kernels: plain loop nests, and templates whose hooks are loop nests."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from anyshape.dims import Size
+from anyshape.graph import DType
+from anyshape.loops.terms import Buffer, Store
+from anyshape.loops.views import Axis
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Runs `stores` at every point of `axes`. Only `ordered` axes must run one step at a time."""
+
+    axes: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    ordered: frozenset[Axis] = field(default_factory=frozenset)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A matrix in memory with contiguous rows. `offset` may depend on batch axes."""
+
+    buffer: Buffer
+    offset: Size
+    stride: Size
+
+
+class Kernel:
+    """Subclasses are frozen dataclasses. `private` buffers belong to the running task."""
+
+    @property
+    def private(self) -> tuple[Buffer, ...]:
+        return ()
+
+
+@dataclass(frozen=True)
+class LoopKernel(Kernel):
+    """Each nest sees all that the ones before it stored."""
+
+    nests: tuple[Nest, ...]
+
+
+@dataclass(frozen=True)
+class SortKernel(Kernel):
+    """For each of `rows`, `fill` writes `length` keys; the first `count` positions are kept."""
+
+    rows: tuple[Axis, ...]
+    length: Size
+    count: Size
+    fill: Nest
+    keys: Buffer
+    result: Buffer
+
+    @property
+    def private(self) -> tuple[Buffer, ...]:
+        return (self.keys,)
+
+
+@dataclass(frozen=True)
+class MatmulKernel(Kernel):
+    """`epilogue(a @ panels)` for each point of `batch`.
+
+    The left operand is read in place, or else `a` is a hook that writes it to `staged` at
+    `row*inner + k`. `panels` has a row of `inner*width` elements for each `width` columns.
+    `epilogue` reads the product from `tile` at `row*width + column`. The template shifts its
+    private buffers so that these offsets land in the block at hand.
+    """
+
+    dtype: DType
+    batch: tuple[Axis, ...]
+    row: Axis
+    column: Axis
+    inner: Size
+    width: int
+    a: Rows | Nest
+    panels: Rows
+    epilogue: Nest
+    staged: Buffer
+    tile: Buffer
+
+    @property
+    def private(self) -> tuple[Buffer, ...]:
+        return self.staged, self.tile
+
+
+@dataclass(frozen=True)
+class AttentionKernel(Kernel):
+    """`epilogue(weigh(q @ k.T) @ v)` for each point of `batch`, a few rows of scores at a time.
+
+    Each hook writes or reads a private buffer, with rows that start at multiples of a pitch:
+
+    | hook     | buffer    | offset                     |
+    | -------- | --------- | -------------------------- |
+    | q        | `queries` | `row*depth + d`            |
+    | k        | `keys`    | `key*depth + d`            |
+    | v        | `values`  | `key*value_pitch + column` |
+    | weigh    | `scores`, then `weights` | `row*score_pitch + key` |
+    | epilogue | `tile`    | `row*value_pitch + column` |
+    """
+
+    dtype: DType
+    batch: tuple[Axis, ...]
+    row: Axis
+    key: Axis
+    column: Axis
+    depth: Size
+    score_pitch: Size
+    value_pitch: Size
+    q: Nest
+    k: Nest
+    v: Nest
+    weigh: Nest
+    epilogue: Nest
+    queries: Buffer
+    keys: Buffer
+    values: Buffer
+    scores: Buffer
+    weights: Buffer
+    tile: Buffer
+
+    @property
+    def private(self) -> tuple[Buffer, ...]:
+        return self.queries, self.keys, self.values, self.scores, self.weights, self.tile

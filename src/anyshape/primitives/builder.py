@@ -1,0 +1,290 @@
+"""NumPy-like operations over the primitives, for front ends and passes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from anyshape import dims
+from anyshape.dims import Expr, Facts, Shape, Size, le
+from anyshape.graph import DType, Value
+from anyshape.graph.dtypes import BOOL, INT64, is_float, widened
+from anyshape.primitives.base import expect, replaced
+from anyshape.primitives.control import Item
+from anyshape.primitives.emitter import Emitter
+from anyshape.primitives.indexing import Gather, Scatter, Take
+from anyshape.primitives.matmul import MatMul
+from anyshape.primitives.pointwise import Bitcast, Cast, Elementwise, as_sizes
+from anyshape.primitives.reductions import ArgSort, Cumulative, Reduce
+from anyshape.primitives.sources import SMALL_CONSTANT, Iota
+from anyshape.primitives.views import Broadcast, Concat, Reshape, Slice, Transpose, Window
+
+# A number or size takes the dtype of the tensors beside it.
+Operand: TypeAlias = "Value | Size | float"
+
+
+class GraphBuilder(Emitter):
+    """Axes may be negative, and elementwise operands broadcast as in NumPy."""
+
+    def __init__(self, facts: Facts, parent: Emitter | None = None) -> None:
+        super().__init__(facts, parent)
+        self._items: dict[Value, Size] = {}
+
+    def axis(self, axis: int, rank: int) -> int:
+        expect(-rank <= axis < rank, self.facts, f"there is no axis {axis} in rank {rank}")
+        return axis % rank
+
+    def axes(self, axes: Sequence[int], rank: int) -> tuple[int, ...]:
+        """Non-negative, ascending and without repeats."""
+        return tuple(sorted({self.axis(axis, rank) for axis in axes}))
+
+    def shape_of(self, x: Value) -> Shape:
+        """The shape of `x`, in terms of all that is known by now."""
+        return tuple(map(self.facts.simplify, x.shape))
+
+    # Sources
+
+    def scalar(self, number: Operand, dtype: DType) -> Value:
+        if isinstance(number, Value):
+            return number
+        if isinstance(number, Expr):
+            return self.cast(self.sizes(number), dtype)
+        with np.errstate(over="ignore"):
+            return self.constant(np.asarray(number).astype(dtype))
+
+    def full(self, shape: Sequence[Size], number: Operand, dtype: DType) -> Value:
+        return self.broadcast_to(self.scalar(number, dtype), shape)
+
+    def iota(self, count: Size, axis: int = 0, rank: int = 1) -> Value:
+        """`0, 1, ..., count - 1` along `axis` of a tensor whose other axes have size 1."""
+        return self.reshape(self.emit(Iota(count)), replaced((1,) * rank, axis % rank, count))
+
+    # Sizes from tensors
+
+    def item(self, x: Value, lower: Size | None = None, upper: Size | None = None) -> Size:
+        """The one element of an integer or boolean tensor. The bounds are trusted, not checked."""
+        x = self.reshape(x, ())
+        if x.contents is not None:
+            size: Size = as_sizes(x.contents)[()]
+            return self.facts.simplify(size)
+        if x not in self._items:
+            symbol = self.facts.fresh(*((0, 1) if x.dtype == BOOL else (lower, upper)))
+            self.emit_control(Item((), (symbol,)), self.cast(x, INT64))
+            self._items[x] = symbol.size
+        return self.facts.simplify(self._items[x])
+
+    def items(self, x: Value) -> list[Size]:
+        """The elements of a small integer tensor, read at run time only where they must be."""
+        if x.contents is not None:
+            return [self.facts.simplify(size) for size in as_sizes(x.contents).flat]
+        widens = isinstance(x.op, Cast) and x.dtype == INT64 and x.operands[0].dtype.kind == "i"
+        if widens or isinstance(x.op, Reshape) or x.op == Concat(0):
+            return [size for operand in x.operands for size in self.items(operand)]
+        count = self.facts.simplify(x.count)
+        fixed = isinstance(count, int) and count <= SMALL_CONSTANT
+        expect(fixed, self.facts, f"a list of sizes must have a short, fixed length, not {count}")
+        assert isinstance(count, int)
+        flat = self.reshape(x, (count,)) if count > 1 else x
+        return [self.item(self.slice(flat, 0, i, 1) if count > 1 else x) for i in range(count)]
+
+    # Elementwise
+
+    def apply(self, function: str, *operands: Operand) -> Value:
+        """One of `loops.functions.FUNCTIONS`."""
+        typed = operands[1:] if function == "select" else operands
+        dtype = next((x.dtype for x in typed if isinstance(x, Value)), INT64)
+        tensors = [self.scalar(operand, dtype) for operand in operands]
+        return self.emit(Elementwise(function), *self.broadcast_together(tensors))
+
+    def add(self, a: Operand, b: Operand) -> Value:
+        return self.apply("add", a, b)
+
+    def sub(self, a: Operand, b: Operand) -> Value:
+        return self.apply("sub", a, b)
+
+    def mul(self, a: Operand, b: Operand) -> Value:
+        return self.apply("mul", a, b)
+
+    def div(self, a: Operand, b: Operand) -> Value:
+        return self.apply("div", a, b)
+
+    def where(self, test: Value, then: Operand, otherwise: Operand) -> Value:
+        return self.apply("select", test, then, otherwise)
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        return x if x.dtype == dtype else self.emit(Cast(dtype), x)
+
+    def bitcast(self, x: Value, dtype: DType) -> Value:
+        return x if x.dtype == dtype else self.emit(Bitcast(dtype), x)
+
+    # Views
+
+    def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
+        """Every size is meant as given: neither 0 nor -1 is special."""
+        shape = tuple(map(self.facts.simplify, shape))
+        while isinstance(x.op, Reshape) and shape != self.shape_of(x):
+            x = x.operands[0]
+        return x if shape == self.shape_of(x) else self.emit(Reshape(shape), x)
+
+    def unsqueeze(self, x: Value, axes: Sequence[int]) -> Value:
+        """`axes` are positions in the result."""
+        rank = x.rank + len(axes)
+        new, old = self.axes(axes, rank), iter(x.shape)
+        expect(len(new) == len(axes), self.facts, f"the axes {list(axes)} repeat")
+        return self.reshape(x, [1 if axis in new else next(old) for axis in range(rank)])
+
+    def squeeze(self, x: Value, axes: Sequence[int]) -> Value:
+        gone = self.axes(axes, x.rank)
+        for axis in gone:
+            self.facts.require(dims.eq(x.shape[axis], 1), "a squeezed axis must have size 1")
+        return self.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        op = Transpose(tuple(self.axis(axis, x.rank) for axis in order))
+        op.infer(self.facts, x.type)
+        if isinstance(x.op, Transpose):
+            x, op = x.operands[0], Transpose(tuple(x.op.order[axis] for axis in op.order))
+        return x if op.order == tuple(range(x.rank)) else self.emit(op, x)
+
+    def moveaxis(self, x: Value, source: int, destination: int) -> Value:
+        order = list(range(x.rank))
+        order.insert(self.axis(destination, x.rank), order.pop(self.axis(source, x.rank)))
+        return self.transpose(x, order)
+
+    def broadcast_shapes(self, *shapes: Sequence[Size]) -> Shape:
+        rank = max(map(len, shapes))
+        columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True)
+        result = [functools.reduce(self.facts.broadcast, column) for column in columns]
+        return tuple(map(self.facts.simplify, result))
+
+    def broadcast_to(self, x: Value, shape: Sequence[Size]) -> Value:
+        """Each size of `x` must be 1 or the one in `shape`."""
+        expect(x.rank <= len(shape), self.facts, f"cannot broadcast rank {x.rank} to {len(shape)}")
+        x = self.reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
+        shape = tuple(map(self.facts.simplify, shape))
+        return x if shape == self.shape_of(x) else self.emit(Broadcast(shape), x)
+
+    def broadcast_together(self, tensors: Sequence[Value]) -> list[Value]:
+        if all(x.shape == tensors[0].shape for x in tensors):
+            return list(tensors)
+        shape = self.broadcast_shapes(*(x.shape for x in tensors))
+        return [self.broadcast_to(x, shape) for x in tensors]
+
+    def slice(self, x: Value, axis: int, start: Size, count: Size, step: Size = 1) -> Value:
+        """The caller must have required that every element exists: nothing is clamped."""
+        axis = self.axis(axis, x.rank)
+        if start == 0 and step == 1 and self.facts.same(count, x.shape[axis]):
+            return x
+        return self.emit(Slice(axis, start, count, step), x)
+
+    def flip(self, x: Value, axis: int) -> Value:
+        size = x.shape[self.axis(axis, x.rank)]
+        return self.slice(x, axis, size - 1, size, -1)
+
+    def window(
+        self, x: Value, axis: int, size: Size, stride: Size = 1, dilation: Size = 1
+    ) -> Value:
+        """All windows that fit, at least one: `axis` counts them, a new last axis runs in each."""
+        axis = self.axis(axis, x.rank)
+        room = x.shape[axis] - (size - 1) * dilation - 1
+        self.facts.require(le(0, room), "a window must fit in its padded axis")
+        return self.emit(Window(axis, dims.floordiv(room, stride) + 1, size, stride, dilation), x)
+
+    def concat(self, tensors: Sequence[Value], axis: int) -> Value:
+        op = Concat(self.axis(axis, tensors[0].rank))
+        op.infer(self.facts, *(x.type for x in tensors))
+        kept = [x for x in tensors if self.shape_of(x)[op.axis] != 0] or tensors[:1]
+        return kept[0] if len(kept) == 1 else self.emit(op, *kept)
+
+    def pad(self, x: Value, axis: int, before: Size, after: Size, fill: Operand = 0) -> Value:
+        """Adds `fill` on both sides of `axis`. Neither count may be negative."""
+        axis = self.axis(axis, x.rank)
+        if before == 0 and after == 0:
+            return x
+        low, high = (self.full(replaced(x.shape, axis, n), fill, x.dtype) for n in (before, after))
+        return self.concat([low, x, high], axis)
+
+    # Indexing
+
+    def gather(self, params: Value, indices: Value, axis: int = 0, batch_dims: int = 0) -> Value:
+        """TensorFlow's GatherV2, with negative indices as in ONNX."""
+        if params.rank == 0:
+            params = self.reshape(params, (1,))
+        axis = self.axis(axis, params.rank)
+        shared = batch_dims + indices.rank if batch_dims < 0 else batch_dims
+        valid = 0 <= shared <= min(axis, indices.rank)
+        expect(
+            valid,
+            self.facts,
+            f"batch_dims {batch_dims} must be within the indices' rank {indices.rank} and at most the axis {axis}",
+        )
+        return self.emit(Gather(axis, shared), params, indices)
+
+    def take(self, x: Value, indices: Sequence[Value]) -> Value:
+        """`x[i, j, ...]`: one index tensor per axis. Pass an axis through with `iota`."""
+        return self.emit(Take(), x, *self.broadcast_together(indices))
+
+    def scatter(
+        self, x: Value, indices: Sequence[Value], updates: Value, combine: str | None = None
+    ) -> Value:
+        """`x` after `x[i, j, ...] = updates`, or after combining by `add`, `mul`, `max` or `min`."""
+        spread = [self.broadcast_to(index, updates.shape) for index in indices]
+        return self.emit(Scatter(combine), x, updates, *spread)
+
+    # Reductions and products
+
+    def reduce(self, kind: str, x: Value, axes: Sequence[int], keepdims: bool = True) -> Value:
+        """One of `loops.functions.REDUCTIONS`."""
+        axes = self.axes(axes, x.rank)
+        reduced = self.emit(Reduce(kind, axes), x) if axes else x
+        return reduced if keepdims else self.squeeze(reduced, axes)
+
+    def mean(self, x: Value, axes: Sequence[int], keepdims: bool = True) -> Value:
+        count = dims.product(x.shape[axis] for axis in self.axes(axes, x.rank))
+        total = self.reduce("sum", self.cast(x, widened(x.dtype)), axes, keepdims)
+        return self.cast(self.div(total, count), x.dtype)
+
+    def softmax(self, x: Value, axes: Sequence[int]) -> Value:
+        # A NaN reaches the whole row through the sum, so the maximum need not carry it.
+        weights = self.apply("exp", self.sub(x, self.reduce("max_number", x, axes)))
+        return self.mul(weights, self.div(1, self.reduce("sum", weights, axes)))
+
+    def cumulative(self, kind: str, x: Value, axis: int) -> Value:
+        wide = self.cast(x, widened(x.dtype))
+        return self.cast(self.emit(Cumulative(kind, self.axis(axis, x.rank)), wide), x.dtype)
+
+    def argsort(
+        self, x: Value, axis: int, count: Size | None = None, descending: bool = False
+    ) -> Value:
+        """Where the first `count` elements in sorted order are. Stable; NaN is the largest."""
+        keys = self.moveaxis(self._sort_keys(x), axis, -1)
+        keys = self.apply("bit_xor", keys, -1) if descending else keys
+        order = self.emit(ArgSort(keys.shape[-1] if count is None else count), keys)
+        return self.moveaxis(order, -1, axis)
+
+    def _sort_keys(self, x: Value) -> Value:
+        """int64 numbers in the order of `x`."""
+        limits = np.iinfo(INT64)
+        if not is_float(x.dtype):
+            keys = self.cast(x, INT64)
+            return self.apply("bit_xor", keys, limits.min) if x.dtype == np.uint64 else keys
+        bits = self.bitcast(self.cast(x, np.dtype(np.float64)), INT64)
+        signed = self.where(self.apply("lt", bits, 0), self.sub(limits.min, bits), bits)
+        return self.where(self.apply("ne", x, x), limits.max, signed)
+
+    def matmul(self, a: Value, b: Value) -> Value:
+        """NumPy's `matmul`."""
+        expect(a.rank > 0 and b.rank > 0, self.facts, "a matrix product cannot take scalars")
+        if a.rank == 1:
+            return self.squeeze(self.matmul(self.unsqueeze(a, [0]), b), [-2 if b.rank > 1 else -1])
+        if b.rank == 1:
+            return self.squeeze(self.matmul(a, self.unsqueeze(b, [1])), [-1])
+        batch = self.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        if all(size == 1 for size in b.shape[:-2]):  # one matrix for all: the batch is more rows
+            rows = self.reshape(a, (dims.product(a.shape[:-1]), a.shape[-1]))
+            result = self.emit(MatMul(), rows, self.reshape(b, b.shape[-2:]))
+            return self.reshape(result, (*batch, a.shape[-2], b.shape[-1]))
+        return self.emit(MatMul(), *(self.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b)))

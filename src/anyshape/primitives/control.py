@@ -1,0 +1,84 @@
+"""Primitives that the host program runs: they branch, loop, or learn sizes from data.
+
+`types` are the results as the operation yields them. Each of `learned` is the size of some
+axis there, and is bound to the size that the axis turns out to have.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from anyshape.dims import Facts, Size, Symbol
+from anyshape.graph import Array, Graph, TensorType
+from anyshape.primitives.base import Primitive
+
+
+@dataclass(frozen=True, eq=False)
+class Control(Primitive):
+    types: tuple[TensorType, ...]
+    learned: tuple[Symbol, ...]
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return self.learned
+
+    def infer_all(self, facts: Facts, *operands: TensorType) -> tuple[TensorType, ...]:
+        return self.types
+
+
+@dataclass(frozen=True, eq=False)
+class Item(Control):
+    """Binds its one symbol to an int64 scalar. It has no results."""
+
+
+@dataclass(frozen=True, eq=False)
+class If(Control):
+    """Runs `then` unless `test` is 0. The operands are the inputs of both regions in turn."""
+
+    test: Size
+    then: Graph
+    otherwise: Graph
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return self.then, self.otherwise
+
+    def with_regions(self, regions: tuple[Graph, ...]) -> Self:
+        return dataclasses.replace(self, then=regions[0], otherwise=regions[1])
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Control):
+    """Runs `body` at most `limit` times, with `iteration` counting from 0.
+
+    The operands are the body's inputs, of which the first `states` are carried. The body returns
+    whether to go on, the next states, and values to stack. The results are the last states and
+    the stacks. A learned size of a state is bound anew for each iteration.
+    """
+
+    limit: Size
+    iteration: Symbol
+    states: int
+    body: Graph
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return (self.body,)
+
+    def with_regions(self, regions: tuple[Graph, ...]) -> Self:
+        return dataclasses.replace(self, body=regions[0])
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return (*self.learned, self.iteration)
+
+
+@dataclass(frozen=True, eq=False)
+class Fallback(Control):
+    """An operator without a lowering: NumPy runs it, and `stats.fallbacks` lists `name`."""
+
+    name: str
+    function: Callable[..., Sequence[Array]]

@@ -1,0 +1,132 @@
+"""Appends nodes to a graph: infers types, folds what is known, and never repeats a node."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from anyshape.dims import Expr, Facts, Size
+from anyshape.errors import ModelError
+from anyshape.graph import Array, DType, Graph, Node, TensorType, Value
+from anyshape.graph.dtypes import INT64
+from anyshape.primitives.base import DataError, Primitive
+from anyshape.primitives.control import Control
+from anyshape.primitives.sources import SMALL_CONSTANT, Constant, Sizes
+from anyshape.primitives.views import Copy
+
+
+class Emitter:
+    """A region's emitter has a parent, and captures the outer values that it is given."""
+
+    def __init__(self, facts: Facts, parent: Emitter | None = None) -> None:
+        self.facts = facts
+        self.graph = Graph(facts)
+        self.captured: list[Value] = []  # the outer values behind the region's last inputs
+        self._parent = parent
+        self._local: dict[Value, Value] = {}
+        self._known: dict[Hashable, Value] = {}
+
+    def region(self) -> Self:
+        return type(self)(self.facts.branch(), self)
+
+    def input(self, declared: TensorType, name: str = "") -> Value:
+        value = Value(self._simplified(declared), name=name)
+        self.graph.inputs.append(value)
+        self._local[value] = value
+        return value
+
+    def finish(self, outputs: Sequence[Value]) -> Graph:
+        self.graph.outputs = [self.local(output) for output in outputs]
+        return self.graph
+
+    def constant(self, data: Any, dtype: DType | None = None) -> Value:
+        """`data` as a tensor. An array is not copied, and must never change."""
+        array = np.asarray(data, dtype)
+        small = array.size <= SMALL_CONSTANT
+        key = (array.dtype, array.shape, array.tobytes()) if small else id(array)
+        if key not in self._known:
+            self._known[key] = self._append(
+                Constant(array), (), [TensorType(array.dtype, array.shape)]
+            )[0]
+            self._known[key].contents = array
+        return self._known[key]
+
+    def sizes(self, elements: Size | Sequence[Size] | Array, dtype: DType = INT64) -> Value:
+        """A tensor that holds sizes: a scalar for one size, a vector for a sequence."""
+        given = np.asarray(elements, object)
+        flat = tuple(self.facts.simplify(e) if isinstance(e, Expr) else int(e) for e in given.flat)
+        if all(isinstance(element, int) for element in flat):
+            wrapped = np.array([element % 2**64 for element in flat], np.uint64)  # type: ignore[operator]
+            return self.constant(wrapped.astype(dtype).reshape(given.shape))
+        op = Sizes(flat, given.shape, dtype)
+        if op not in self._known:
+            self._known[op] = self._append(op, (), [TensorType(dtype, given.shape)])[0]
+            self._known[op].contents = np.array(flat, object).reshape(given.shape)
+        return self._known[op]
+
+    def emit(self, op: Primitive, *operands: Value) -> Value:
+        if isinstance(op, Constant):
+            return self.constant(op.array)
+        if isinstance(op, Sizes):
+            return self.sizes(np.array(op.elements, object).reshape(op.shape), op.dtype)
+        op = op.map_sizes(self.facts.simplify)
+        operands = tuple(map(self.local, operands))
+        key = (op, operands)
+        if key not in self._known:
+            types = [self._simplified(operand.type) for operand in operands]
+            result = op.infer(self.facts, *types)
+            folded = self._fold(op, operands, self._simplified(result))
+            self._known[key] = folded or self._append(op, operands, [result])[0]
+        return self._known[key]
+
+    def emit_control(self, op: Control, *operands: Value) -> tuple[Value, ...]:
+        op = op.map_sizes(self.facts.simplify)
+        return self._append(op, tuple(map(self.local, operands)), op.types)
+
+    def local(self, value: Value) -> Value:
+        """`value` as this graph sees it."""
+        if value not in self._local:
+            assert self._parent is not None, f"{value} belongs to another graph"
+            if value.is_static or value.contents is not None:
+                # Made again here, so that it still folds, and is still computed only once.
+                assert isinstance(value.op, Primitive)
+                self._local[value] = self.emit(value.op, *value.operands)
+            else:
+                self.captured.append(value)
+                self._local[value] = self.input(value.type, value.name)
+        return self._local[value]
+
+    def _simplified(self, declared: TensorType) -> TensorType:
+        shape = tuple(map(self.facts.simplify, declared.shape))
+        return declared if shape == declared.shape else TensorType(declared.dtype, shape)
+
+    def _append(
+        self, op: Primitive, operands: tuple[Value, ...], types: Sequence[TensorType]
+    ) -> tuple[Value, ...]:
+        node = Node(op, operands, self.facts.origin)
+        node.results = tuple(Value(self._simplified(result), node) for result in types)
+        if not isinstance(op, Control) and all(operand.is_static for operand in operands):
+            node.results[0].is_static = not node.symbols
+        self.graph.nodes.append(node)
+        self._local.update((result, result) for result in node.results)
+        return node.results
+
+    def _fold(self, op: Primitive, operands: tuple[Value, ...], result: TensorType) -> Value | None:
+        """The result as a known tensor, or None if it is not known or too large to keep."""
+        shape = [size for size in result.shape if isinstance(size, int)]
+        if len(shape) < len(result.shape) or np.prod(shape, dtype=float) > SMALL_CONSTANT:
+            return None
+        arrays = [operand.contents for operand in operands if operand.contents is not None]
+        symbolic_attributes = op.map_sizes(lambda _: 0) is not op
+        if len(arrays) < len(operands) or symbolic_attributes or isinstance(op, Copy):
+            return None
+        try:
+            with np.errstate(all="ignore"):
+                if all(array.dtype != object for array in arrays):
+                    return self.constant(np.array(op.evaluate(*arrays)))
+                sizes = op.evaluate_sizes(self.facts, [x.type for x in operands], *arrays)
+        except DataError as error:
+            raise ModelError(f"{self.facts.origin}: {error}") from None
+        return None if sizes is None else self.sizes(sizes, result.dtype)

@@ -1,0 +1,176 @@
+"""Primitives that address elements by the values of other tensors.
+
+An index counts from the end if it is negative, and fails the run if it is out of range.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from anyshape.dims import Facts, Shape, Size, dense_strides, flatten, le, lt, product
+from anyshape.graph import Array, TensorType
+from anyshape.graph.dtypes import INT64, is_integer
+from anyshape.loops import Buffer, Index, Kernel, LoopKernel, Nest, Store
+from anyshape.loops.functions import FUNCTIONS
+from anyshape.primitives.base import (
+    DataError,
+    Fusible,
+    Site,
+    Standalone,
+    expect,
+    replaced,
+    require_same_dtype,
+    require_same_shape,
+)
+
+if TYPE_CHECKING:
+    from anyshape.loops import Term
+
+OUT_OF_RANGE = "index {value} is out of range for an axis of size {limit}"
+
+
+def _valid_positions(indices: Array, size: int) -> Array:
+    wide = indices.astype(INT64)
+    if (bad := (wide < -size) | (wide >= size)).any():
+        raise DataError(OUT_OF_RANGE.format(value=wide[bad].flat[0], limit=size))
+    return np.where(wide < 0, wide + size, wide)
+
+
+def _position(site: Site, operand: int, index: Sequence[Size], size: Size) -> Size:
+    """An element of an index operand, as a position that is valid unless the axis is empty."""
+    terms, facts = site.terms, site.terms.facts
+    given = terms.convert(site.read(operand, index), INT64)
+    if isinstance(given, Index):
+        for position in (given.size, given.size + size):
+            if facts.proves(le(0, position)) and facts.proves(lt(position, size)):
+                return position
+    limit, zero = terms.index(size), terms.literal(0, INT64)
+    ok = terms.apply(
+        "and", terms.apply("le", terms.index(-size), given), terms.apply("lt", given, limit)
+    )
+    checked = site.checked(given, ok, operand, OUT_OF_RANGE, size)
+    wrapped = terms.apply(
+        "select", terms.apply("lt", checked, zero), terms.apply("add", checked, limit), checked
+    )
+    return terms.indirect(terms.apply("select", ok, wrapped, zero), size)
+
+
+def _expect_indices(facts: Facts, indices: Sequence[TensorType]) -> None:
+    for operand in indices:
+        expect(is_integer(operand.dtype), facts, f"indices cannot be {operand.dtype}")
+        require_same_shape(facts, operand.shape, indices[0].shape, "index tensors")
+
+
+@dataclass(frozen=True)
+class Gather(Fusible):
+    """TensorFlow's GatherV2 on (params, indices), with `0 <= batch_dims <= axis`."""
+
+    axis: int
+    batch_dims: int = 0
+    moved_operands = slice(1)
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        params, indices = operands
+        _expect_indices(facts, [indices])
+        shared = self.batch_dims
+        require_same_shape(facts, params.shape[:shared], indices.shape[:shared], "batch axes")
+        return TensorType(params.dtype, replaced(params.shape, self.axis, *indices.shape[shared:]))
+
+    def evaluate(self, *operands: Array) -> Array:
+        params, indices = operands
+        positions = _valid_positions(indices, params.shape[self.axis])
+        shape = replaced(params.shape, self.axis, *indices.shape[self.batch_dims :])
+        result = np.empty(shape, params.dtype)  # type: ignore[arg-type]
+        for batch in np.ndindex(params.shape[: self.batch_dims]) if result.size else ():
+            result[batch] = np.take(params[batch], positions[batch], self.axis - self.batch_dims)
+        return result
+
+    def lower(self, site: Site, index: Shape) -> Term:
+        params, indices = site.operands
+        end = self.axis + len(indices.shape) - self.batch_dims
+        size = params.shape[self.axis]
+        position = _position(site, 1, (*index[: self.batch_dims], *index[self.axis : end]), size)
+        return site.read(0, (*index[: self.axis], position, *index[end:]), [size - 1])
+
+
+@dataclass(frozen=True)
+class Take(Fusible):
+    """NumPy's `x[i, j, ...]` on (x, i, j, ...): one index tensor per axis, all of one shape."""
+
+    moved_operands = slice(1)
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        x, *indices = operands
+        expect(len(indices) == len(x.shape) > 0, facts, "there must be one index for each axis")
+        _expect_indices(facts, indices)
+        return TensorType(x.dtype, indices[0].shape)
+
+    def evaluate(self, *operands: Array) -> Array:
+        x, *indices = operands
+        return np.asarray(x[tuple(map(_valid_positions, indices, x.shape))], x.dtype)
+
+    def lower(self, site: Site, index: Shape) -> Term:
+        shape = site.operands[0].shape
+        positions = [_position(site, 1 + axis, index, size) for axis, size in enumerate(shape)]
+        return site.read(0, positions, [size - 1 for size in shape])
+
+
+@dataclass(frozen=True)
+class Scatter(Standalone):
+    """A copy of x after `x[i, j, ...] = updates`, on (x, updates, i, j, ...).
+
+    Updates apply in row-major order, through the function `combine` if there is one.
+    """
+
+    combine: str | None = None
+    moved_operands = slice(2)
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        x, updates, *indices = operands
+        expect(len(indices) == len(x.shape) > 0, facts, "there must be one index for each axis")
+        _expect_indices(facts, indices)
+        require_same_dtype(facts, [x, updates])
+        require_same_shape(facts, updates.shape, indices[0].shape, "updates and indices")
+        if self.combine:
+            defined = FUNCTIONS[self.combine].takes(x.dtype)
+            expect(defined, facts, f"{self.combine} is not defined on {x.dtype}")
+        return x
+
+    def evaluate(self, *operands: Array) -> Array:
+        x, updates, *indices = operands
+        result = x.copy()
+        where = tuple(p.ravel() for p in map(_valid_positions, indices, x.shape))
+        if self.combine:
+            FUNCTIONS[self.combine].on_arrays.at(result, where, updates.ravel())  # type: ignore[attr-defined]
+        else:
+            result[where] = updates.ravel()
+        return result
+
+    def evaluate_sizes(
+        self, facts: Facts, types: Sequence[TensorType], *operands: Array
+    ) -> Array | None:
+        return None if self.combine else super().evaluate_sizes(facts, types, *operands)
+
+    def kernel(self, site: Site, result: Buffer) -> Kernel:
+        terms = site.terms
+        x, updates = site.operands[:2]
+        strides = dense_strides(x.shape)
+        axes, index = terms.domain(x.shape)
+        copy = Nest(
+            axes, (terms.store(result, flatten(index, strides), site.read(0, index), axes),)
+        )
+
+        axes, index = terms.domain(updates.shape)
+        positions = [_position(site, 2 + axis, index, size) for axis, size in enumerate(x.shape)]
+        offset, when = flatten(positions, strides), terms.unproved([product(x.shape) - 1])
+        value = site.read(1, index)
+        if self.combine:
+            value = terms.apply(self.combine, terms.reload(result, offset, when, axes), value)
+        store: Store = terms.store(result, offset, value, axes, when)
+        # Updates cannot collide along an axis that is itself one of the positions.
+        ordered = frozenset(axis for axis in axes if axis.size not in positions)
+        return LoopKernel((copy, Nest(axes, (store,), ordered)))

@@ -1,0 +1,78 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from anyshape.dims import Facts, Shape, Size, eq
+from anyshape.graph import Array, TensorType
+from anyshape.graph.dtypes import widened
+from anyshape.loops.functions import FUNCTIONS
+from anyshape.primitives.base import (
+    Fusible,
+    Primitive,
+    Site,
+    expect,
+    numbers,
+    require_same_dtype,
+    require_same_shape,
+)
+
+if TYPE_CHECKING:
+    from anyshape.loops import Term
+
+
+def _multiply(a: Array, b: Array) -> Array:
+    wide = widened(a.dtype)
+    return np.asarray(a.astype(wide, copy=False) @ b.astype(wide, copy=False), a.dtype)
+
+
+@dataclass(frozen=True)
+class MatMul(Fusible):
+    """`[..., m, k]` times `[..., k, n]`, with equal batch axes.
+
+    The layout pass turns all but the narrowest into `PanelMatMul`, unless they form an attention.
+    """
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        a, b = operands
+        require_same_dtype(facts, operands)
+        expect(FUNCTIONS["mul"].takes(a.dtype), facts, f"cannot multiply matrices of {a.dtype}")
+        require_same_shape(facts, a.shape[:-2], b.shape[:-2], "the batch axes of a matrix product")
+        facts.require(
+            eq(a.shape[-1], b.shape[-2]), "the inner sizes of a matrix product must agree"
+        )
+        return TensorType(a.dtype, (*a.shape[:-1], b.shape[-1]))
+
+    def evaluate(self, *operands: Array) -> Array:
+        return _multiply(*operands)
+
+    def lower(self, site: Site, index: Shape) -> Term:
+        *batch, row, column = index
+        inner = site.new_axis(site.operands[0].shape[-1])
+        a, b = site.read(0, (*batch, row, inner.size)), site.read(1, (*batch, inner.size, column))
+        return site.terms.reduce("sum", inner, site.terms.apply("mul", a, b))
+
+
+@dataclass(frozen=True)
+class PanelMatMul(Primitive):
+    """`[..., m, k]` times a matrix of `columns` columns, cut into `[..., panels, k, width]`.
+
+    Fusion lowers it to the matmul template, together with its neighbours.
+    """
+
+    columns: Size
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        a = operands[0]
+        return TensorType(a.dtype, (*a.shape[:-1], self.columns))
+
+    def evaluate(self, *operands: Array) -> Array:
+        a, panels = operands
+        *batch, count, inner, width = panels.shape
+        (columns,) = numbers([self.columns])
+        b = panels.swapaxes(-3, -2).reshape(*batch, inner, count * width)[..., :columns]
+        return _multiply(a, b.astype(a.dtype, copy=False))

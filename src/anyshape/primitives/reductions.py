@@ -1,0 +1,127 @@
+"""Primitives that combine or order the elements along an axis."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from anyshape.dims import Facts, Shape, Size, dense_strides, flatten, le
+from anyshape.graph import Array, TensorType
+from anyshape.graph.dtypes import INT64, is_float, widened
+from anyshape.loops import Buffer, Kernel, LoopKernel, Nest, SortKernel
+from anyshape.loops.functions import FUNCTIONS, REDUCTIONS, identity_of
+from anyshape.primitives.base import Fusible, Site, Standalone, expect, numbers, replaced
+
+if TYPE_CHECKING:
+    from anyshape.loops import Term
+
+
+def _expect_defined(facts: Facts, kind: str, x: TensorType) -> None:
+    if not FUNCTIONS[REDUCTIONS[kind]].takes(x.dtype):
+        expect(False, facts, f"{kind} is not defined on {x.dtype}")
+
+
+@dataclass(frozen=True)
+class Reduce(Fusible):
+    """One of `REDUCTIONS` over ascending `axes`, which stay with size 1."""
+
+    kind: str
+    axes: tuple[int, ...]
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        _expect_defined(facts, self.kind, x)
+        return TensorType(x.dtype, tuple(1 if a in self.axes else n for a, n in enumerate(x.shape)))
+
+    def evaluate(self, *operands: Array) -> Array:
+        (x,) = operands
+        combine = (
+            np.fmax if self.kind == "max_number" else FUNCTIONS[REDUCTIONS[self.kind]].on_arrays
+        )
+        wide = x.astype(np.float64) if is_float(x.dtype) else x
+        start = wide.dtype.type(identity_of(self.kind, x.dtype))
+        result = combine.reduce(wide, self.axes, wide.dtype, keepdims=True, initial=start)  # type: ignore[union-attr]
+        return np.asarray(result, x.dtype)
+
+    def evaluate_sizes(
+        self, facts: Facts, types: Sequence[TensorType], *operands: Array
+    ) -> Array | None:
+        (x,) = operands
+        combine = FUNCTIONS[REDUCTIONS[self.kind]].on_sizes
+        if combine is None or not x.size or types[0].dtype.itemsize == 4:
+            return None
+        fold = np.frompyfunc(combine, 2, 1)
+        return functools.reduce(lambda y, axis: fold.reduce(y, axis, keepdims=True), self.axes, x)
+
+    def lower(self, site: Site, index: Shape) -> Term:
+        shape = site.operands[0].shape
+        loops = {axis: site.new_axis(shape[axis]) for axis in self.axes if shape[axis] != 1}
+        term = site.read(0, [loops[a].size if a in loops else i for a, i in enumerate(index)])
+        for axis in reversed(loops.values()):
+            term = site.terms.reduce(self.kind, axis, term)
+        return term
+
+
+@dataclass(frozen=True)
+class Cumulative(Standalone):
+    """The inclusive running `sum`, `prod`, `max` or `min` along `axis`."""
+
+    kind: str
+    axis: int
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        _expect_defined(facts, self.kind, operands[0])
+        return operands[0]
+
+    def evaluate(self, *operands: Array) -> Array:
+        (x,) = operands
+        combine = FUNCTIONS[REDUCTIONS[self.kind]].on_arrays
+        wide = widened(x.dtype)
+        return np.asarray(combine.accumulate(x.astype(wide), self.axis, wide), x.dtype)  # type: ignore[attr-defined]
+
+    def kernel(self, site: Site, result: Buffer) -> Kernel:
+        terms, x = site.terms, site.operands[0]
+        axes, index = terms.domain(x.shape)
+        strides = dense_strides(x.shape)
+        offset, place = flatten(index, strides), index[self.axis]
+        value = site.read(0, index)
+        if place != 0:
+            before = terms.reload(result, offset - strides[self.axis], (place - 1,), axes)
+            value = terms.choose(
+                [place - 1], terms.apply(REDUCTIONS[self.kind], before, value), value
+            )
+        ordered = frozenset(axis for axis in axes if axis.size == place)
+        return LoopKernel((Nest(axes, (terms.store(result, offset, value, axes),), ordered),))
+
+
+@dataclass(frozen=True)
+class ArgSort(Standalone):
+    """The positions of the first `count` elements of the last axis in ascending stable order.
+
+    The operand is int64: `GraphBuilder.argsort` maps every other dtype to such keys.
+    """
+
+    count: Size
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        (keys,) = operands
+        assert keys.dtype == INT64
+        facts.require(le(0, self.count), "the number of elements to select cannot be negative")
+        facts.require(le(self.count, keys.shape[-1]), "cannot select more elements than there are")
+        return TensorType(INT64, replaced(keys.shape, len(keys.shape) - 1, self.count))
+
+    def evaluate(self, *operands: Array) -> Array:
+        (count,) = numbers([self.count])
+        return np.argsort(operands[0], kind="stable")[..., :count].astype(INT64)
+
+    def kernel(self, site: Site, result: Buffer) -> Kernel:
+        terms, shape = site.terms, site.operands[0].shape
+        axes, index = terms.domain(shape)
+        rows = axes[: sum(size != 1 for size in shape[:-1])]
+        keys = Buffer(INT64, "keys")
+        fill = Nest(axes[len(rows) :], (terms.store(keys, index[-1], site.read(0, index), axes),))
+        return SortKernel(rows, shape[-1], self.count, fill, keys, result)

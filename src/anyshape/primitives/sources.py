@@ -1,0 +1,88 @@
+"""Primitives without operands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from anyshape.dims import Facts, Shape, Size, dense_strides, flatten, if_zero
+from anyshape.graph import Array, DType, TensorType
+from anyshape.graph.dtypes import INT32, INT64, is_computable
+from anyshape.primitives.base import Fusible, Site, numbers
+
+if TYPE_CHECKING:
+    from anyshape.loops import Term
+
+# Larger constants are never inspected: they are data, so layers that differ in them share code.
+SMALL_CONSTANT = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Fusible):
+    array: Array
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        return TensorType(self.array.dtype, self.array.shape)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return self.array
+
+    def lower(self, site: Site, index: Shape) -> Term:
+        array = self.array
+        if array.size <= SMALL_CONSTANT and is_computable(array.dtype):
+            first = array.flat[0]
+            if array.tobytes() == first.tobytes() * array.size:
+                return site.terms.literal(first.item(), array.dtype)
+            if steps := _arithmetic_steps(array):
+                position = site.terms.index(int(first) + flatten(index, steps))
+                return site.terms.convert(position, array.dtype)
+        return site.storage(flatten(index, dense_strides(array.shape)))
+
+
+def _arithmetic_steps(array: Array) -> list[int] | None:
+    """The step along each axis, if `array` is a folded range: a gather by it is a plain view."""
+    if array.dtype not in (INT32, INT64) or np.abs(array.astype(float)).max() >= 2**31:
+        return None
+    changes = [np.diff(array.astype(INT64), axis=axis) for axis in range(array.ndim)]
+    steps = [int(change.flat[0]) if change.size else 0 for change in changes]
+    return steps if all((c == step).all() for c, step in zip(changes, steps, strict=True)) else None
+
+
+@dataclass(frozen=True)
+class Sizes(Fusible):
+    """A small integer or boolean tensor whose elements are sizes, in row-major order."""
+
+    elements: Shape
+    shape: tuple[int, ...]
+    dtype: DType
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.array(self.elements, INT64).astype(self.dtype).reshape(self.shape)
+
+    def lower(self, site: Site, index: Shape) -> Term:
+        position = flatten(index, dense_strides(self.shape))
+        chosen: Size = self.elements[-1]
+        for place, element in enumerate(self.elements[:-1]):
+            chosen = if_zero(position - place, element, chosen)
+        return site.terms.convert(site.terms.index(chosen), self.dtype)
+
+
+@dataclass(frozen=True)
+class Iota(Fusible):
+    """The int64 vector `0, 1, ..., count - 1`."""
+
+    count: Size
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        return TensorType(INT64, (self.count,))
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.arange(*numbers([self.count]), dtype=INT64)
+
+    def lower(self, site: Site, index: Shape) -> Term:
+        return site.terms.index(index[0])
