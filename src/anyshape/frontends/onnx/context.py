@@ -1,0 +1,232 @@
+"""One ONNX node, as its converter sees it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import numpy as np
+import onnx
+from onnx import AttributeProto
+
+from anyshape.dims import Expr, Size, symbols_of
+from anyshape.errors import ModelError, UnsupportedError
+from anyshape.frontends.onnx.tensors import numpy_dtype
+from anyshape.graph import Array, DType, TensorType, Value
+from anyshape.graph.dtypes import is_integer
+from anyshape.primitives import GraphBuilder
+from anyshape.primitives.control import Fallback, Item
+
+if TYPE_CHECKING:
+    from anyshape.frontends.onnx.scope import Scope
+
+T = TypeVar("T")
+
+
+class _Required(enum.Enum):
+    REQUIRED = enum.auto()
+
+
+_REQUIRED = _Required.REQUIRED
+
+
+class NeedsValuesError(Exception):
+    """A rank or an axis depends on the values of these graph inputs: pin them and import again."""
+
+    def __init__(self, names: Sequence[str], message: str) -> None:
+        super().__init__(message)
+        self.names = tuple(names)
+
+
+class NodeContext:
+    """`n[0]` is a required input, `n.optional(2)` one that may be absent, `n.b` the builder.
+
+    An attribute without a default is required.
+    """
+
+    def __init__(self, scope: Scope, proto: onnx.NodeProto, inputs: Sequence[Value | None]) -> None:
+        self.scope, self.proto, self.inputs = scope, proto, list(inputs)
+        self.b: GraphBuilder = scope.builder
+        self.facts = self.b.facts
+        self.op_type: str = proto.op_type
+        self.opset: int = scope.opset_of(proto.domain)
+        self.output_count = len(proto.output)
+        self._attributes = scope.attributes_of(proto)
+
+    # Errors
+
+    def expect(self, holds: bool, message: str) -> None:
+        """Refuses a malformed node."""
+        if not holds:
+            raise ModelError(f"{self.facts.origin}: {message}")
+
+    def unsupported(self, what: str) -> NoReturn:
+        """Refuses a valid node."""
+        raise UnsupportedError(f"{self.facts.origin}: {what} is not supported")
+
+    # Inputs and outputs
+
+    def __getitem__(self, position: int) -> Value:
+        value = self.optional(position)
+        if value is None:
+            raise ModelError(f"{self.facts.origin}: input {position} is missing")
+        return value
+
+    def optional(self, position: int) -> Value | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    @property
+    def operands(self) -> list[Value]:
+        """The inputs of a variadic operator: at least one, and none absent."""
+        return [self[position] for position in range(max(len(self.inputs), 1))]
+
+    def wants(self, output: int) -> bool:
+        return output < self.output_count and self.proto.output[output] != ""
+
+    def sizes(self, x: Value) -> list[Size]:
+        """The elements of a short integer tensor: numbers, expressions, or read at run time."""
+        self.expect(is_integer(x.dtype), f"sizes must be integers, not {x.dtype}")
+        return self.b.items(x)
+
+    def known(self, x: Value, what: str) -> Array:
+        """The elements of `x`, which decide the structure of the graph."""
+        if x.constant is not None:
+            return x.constant
+        if self.b.shape_of(x) == (0,):
+            return np.empty(0, x.dtype)
+        if x.contents is not None:
+            sizes = self.b.items(x)
+            if not any(isinstance(size, Expr) for size in sizes):
+                return np.array(sizes, x.dtype).reshape(x.contents.shape)
+        elif x.is_static:
+            return self.b.evaluate(x)
+        names = self._inputs_behind(x)
+        if not names:
+            self.unsupported(f"{what} that may differ from call to call")
+        message = f"{self.facts.origin}: {what} must be known, so {', '.join(names)} must be"
+        raise NeedsValuesError(names, message)
+
+    def known_ints(self, x: Value, what: str) -> list[int]:
+        self.expect(is_integer(x.dtype), f"{what} must be integers, not {x.dtype}")
+        return [int(number) for number in self.known(x, what).flat]
+
+    def fixed(self, size: Size, what: str) -> int:
+        """`size`, which must be the same in every call."""
+        size = self.facts.simplify(size)
+        if isinstance(size, Expr):
+            self.unsupported(f"{what} that is not fixed ({size})")
+        return size
+
+    def _inputs_behind(self, x: Value) -> list[str]:
+        """The graph inputs whose values and sizes, once pinned, make `x` a constant."""
+        inputs = self.scope.model.inputs
+        builders = list(self.b.lineage())
+        outer = {inner: value for b in builders for value, inner in b.captured.items()}
+        sources = {
+            symbol: node.operands
+            for b in builders
+            for node in b.graph.nodes
+            if isinstance(node.op, Item)
+            for symbol in node.op.learned
+        }
+        seen, waiting = set(), [x]
+        while waiting:
+            value = waiting.pop()
+            if value in seen or value.is_static:
+                continue
+            seen.add(value)
+            waiting += [outer[value]] if value in outer else value.operands
+            for size in value.contents.flat if value.contents is not None else ():
+                for symbol in symbols_of(size):
+                    if symbol not in sources:
+                        return []
+                    waiting += sources[symbol]
+        return [name for name, value in inputs.items() if value in seen]
+
+    # Attributes
+
+    def has(self, name: str) -> bool:
+        return name in self._attributes
+
+    def _attribute(self, name: str, kind: int, default: Any) -> Any:
+        attribute = self._attributes.get(name)
+        if attribute is None:
+            self.expect(default is not _REQUIRED, f"the attribute '{name}' is missing")
+            return default
+        if attribute.type != kind:
+            wanted, given = map(AttributeProto.AttributeType.Name, (kind, attribute.type))
+            self.expect(False, f"the attribute '{name}' must be {wanted}, not {given}")
+        value = onnx.helper.get_attribute_value(attribute)
+        if kind == AttributeProto.STRINGS:
+            return [item.decode(errors="replace") for item in value]
+        return value.decode(errors="replace") if kind == AttributeProto.STRING else value
+
+    def integer(self, name: str, default: int | _Required = _REQUIRED) -> int:
+        return int(self._attribute(name, AttributeProto.INT, default))
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self._attribute(name, AttributeProto.INT, default))
+
+    def real(self, name: str, default: float | _Required = _REQUIRED) -> float:
+        return float(self._attribute(name, AttributeProto.FLOAT, default))
+
+    def text(self, name: str, default: str | _Required = _REQUIRED) -> str:
+        return str(self._attribute(name, AttributeProto.STRING, default))
+
+    def choice(self, name: str, *options: str) -> str:
+        """One of `options`, by default the first."""
+        chosen = self.text(name, options[0])
+        self.expect(chosen in options, f"{name} must be one of {list(options)}, not '{chosen}'")
+        return chosen
+
+    def integers(self, name: str, default: Sequence[int] | _Required = _REQUIRED) -> list[int]:
+        return list(self._attribute(name, AttributeProto.INTS, default))
+
+    def reals(self, name: str, default: Sequence[float] | _Required = _REQUIRED) -> list[float]:
+        return list(self._attribute(name, AttributeProto.FLOATS, default))
+
+    def texts(self, name: str, default: Sequence[str] | _Required = _REQUIRED) -> list[str]:
+        return list(self._attribute(name, AttributeProto.STRINGS, default))
+
+    def dtype(self, name: str, default: DType | _Required = _REQUIRED) -> DType:
+        """An attribute that holds one of ONNX's element type numbers. 0 means the default."""
+        if default is not _REQUIRED and not self.integer(name, 0):
+            return default
+        return numpy_dtype(self.integer(name), self.facts.origin)
+
+    def tensor(self, name: str) -> Array:
+        return self.scope.model.read(self._attribute(name, AttributeProto.TENSOR, _REQUIRED))
+
+    def sparse_tensor(self, name: str) -> Array:
+        return self.scope.model.read(self._attribute(name, AttributeProto.SPARSE_TENSOR, _REQUIRED))
+
+    def graph(self, name: str) -> onnx.GraphProto:
+        graph: onnx.GraphProto = self._attribute(name, AttributeProto.GRAPH, _REQUIRED)
+        return graph
+
+    # Other ways to convert
+
+    def call(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
+        """The first output of another standard operator, as the newest opset defines it."""
+        return self.scope.call(op_type, inputs, attributes)
+
+    def fallback(
+        self,
+        function: Callable[..., Sequence[Array]],
+        operands: Sequence[Value],
+        types: Sequence[tuple[DType, Sequence[Size | None]]],
+    ) -> Sequence[Value]:
+        """Runs `function` in NumPy, and reports that. A size of None is learned from the run."""
+        learned = []
+        results = []
+        for dtype, shape in types:
+            sizes: list[Size] = []
+            for size in shape:
+                if size is None:
+                    learned.append(self.facts.fresh())
+                sizes.append(learned[-1].size if size is None else size)
+            results.append(TensorType(dtype, tuple(sizes)))
+        name = self.proto.name or self.op_type
+        op = Fallback(tuple(results), tuple(learned), name, function)
+        return self.b.emit_control(op, *operands)

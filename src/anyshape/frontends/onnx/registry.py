@@ -1,0 +1,65 @@
+"""The table from ONNX operators to the functions that decompose them into primitives."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+from anyshape.frontends.onnx import operators
+from anyshape.graph import Value
+
+if TYPE_CHECKING:
+    from anyshape.frontends.onnx.context import NodeContext
+
+# Outputs that the node does not ask for may be None or left off, or given all the same.
+Results: TypeAlias = Value | Sequence[Value | None]
+Convert: TypeAlias = Callable[["NodeContext"], Results]
+ConvertT = TypeVar("ConvertT", bound=Convert)
+
+MICROSOFT = "com.microsoft"
+
+
+@dataclass(frozen=True)
+class Converter:
+    convert: Convert
+    since: int
+    limits: str
+
+
+_table: dict[tuple[str, str], list[Converter]] = {}
+
+
+def converter(
+    *names: str, domain: str = "", since: int = 1, limits: str = ""
+) -> Callable[[ConvertT], ConvertT]:
+    """Registers a function for the operators `names`, from opset `since` to the next entry's.
+
+    `limits` tells readers of the operator table what is refused or falls back.
+    """
+
+    def register(convert: ConvertT) -> ConvertT:
+        for name in names:
+            versions = _table.setdefault((domain, name), [])
+            assert all(known.since != since for known in versions), f"{name} has two converters"
+            versions.append(Converter(convert, since, limits))
+            versions.sort(key=lambda entry: entry.since)
+        return convert
+
+    return register
+
+
+@functools.cache
+def converters() -> Mapping[tuple[str, str], Sequence[Converter]]:
+    """The converters of each (domain, operator), oldest first."""
+    for family in pkgutil.iter_modules(operators.__path__):
+        importlib.import_module(f"{operators.__name__}.{family.name}")
+    return _table
+
+
+def find_converter(domain: str, name: str, opset: int) -> Converter | None:
+    versions = converters().get((domain, name), ())
+    return next((entry for entry in reversed(versions) if entry.since <= opset), None)

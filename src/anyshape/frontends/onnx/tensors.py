@@ -1,0 +1,88 @@
+"""Element types and stored tensors. Weights in external files are mapped, never copied."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import SparseTensorProto, TensorProto, numpy_helper
+
+from anyshape.errors import ModelError
+from anyshape.graph import Array, DType
+from anyshape.graph.dtypes import is_computable
+
+
+def numpy_dtype(code: int, owner: str) -> DType:
+    try:
+        return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    except KeyError:
+        raise ModelError(f"{owner}: {code} is not an ONNX element type") from None
+
+
+def onnx_dtype(dtype: DType) -> int:
+    return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
+
+
+class TensorReader:
+    """Reads the tensors of one model. `folder` holds its external data, if it came from a file."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._files: dict[str, memoryview] = {}
+
+    def __call__(self, tensor: TensorProto | SparseTensorProto) -> Array:
+        if isinstance(tensor, SparseTensorProto):
+            return self._densified(tensor)
+        dtype = numpy_dtype(tensor.data_type, f"tensor '{tensor.name}'")
+        try:
+            if min(tensor.dims, default=0) < 0:
+                raise ValueError("a size is negative")
+            if tensor.data_location != TensorProto.EXTERNAL:
+                return numpy_helper.to_array(tensor)
+            data = self._external(tensor, dtype)
+            if is_computable(dtype):
+                return np.require(np.frombuffer(data, dtype).reshape(tensor.dims), None, "A")
+            packed = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(data))
+            return numpy_helper.to_array(packed)
+        except (ValueError, OSError) as error:
+            raise ModelError(f"tensor '{tensor.name}' cannot be read: {error}") from None
+
+    def _external(self, tensor: TensorProto, dtype: DType) -> memoryview:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        if location not in self._files:
+            self._files[location] = self._map(location)
+        data = self._files[location]
+        start = int(entries.get("offset", 0))
+        needed = math.prod(tensor.dims) * dtype.itemsize
+        length = int(entries.get("length", needed if is_computable(dtype) else len(data) - start))
+        if not 0 <= start <= start + length <= len(data):
+            raise ValueError(f"'{location}' has {len(data)} bytes, not {start} + {length}")
+        return data[start : start + length]
+
+    def _map(self, location: str) -> memoryview:
+        if self._folder is None:
+            raise ValueError(f"its data is in '{location}', so give the model by its path")
+        for part in (path := Path(os.path.normpath(location))).parts[:1]:
+            if path.is_absolute() or part == os.pardir:
+                raise ValueError(f"'{location}' is outside the model's folder")
+        with (self._folder / path).open("rb") as file:
+            if not os.fstat(file.fileno()).st_size:
+                return memoryview(b"")
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+    def _densified(self, tensor: SparseTensorProto) -> Array:
+        values, indices = self(tensor.values), self(tensor.indices)
+        dense = np.zeros(tuple(tensor.dims), values.dtype)
+        try:
+            if indices.ndim == 1:
+                dense.reshape(-1)[indices] = values
+            else:
+                dense[tuple(indices.T)] = values
+        except (IndexError, ValueError) as error:
+            raise ModelError(f"tensor '{tensor.values.name}' cannot be read: {error}") from None
+        return dense
