@@ -1,0 +1,183 @@
+"""Elementary functions of float32 scalars and vectors, as straight-line code.
+
+LLVM's own intrinsics for these become one libm call per lane. All functions here keep NaN,
+infinities, signed zeros and subnormal results, and give a number the same result whatever the
+number of lanes. Their error bounds are stated and checked in tests/backends/test_vector_math.py.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from anyshape.backends.cpu import coefficients
+from anyshape.backends.cpu.llvm import F32, F64, I32, U16, U32, U64, Operand, Value
+
+_ZMM_LANES = 16
+_CURRENT_ROUNDING = 4
+
+# Adding one of these rounds to an integer, and leaves that integer in the sum's low bits.
+_ROUNDER_32, _ROUNDER_64 = 1.5 * 2**23, 1.5 * 2**52
+
+# The high parts are short, so that their products with the multiples are exact even without FMA.
+_LOG2_HIGH = math.floor(math.log(2) * 2**15) / 2**15
+_LOG2_LOW = math.log(2) - _LOG2_HIGH
+_PI_HIGH = math.floor(math.pi * 2**28) / 2**28
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what `math.pi` lacks of pi
+_LARGEST_REDUCED_ANGLE = 2.0**22
+
+_EXP_OVERFLOWS, _EXP_VANISHES = 89.0, -104.0
+_BIAS, _FRACTION_BITS = 127, 23
+_SQRT_HALF_BITS = 0x3F3504F3
+
+
+def exp(x: Value) -> Value:
+    """`2^n exp(r)`. A very negative `x` gives 0 without an underflow, which some CPUs trap on."""
+    if _has_avx512(x):
+        return _per_zmm(_exp_by_scalef, x)
+    # 2^n is applied in two halves, since it may be no normal number. At the lower clamp both are 0.
+    clamped = _clamp(x, -2 * _BIAS * math.log(2), _EXP_OVERFLOWS)
+    rounded, _, fraction = _exp_parts(clamped, _ROUNDER_32 + 2 * _BIAS)
+    both = rounded.bits_as(U32)
+    half = both >> 1
+    first, second = ((part << _FRACTION_BITS).bits_as(F32) for part in (half, both - half))
+    return fraction * first * second
+
+
+def _exp_by_scalef(x: Value) -> Value:
+    fn = x.fn
+    _, n, fraction = _exp_parts(fn.min(_EXP_OVERFLOWS, x), _ROUNDER_32)
+    return _masked("scalef", fraction, n, keep=fn.bitcast(~(x < _EXP_VANISHES), U16))
+
+
+def _exp_parts(x: Value, rounder: float) -> tuple[Value, Value, Value]:
+    """`n + rounder`, `n` and `exp(r)`, where `x = n log(2) + r`."""
+    fn = x.fn
+    rounded = fn.multiply_add(x, 1 / math.log(2), rounder)
+    n = rounded - rounder
+    r = fn.multiply_add(n, -_LOG2_LOW, fn.multiply_add(n, -_LOG2_HIGH, x))
+    return rounded, n, _polynomial(coefficients.EXP, r)
+
+
+def log(x: Value) -> Value:
+    """`n log(2) + log(1 + f)`, with `1 + f` between sqrt(1/2) and sqrt(2)."""
+    fn = x.fn
+    subnormal = x < 2.0 ** (1 - _BIAS)
+    bits = fn.select(subnormal, x * 2.0**_FRACTION_BITS, x).bits_as(I32)
+    exponent = (bits - _SQRT_HALF_BITS) >> _FRACTION_BITS
+    f = (bits - (exponent << _FRACTION_BITS)).bits_as(F32) - 1
+    n = fn.select(subnormal, exponent - _FRACTION_BITS, exponent).to(F32)
+    small_terms = fn.multiply_add(f * f, _polynomial(coefficients.LOG, f), n * _LOG2_LOW)
+    result = fn.multiply_add(n, _LOG2_HIGH, f + small_terms)
+    result = fn.select(x < math.inf, result, x)
+    return fn.select(x.eq(0), -math.inf, fn.select(x < 0, math.nan, result))
+
+
+def tanh(x: Value) -> Value:
+    return _saturating_rational(x, *coefficients.TANH)
+
+
+def erf(x: Value) -> Value:
+    if _has_avx512(x):
+        return _per_zmm(_erf_by_pieces, x)
+    return _saturating_rational(x, *coefficients.ERF)
+
+
+def _erf_by_pieces(x: Value) -> Value:
+    """Each lane picks its own polynomial, by one permutation per coefficient."""
+    fn, width = x.fn, 2.0**-coefficients.ERF_PIECE_BITS
+    size = fn.min((2 * _ZMM_LANES - 1) * width, fn.intrinsic("fabs", x))
+    piece = (size + _ROUNDER_32 * width).bits_as(I32)
+    offset = _masked("reduce", size, fn.constant(coefficients.ERF_PIECE_BITS << 4, I32))
+    terms = [
+        fn.call(
+            "llvm.x86.avx512.vpermi2var.ps.512",
+            x.type,
+            [fn.vector(row[:_ZMM_LANES], F32), piece, fn.vector(row[_ZMM_LANES:], F32)],
+        )
+        for row in coefficients.ERF_PIECES
+    ]
+    return fn.intrinsic("copysign", _polynomial(terms, offset), x)
+
+
+def _saturating_rational(
+    x: Value, numerator: Sequence[float], denominator: Sequence[float], limit: float
+) -> Value:
+    """An odd function that never passes 1, and is exactly 1 from `limit` on."""
+    x = _clamp(x, -limit, limit)
+    square = x * x
+    return _clamp(x * _polynomial(numerator, square) / _polynomial(denominator, square), -1, 1)
+
+
+def sin(x: Value) -> Value:
+    return _except_huge_angles("sin", x, _shifted_sine(x, 0))
+
+
+def cos(x: Value) -> Value:
+    return _except_huge_angles("cos", x, _shifted_sine(x, 0.5))
+
+
+def _shifted_sine(x: Value, shift: float) -> Value:
+    """`sin(x + shift pi)`, in float64: near a root, the reduction cancels most of the digits."""
+    fn, angle = x.fn, x.to(F64)
+    rounded = fn.multiply_add(angle, 1 / math.pi, shift) + _ROUNDER_64
+    multiple = rounded - _ROUNDER_64 - shift
+    r = fn.multiply_add(multiple, -_PI_LOW, fn.multiply_add(multiple, -_PI_HIGH, angle))
+    sine = r * _polynomial(coefficients.SIN, r * r)
+    return (sine.bits_as(U64) ^ (rounded.bits_as(U64) << 63)).bits_as(F64).to(F32)
+
+
+def _except_huge_angles(name: str, x: Value, usual: Value) -> Value:
+    """`usual`, but from libm in the lanes that need more digits of pi than float64 has."""
+    fn, lanes = x.fn, max(x.type.lanes, 1)
+    huge = fn.intrinsic("fabs", x) > _LARGEST_REDUCED_ANGLE
+    result = fn.variable(usual)
+    with fn.when(fn.any(huge)):
+        scratch = fn.stack(F32, lanes)
+        fn.store(scratch, x)
+        with fn.loop(0, lanes) as lane:
+            place = fn.at(scratch, lane, F32)
+            fn.store(place, fn.intrinsic(name, fn.load(place, F32)))
+        result.set(fn.select(huge, fn.load(scratch, x.type), usual))
+    return result.get()
+
+
+def _polynomial(terms: Sequence[Operand], x: Value) -> Value:
+    return functools.reduce(
+        lambda total, term: x.fn.multiply_add(total, x, term),
+        reversed(terms[:-1]),
+        x.fn.operand(terms[-1], x.type),
+    )
+
+
+def _clamp(x: Value, low: float, high: float) -> Value:
+    """NaN passes through."""
+    return x.fn.min(high, x.fn.max(low, x))
+
+
+def _has_avx512(x: Value) -> bool:
+    return x.fn.module.features >= {"avx512f", "avx512dq"}
+
+
+def _masked(instruction: str, x: Value, operand: Value, keep: Operand = -1) -> Value:
+    """An AVX-512 instruction on one register. Lanes whose bit of `keep` is clear become 0."""
+    fn = x.fn
+    tail = [fn.constant(0, x.type), fn.operand(keep, U16), fn.constant(_CURRENT_ROUNDING, I32)]
+    return fn.call(f"llvm.x86.avx512.mask.{instruction}.ps.512", x.type, [x, operand, *tail])
+
+
+def _per_zmm(function: Callable[[Value], Value], x: Value) -> Value:
+    """Applies a function of exactly one 512-bit register to any number of lanes."""
+    fn, lanes = x.fn, x.type.lanes
+    if lanes >= _ZMM_LANES:
+        return fn.join([function(part) for part in fn.split(x, _ZMM_LANES)])
+    if not lanes:
+        return fn.extract(function(fn.splat(x, _ZMM_LANES)), 0)
+    result = function(fn.shuffle(x, x, [lane % lanes for lane in range(_ZMM_LANES)]))
+    return fn.shuffle(result, result, range(lanes))
+
+
+FLOAT32_FUNCTIONS: dict[str, Callable[[Value], Value]] = {
+    function.__name__: function for function in (exp, log, tanh, erf, sin, cos)
+}
