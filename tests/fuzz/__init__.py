@@ -1,0 +1,1 @@
+"""A differential fuzzer: random dynamic-shape ONNX graphs, compared with onnxruntime."""

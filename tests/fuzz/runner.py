@@ -1,0 +1,118 @@
+"""Compare anyshape with onnxruntime on random graphs: python -m fuzz --seeds 0:2000"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import functools
+import multiprocessing
+import os
+import tempfile
+import textwrap
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from fuzz import oracle
+from fuzz.cases import case_of, generate
+from fuzz.compare import ENGINES, compare, describe, shrink
+from fuzz.steps import STEPS
+
+AGREED, RECOMPILED = "agreed", "agreed after a second compilation"
+REFUSED, FAILED = "refused by onnxruntime", "failed"
+
+
+def try_seed(seed: int, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
+    """Yields, before each stage, the outcome that holds if the process dies in it."""
+    yield REFUSED, ""
+    g, outputs, _ = generate(seed, args.family)
+    case = case_of(g, outputs)
+    try:
+        expected = oracle.answers(case.model, case.feeds)
+    except oracle.RefusedError as error:
+        yield REFUSED, str(error)
+        return
+    yield FAILED, describe(g, case)
+    engine = functools.partial(ENGINES[args.engine], target=args.target)
+    verdict = compare(case, expected, engine)
+    if not verdict.fault:
+        yield AGREED if verdict.compilations == 1 else RECOMPILED, describe(g, case)
+        return
+    yield FAILED, f"{describe(g, case)}\n{verdict.fault}"
+    case, fault = shrink(g, outputs, engine)
+    if args.save:
+        args.save.mkdir(parents=True, exist_ok=True)
+        onnx.save(case.model, args.save / f"{seed}.onnx")
+        for number, feed in enumerate(case.feeds):
+            np.savez(args.save / f"{seed}.feed{number}.npz", **feed)
+    yield FAILED, f"{describe(g, case)}\n{fault}"
+
+
+def work(seeds: list[int], args: argparse.Namespace, pipe) -> None:
+    warnings.simplefilter("ignore")
+    for seed in seeds:
+        for outcome in try_seed(seed, args):
+            pipe.send(outcome)
+        pipe.send(None)
+
+
+def outcomes(args: argparse.Namespace) -> Iterator[tuple[int, str, str]]:
+    """Runs the seeds in a child process, and goes on in a new one after a crash or a hang."""
+    waiting = collections.deque(args.seeds)
+    context = multiprocessing.get_context("spawn")
+    while waiting:
+        reader, writer = context.Pipe(duplex=False)
+        child = context.Process(target=work, args=(list(waiting), args, writer), daemon=True)
+        child.start()
+        writer.close()
+        outcome, text, ending = FAILED, "", f"no answer in {args.timeout:g} s"
+        try:
+            while waiting and reader.poll(args.timeout):
+                if message := reader.recv():
+                    outcome, text = message
+                else:
+                    yield waiting.popleft(), outcome, text
+        except EOFError:
+            child.join()
+            ending = f"the process ended with status {child.exitcode}"
+            if child.exitcode == 1:  # a Python exception: the fault is the fuzzer's own
+                outcome = FAILED
+        child.kill()
+        child.join()
+        if waiting:
+            yield waiting.popleft(), outcome, f"{text}\n{ending}"
+
+
+def seed_list(text: str) -> list[int]:
+    parts = [part.partition(":") for part in text.split(",")]
+    return [seed for a, _, b in parts for seed in range(int(a), int(b or int(a) + 1))]
+
+
+def main() -> int:
+    families = sorted({each.family for each in STEPS})
+    parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
+    parser.add_argument("--seeds", type=seed_list, default="0:200", help="such as 0:200 or 7,31")
+    parser.add_argument("--engine", choices=ENGINES, default="native")
+    parser.add_argument("--target", default="cpu", help="such as cpu:haswell")
+    parser.add_argument("--family", choices=families, action="append", default=[], help="favour it")
+    parser.add_argument("--timeout", type=float, default=120, help="seconds for one graph")
+    parser.add_argument("--save", type=Path, help="a folder for failing models and their feeds")
+    parser.add_argument("--verbose", action="store_true", help="print every graph")
+    args = parser.parse_args()
+    seeds: dict[str, list[int]] = {each: [] for each in (AGREED, RECOMPILED, REFUSED, FAILED)}
+    began = time.perf_counter()
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["ANYSHAPE_CACHE_DIR"] = cache
+        for seed, outcome, text in outcomes(args):
+            seeds[outcome].append(seed)
+            if args.verbose or outcome in (REFUSED, FAILED):
+                print(f"seed {seed}: {outcome}\n{textwrap.indent(text, '    ')}", flush=True)
+    for outcome, found in seeds.items():
+        listed = ",".join(map(str, found[:40])) if outcome != AGREED else ""
+        print(f"{len(found):>6} {outcome}  {listed}".rstrip())
+    print(f"{(time.perf_counter() - began) / len(args.seeds):.2f} s per graph")
+    return 1 if seeds[FAILED] else 0
