@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -30,6 +30,23 @@ class Emitter:
 
     def region(self) -> Self:
         return type(self)(self.facts.branch(), self)
+
+    def lineage(self) -> Iterator[Emitter]:
+        """This emitter, and those of the graphs around it."""
+        yield self
+        if self._parent is not None:
+            yield from self._parent.lineage()
+
+    def evaluate(self, value: Value) -> Array:
+        """The elements of a static value that is too large to have been folded."""
+        if value.constant is not None:
+            return value.constant
+        assert value.is_static and isinstance(value.op, Primitive)
+        try:
+            with np.errstate(all="ignore"):
+                return np.asarray(value.op.evaluate(*map(self.evaluate, value.operands)))
+        except DataError as error:
+            raise ModelError(f"{self.facts.origin}: {error}") from None
 
     def input(self, declared: TensorType, name: str = "") -> Value:
         value = Value(self._simplified(declared), name=name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import onnx
@@ -12,6 +12,8 @@ from onnx import AttributeProto
 
 from anyshape.dims import Expr, Size, symbols_of
 from anyshape.errors import ModelError, UnsupportedError
+from anyshape.frontends.onnx.ordering import name_of
+from anyshape.frontends.onnx.registry import Entry, TensorList
 from anyshape.frontends.onnx.tensors import numpy_dtype
 from anyshape.graph import Array, DType, TensorType, Value
 from anyshape.graph.dtypes import is_integer
@@ -20,8 +22,6 @@ from anyshape.primitives.control import Fallback, Item
 
 if TYPE_CHECKING:
     from anyshape.frontends.onnx.scope import Scope
-
-T = TypeVar("T")
 
 
 class _Required(enum.Enum):
@@ -45,7 +45,7 @@ class NodeContext:
     An attribute without a default is required.
     """
 
-    def __init__(self, scope: Scope, proto: onnx.NodeProto, inputs: Sequence[Value | None]) -> None:
+    def __init__(self, scope: Scope, proto: onnx.NodeProto, inputs: Sequence[Entry | None]) -> None:
         self.scope, self.proto, self.inputs = scope, proto, list(inputs)
         self.b: GraphBuilder = scope.builder
         self.facts = self.b.facts
@@ -74,7 +74,10 @@ class NodeContext:
         return value
 
     def optional(self, position: int) -> Value | None:
-        return self.inputs[position] if position < len(self.inputs) else None
+        entry = self.inputs[position] if position < len(self.inputs) else None
+        if isinstance(entry, TensorList):
+            self.unsupported(f"a sequence as input {position}")
+        return entry
 
     @property
     def operands(self) -> list[Value]:
@@ -104,7 +107,7 @@ class NodeContext:
         names = self._inputs_behind(x)
         if not names:
             self.unsupported(f"{what} that may differ from call to call")
-        message = f"{self.facts.origin}: {what} must be known, so {', '.join(names)} must be"
+        message = f"{self.facts.origin}: {what} cannot be known without the values of {names}"
         raise NeedsValuesError(names, message)
 
     def known_ints(self, x: Value, what: str) -> list[int]:
@@ -122,7 +125,7 @@ class NodeContext:
         """The graph inputs whose values and sizes, once pinned, make `x` a constant."""
         inputs = self.scope.model.inputs
         builders = list(self.b.lineage())
-        outer = {inner: value for b in builders for value, inner in b.captured.items()}
+        outer = {b.local(value): value for b in builders for value in b.captured}
         sources = {
             symbol: node.operands
             for b in builders
@@ -148,6 +151,16 @@ class NodeContext:
 
     def has(self, name: str) -> bool:
         return name in self._attributes
+
+    def resolved_proto(self) -> onnx.NodeProto:
+        """A copy of the node in which no attribute refers to one of a function's."""
+        node = onnx.NodeProto()
+        node.CopyFrom(self.proto)
+        del node.attribute[:]
+        for name, attribute in self._attributes.items():
+            node.attribute.append(attribute)
+            node.attribute[-1].name = name
+        return node
 
     def _attribute(self, name: str, kind: int, default: Any) -> Any:
         attribute = self._attributes.get(name)
@@ -227,6 +240,6 @@ class NodeContext:
                     learned.append(self.facts.fresh())
                 sizes.append(learned[-1].size if size is None else size)
             results.append(TensorType(dtype, tuple(sizes)))
-        name = self.proto.name or self.op_type
+        name = name_of(self.proto)
         op = Fallback(tuple(results), tuple(learned), name, function)
         return self.b.emit_control(op, *operands)

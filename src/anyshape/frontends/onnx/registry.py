@@ -15,8 +15,17 @@ from anyshape.graph import Value
 if TYPE_CHECKING:
     from anyshape.frontends.onnx.context import NodeContext
 
+
+@dataclass(frozen=True)
+class TensorList:
+    """An ONNX sequence. Its length is fixed, so it exists only while the graph is converted."""
+
+    tensors: tuple[Value, ...]
+
+
+Entry: TypeAlias = Value | TensorList
 # Outputs that the node does not ask for may be None or left off, or given all the same.
-Results: TypeAlias = Value | Sequence[Value | None]
+Results: TypeAlias = Entry | Sequence[Entry | None]
 Convert: TypeAlias = Callable[["NodeContext"], Results]
 ConvertT = TypeVar("ConvertT", bound=Convert)
 

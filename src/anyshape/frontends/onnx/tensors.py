@@ -11,27 +11,40 @@ import numpy as np
 import onnx
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
-from anyshape.errors import ModelError
+from anyshape.errors import ModelError, UnsupportedError
 from anyshape.graph import Array, DType
 from anyshape.graph.dtypes import is_computable
+from anyshape.primitives.sources import SMALL_CONSTANT
+
+_MOST_SCALES = 8
 
 
 def numpy_dtype(code: int, owner: str) -> DType:
     try:
-        return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+        dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
         raise ModelError(f"{owner}: {code} is not an ONNX element type") from None
+    if dtype.kind in "Oc":
+        name = TensorProto.DataType.Name(code).lower()  # type: ignore[arg-type]
+        raise UnsupportedError(f"{owner}: {name} tensors are not supported")
+    return dtype
 
 
 def onnx_dtype(dtype: DType) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
 
+def _is_weight(tensor: TensorProto, dtype: DType) -> bool:
+    """Whether no shape can be computed from the elements: lists of sizes are short vectors."""
+    count = math.prod(tensor.dims)
+    return count > SMALL_CONSTANT if dtype.kind == "i" else count > _MOST_SCALES
+
+
 class TensorReader:
     """Reads the tensors of one model. `folder` holds its external data, if it came from a file."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path | None, weights_are_needed: bool = True) -> None:
+        self._folder, self._weights_are_needed = folder, weights_are_needed
         self._files: dict[str, memoryview] = {}
 
     def __call__(self, tensor: TensorProto | SparseTensorProto) -> Array:
@@ -43,6 +56,8 @@ class TensorReader:
                 raise ValueError("a size is negative")
             if tensor.data_location != TensorProto.EXTERNAL:
                 return numpy_helper.to_array(tensor)
+            if not self._weights_are_needed and _is_weight(tensor, dtype):
+                return np.broadcast_to(np.zeros((), dtype), tuple(tensor.dims))
             data = self._external(tensor, dtype)
             if is_computable(dtype):
                 return np.require(np.frombuffer(data, dtype).reshape(tensor.dims), None, "A")

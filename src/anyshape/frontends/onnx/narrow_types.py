@@ -1,0 +1,74 @@
+"""Conversions of the types of at most 8 bits that kernels can only move: float8, int4 and kin.
+
+Each element takes one byte, with its code in the low bits.
+"""
+
+from __future__ import annotations
+
+import math
+
+import ml_dtypes
+import numpy as np
+
+from anyshape.graph import Array, DType, Value
+from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from anyshape.primitives import GraphBuilder
+
+BYTE: DType = np.dtype(np.uint8)
+
+
+def _values(dtype: DType) -> Array:
+    """What each of the 256 bytes stands for."""
+    with np.errstate(invalid="ignore"):
+        return np.arange(256, dtype=BYTE).view(dtype).astype(FLOAT32)
+
+
+def _code(number: float, dtype: DType) -> int:
+    with np.errstate(all="ignore"):
+        return int(np.array(number, FLOAT32).astype(dtype).view(BYTE))
+
+
+def decode(b: GraphBuilder, x: Value) -> Value:
+    """`x` as float32, which holds every value exactly."""
+    return b.gather(b.constant(_values(x.dtype)), b.cast(b.bitcast(x, BYTE), INT32))
+
+
+def encode(
+    b: GraphBuilder, x: Value, dtype: DType, saturate: bool = True, rounding: str = "up"
+) -> Value:
+    """`x` as `dtype`. Integers wrap. `rounding` is for float8e8m0; other floats round to even."""
+    if "int" in dtype.name:
+        codes = b.apply("bit_and", b.cast(x, INT64), 2 ** ml_dtypes.iinfo(dtype).bits - 1)
+    elif ml_dtypes.finfo(dtype).nmant == 0:
+        codes = _power_of_two_codes(b, b.cast(x, FLOAT32), saturate, rounding)
+    else:
+        codes = _float_codes(b, b.cast(x, FLOAT64), dtype, saturate)
+    return b.bitcast(b.cast(codes, BYTE), dtype)
+
+
+def _float_codes(b: GraphBuilder, x: Value, dtype: DType, saturate: bool) -> Value:
+    info = ml_dtypes.finfo(dtype)
+    digits, bias, lowest = np.finfo(FLOAT64).nmant, 1023, int(info.minexp)
+    magnitude = b.apply("min", b.apply("abs", x), 2 * float(info.max))
+    exponent = b.sub(b.apply("shift_right", b.bitcast(magnitude, INT64), digits), bias)
+    exponent = b.apply("max", exponent, lowest)
+    # Codes count up with the magnitude, so a mantissa that rounds up carries into the exponent.
+    scale = b.bitcast(b.apply("shift_left", b.sub(bias + info.nmant, exponent), digits), FLOAT64)
+    steps = b.cast(b.apply("round", b.mul(magnitude, scale)), INT64)
+    codes = b.add(b.apply("shift_left", b.sub(exponent, lowest), info.nmant), steps)
+    largest = _code(float(info.max), dtype)
+    overflow = largest if saturate else _code(math.inf, dtype)
+    codes = b.where(b.apply("lt", largest, codes), overflow, codes)
+    negative = b.apply("lt", b.bitcast(x, INT64), 0)
+    if _code(-0.0, dtype) == 0:  # the code of -0 stands for NaN
+        negative = b.apply("and", negative, b.apply("ne", codes, 0))
+    codes = b.where(negative, b.apply("bit_or", codes, 1 << (info.bits - 1)), codes)
+    return b.where(b.apply("ne", x, x), _code(math.nan, dtype), codes)
+
+
+def _power_of_two_codes(b: GraphBuilder, x: Value, saturate: bool, rounding: str) -> Value:
+    digits, nan = np.finfo(FLOAT32).nmant, 255
+    bits = b.cast(b.bitcast(b.apply("abs", x), INT32), INT64)
+    carry = {"up": (1 << digits) - 1, "nearest": 1 << (digits - 1), "down": 0}[rounding]
+    codes = b.apply("shift_right", b.add(bits, carry), digits)
+    return b.where(b.apply("ne", x, x), nan, b.apply("min", codes, nan - 1 if saturate else nan))

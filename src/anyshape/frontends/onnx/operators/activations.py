@@ -1,0 +1,180 @@
+"""Activation functions, softmax and the norms of rows. Half precision is computed in float32."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from anyshape import dims
+from anyshape.frontends.onnx.context import NodeContext
+from anyshape.frontends.onnx.operators.reductions import position_of_extreme
+from anyshape.frontends.onnx.registry import Convert, converter
+from anyshape.graph import Value
+from anyshape.graph.dtypes import FLOAT32, widened
+from anyshape.primitives import GraphBuilder
+
+Activation = Callable[[NodeContext, GraphBuilder, Value], Value]
+
+
+def _activation(*names: str) -> Callable[[Activation], Convert]:
+    def register(function: Activation) -> Convert:
+        @functools.wraps(function)
+        def convert(n: NodeContext) -> Value:
+            x = n[0]
+            return n.b.cast(function(n, n.b, n.b.cast(x, widened(x.dtype))), x.dtype)
+
+        return converter(*names)(convert)
+
+    return register
+
+
+def logistic(b: GraphBuilder, x: Value) -> Value:
+    return b.div(1, b.add(1, b.apply("exp", b.apply("neg", x))))
+
+
+def _softplus(b: GraphBuilder, x: Value) -> Value:
+    tail = b.apply("exp", b.apply("neg", b.apply("abs", x)))
+    # log1p through log, which has a vector form: the quotient undoes the rounding of 1 + tail.
+    rounded = b.add(1, tail)
+    corrected = b.mul(b.apply("log", rounded), b.div(tail, b.sub(rounded, 1)))
+    return b.add(b.apply("max", x, 0), b.where(b.apply("eq", rounded, 1), tail, corrected))
+
+
+def _hard_sigmoid(b: GraphBuilder, x: Value, alpha: float, beta: float) -> Value:
+    return b.apply("max", b.apply("min", b.add(b.mul(x, alpha), beta), 1), 0)
+
+
+def _elu(b: GraphBuilder, x: Value, alpha: float) -> Value:
+    return b.where(b.apply("lt", x, 0), b.mul(b.sub(b.apply("exp", x), 1), alpha), x)
+
+
+@converter("Relu")
+def relu(n: NodeContext) -> Value:
+    return n.b.apply("max", n[0], 0)
+
+
+@converter("PRelu")
+def prelu(n: NodeContext) -> Value:
+    return n.b.where(n.b.apply("lt", n[0], 0), n.b.mul(n[0], n[1]), n[0])
+
+
+@_activation("LeakyRelu")
+def leaky_relu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    return b.where(b.apply("lt", x, 0), b.mul(x, n.real("alpha", 0.01)), x)
+
+
+@_activation("ThresholdedRelu")
+def thresholded_relu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    return b.where(b.apply("lt", n.real("alpha", 1.0), x), x, 0)
+
+
+@_activation("Sigmoid")
+def sigmoid(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    return logistic(b, x)
+
+
+@_activation("Swish")
+def swish(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    alpha = n.real("alpha", 1.0)
+    return b.mul(x, logistic(b, x if alpha == 1 else b.mul(x, alpha)))
+
+
+@_activation("HardSigmoid")
+def hard_sigmoid(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    return _hard_sigmoid(b, x, n.real("alpha", 0.2), n.real("beta", 0.5))
+
+
+@_activation("HardSwish")
+def hard_swish(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    return b.mul(x, _hard_sigmoid(b, x, 1 / 6, 0.5))
+
+
+@_activation("Elu")
+def elu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    return _elu(b, x, n.real("alpha", 1.0))
+
+
+@_activation("Selu")
+def selu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    return b.mul(
+        _elu(b, x, n.real("alpha", 1.6732632423543772)), n.real("gamma", 1.0507009873554805)
+    )
+
+
+@_activation("Celu")
+def celu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    alpha = n.real("alpha", 1.0)
+    below = b.mul(b.sub(b.apply("exp", b.div(x, alpha)), 1), alpha)
+    return b.where(b.apply("lt", x, 0), below, x)
+
+
+@_activation("Softplus")
+def softplus(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    return _softplus(b, x)
+
+
+@_activation("Softsign")
+def softsign(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    return b.div(x, b.add(1, b.apply("abs", x)))
+
+
+@_activation("Mish")
+def mish(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    return b.mul(x, b.apply("tanh", _softplus(b, x)))
+
+
+@_activation("Gelu")
+def gelu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    if n.choice("approximate", "none", "tanh") == "none":
+        odd = b.apply("erf", b.mul(x, math.sqrt(0.5)))
+    else:
+        scale = math.sqrt(2 / math.pi)
+        odd = b.apply("tanh", b.mul(x, b.add(b.mul(b.mul(x, x), 0.044715 * scale), scale)))
+    return b.mul(b.mul(x, 0.5), b.add(odd, 1))
+
+
+def _row_axes(n: NodeContext, x: Value) -> Sequence[int]:
+    """Before opset 13, a row is everything from the axis on."""
+    if n.opset >= 13:
+        return [n.b.axis(n.integer("axis", -1), x.rank)]
+    return range(n.b.axis(n.integer("axis", min(1, x.rank - 1)), x.rank), x.rank)
+
+
+@_activation("Softmax")
+def softmax(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    return b.softmax(x, _row_axes(n, x))
+
+
+@_activation("LogSoftmax")
+def log_softmax(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    axes = _row_axes(n, x)
+    shifted = b.sub(x, b.reduce("max_number", x, axes))
+    return b.sub(shifted, b.apply("log", b.reduce("sum", b.apply("exp", shifted), axes)))
+
+
+@_activation("Hardmax")
+def hardmax(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    axes = _row_axes(n, x)
+    first, end = axes[0], axes[-1] + 1
+    rows = b.reshape(x, (*x.shape[:first], dims.product(x.shape[first:end]), *x.shape[end:]))
+    places = b.iota(rows.shape[first], first, rows.rank)
+    chosen = b.apply("eq", places, position_of_extreme(b, "max", rows, first))
+    return b.reshape(b.cast(chosen, x.dtype), x.shape)
+
+
+@converter("LayerNormalization", "RMSNormalization")
+def row_normalization(n: NodeContext) -> Sequence[Value | None]:
+    b, x, scale = n.b, n[0], n[1]
+    axes = range(b.axis(n.integer("axis", -1), x.rank), x.rank)
+    centred, mean = b.cast(x, widened(x.dtype)), None
+    if n.op_type == "LayerNormalization":
+        mean = b.mean(centred, axes)
+        centred = b.sub(centred, mean)
+    variance = b.mean(b.mul(centred, centred), axes)
+    inverse = b.div(1, b.apply("sqrt", b.add(variance, n.real("epsilon", 1e-5))))
+    y = b.mul(b.cast(b.mul(centred, inverse), scale.dtype), scale)
+    if bias := n.optional(2):
+        y = b.add(y, bias)
+    stash = n.dtype("stash_type", FLOAT32)
+    return y, mean and b.cast(mean, stash), b.cast(inverse, stash)

@@ -1,0 +1,160 @@
+"""Elementwise arithmetic, comparisons and logic."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from anyshape.frontends.onnx.context import NodeContext
+from anyshape.frontends.onnx.registry import converter
+from anyshape.graph import Value
+from anyshape.graph.dtypes import FLOAT32, FLOAT64, is_float, is_integer, widened
+from anyshape.primitives import GraphBuilder
+
+_SAME_NAME = "Abs Neg Not Sqrt Exp Log Log1p Expm1 Tanh Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh"
+
+_BINARY = {
+    "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "And": "and", "Or": "or", "Xor": "ne",
+    "BitwiseAnd": "bit_and", "BitwiseOr": "bit_or", "BitwiseXor": "bit_xor",
+    "Equal": "eq", "Less": "lt", "LessOrEqual": "le",
+}  # fmt: skip
+_MIRRORED = {"Greater": "lt", "GreaterOrEqual": "le"}
+_VARIADIC = {"Max": "max", "Min": "min", "Sum": "add"}
+
+# Up to here, repeated multiplication stays within a few units in the last place.
+_LARGEST_UNROLLED_POWER = 8
+
+
+@converter(*_SAME_NAME.split())
+def unary(n: NodeContext) -> Value:
+    return n.b.apply(n.op_type.lower(), n[0])
+
+
+@converter("Floor", "Ceil", "Round")
+def rounding(n: NodeContext) -> Value:
+    return n[0] if is_integer(n[0].dtype) else unary(n)
+
+
+@converter("Erf")
+def erf(n: NodeContext) -> Value:
+    x = n[0]
+    return n.b.cast(n.b.apply("erf", x if is_float(x.dtype) else n.b.cast(x, FLOAT32)), x.dtype)
+
+
+@converter(*_BINARY, *_MIRRORED)
+def binary(n: NodeContext) -> Value:
+    a, b = n[0], n[1]
+    if n.has("axis") and n.flag("broadcast"):  # before opset 7, `b` could start at any axis
+        b = n.b.reshape(
+            b, (*b.shape, *[1] * (a.rank - b.rank - n.b.axis(n.integer("axis"), a.rank)))
+        )
+    if n.op_type in _MIRRORED:
+        return n.b.apply(_MIRRORED[n.op_type], b, a)
+    return n.b.apply(_BINARY[n.op_type], a, b)
+
+
+@converter(*_VARIADIC)
+def variadic(n: NodeContext) -> Value:
+    return functools.reduce(functools.partial(n.b.apply, _VARIADIC[n.op_type]), n.operands)
+
+
+@converter("Mean")
+def mean(n: NodeContext) -> Value:
+    return n.b.div(functools.reduce(n.b.add, n.operands), len(n.operands))
+
+
+@converter("Reciprocal")
+def reciprocal(n: NodeContext) -> Value:
+    return n.b.div(1, n[0])
+
+
+@converter("Sign")
+def sign(n: NodeContext) -> Value:
+    b, x = n.b, n[0]
+    return b.where(b.apply("lt", 0, x), 1, b.where(b.apply("lt", x, 0), -1, x))
+
+
+@converter("BitwiseNot")
+def bitwise_not(n: NodeContext) -> Value:
+    return n.b.apply("bit_xor", n[0], -1)
+
+
+@converter("BitShift")
+def bit_shift(n: NodeContext) -> Value:
+    return n.b.apply(f"shift_{n.choice('direction', 'LEFT', 'RIGHT').lower()}", n[0], n[1])
+
+
+@converter("Mod")
+def modulo(n: NodeContext) -> Value:
+    b, x, y = n.b, n[0], n[1]
+    if n.flag("fmod") or not is_float(x.dtype):
+        return b.apply("rem" if n.flag("fmod") else "mod", x, y)
+    rest, downward = b.apply("rem", x, y), b.apply("lt", y, 0)
+    moved = b.where(b.apply("ne", b.apply("lt", rest, 0), downward), b.add(rest, y), rest)
+    zero = b.where(downward, b.scalar(-0.0, x.dtype), 0.0)
+    return b.where(b.apply("eq", rest, 0), zero, moved)
+
+
+@converter("Pow")
+def power(n: NodeContext) -> Value:
+    b, x, exponent = n.b, n[0], n[1]
+    if exponent.constant is not None and exponent.constant.size == 1:
+        base = b.cast(x, widened(x.dtype))
+        if result := _small_power(b, base, float(exponent.constant.flat[0])):
+            shape = b.broadcast_shapes(x.shape, exponent.shape)
+            return b.broadcast_to(b.cast(result, x.dtype), shape)
+    if is_float(x.dtype):
+        dtype = FLOAT64 if exponent.dtype == FLOAT64 else widened(x.dtype)
+    else:
+        dtype = FLOAT64 if is_float(exponent.dtype) else x.dtype
+    return b.cast(b.apply("pow", b.cast(x, dtype), b.cast(exponent, dtype)), x.dtype)
+
+
+def _small_power(b: GraphBuilder, x: Value, exponent: float) -> Value | None:
+    if is_float(x.dtype) and exponent in (-0.5, -1, -2):
+        positive = _small_power(b, x, -exponent)
+        return positive and b.div(1, positive)
+    if is_float(x.dtype) and exponent == 0.5:
+        return b.apply("sqrt", x)
+    if exponent in range(1, _LARGEST_UNROLLED_POWER + 1):
+        return functools.reduce(b.mul, [x] * int(exponent))
+    return None
+
+
+@converter("Where")
+def where(n: NodeContext) -> Value:
+    return n.b.where(n[0], n[1], n[2])
+
+
+@converter("Clip")
+def clip(n: NodeContext) -> Value:
+    x = n[0]
+    for position, name, function in ((1, "min", "max"), (2, "max", "min")):
+        if n.opset < 11 and n.has(name):
+            x = n.b.apply(function, x, n.real(name))
+        elif bound := n.optional(position):
+            x = n.b.apply(function, x, n.b.reshape(bound, ()))
+    return x
+
+
+def _as_float(n: NodeContext) -> Value:
+    return n[0] if is_float(n[0].dtype) else n.call("Cast", n[0], to=1)
+
+
+@converter("IsNaN")
+def is_nan(n: NodeContext) -> Value:
+    x = _as_float(n)
+    return n.b.apply("ne", x, x)
+
+
+@converter("IsInf")
+def is_inf(n: NodeContext) -> Value:
+    b, x = n.b, _as_float(n)
+    positive, negative = n.flag("detect_positive", True), n.flag("detect_negative", True)
+    if positive and negative:
+        return b.apply("eq", b.apply("abs", x), math.inf)
+    if positive or negative:
+        return b.apply("eq", x, math.inf if positive else -math.inf)
+    return b.full(x.shape, 0, np.dtype(bool))

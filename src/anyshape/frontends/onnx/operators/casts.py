@@ -1,0 +1,34 @@
+"""Conversions between element types."""
+
+from __future__ import annotations
+
+from anyshape.frontends.onnx import narrow_types
+from anyshape.frontends.onnx.context import NodeContext
+from anyshape.frontends.onnx.float_sizes import truncated
+from anyshape.frontends.onnx.registry import converter
+from anyshape.graph import Value
+from anyshape.graph.dtypes import is_computable, is_float, is_integer
+
+
+@converter("Cast", "CastLike", since=6, limits="no strings")
+def cast(n: NodeContext) -> Value:
+    b, x = n.b, n[0]
+    dtype = n.dtype("to") if n.op_type == "Cast" else n[1].dtype
+    if x.dtype == dtype:
+        return x
+    if not is_computable(x.dtype):
+        x = narrow_types.decode(b, x)
+    if not is_computable(dtype):
+        rounding = n.choice("round_mode", "up", "down", "nearest")
+        return narrow_types.encode(b, x, dtype, n.flag("saturate", True), rounding)
+    return truncated(b, x, dtype) if is_float(x.dtype) and is_integer(dtype) else b.cast(x, dtype)
+
+
+@converter("BitCast")
+def bit_cast(n: NodeContext) -> Value:
+    b, x, dtype = n.b, n[0], n.dtype("to")
+    if x.dtype == bool:
+        x = b.cast(x, narrow_types.BYTE)
+    if dtype == bool:
+        return b.cast(b.bitcast(x, narrow_types.BYTE), dtype)
+    return b.bitcast(x, dtype)

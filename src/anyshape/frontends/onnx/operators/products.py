@@ -1,0 +1,33 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from anyshape.frontends.onnx.context import NodeContext
+from anyshape.frontends.onnx.registry import converter
+from anyshape.graph import Value
+from anyshape.graph.dtypes import FLOAT64, is_float
+
+
+@converter("MatMul")
+def matmul(n: NodeContext) -> Value:
+    return n.b.matmul(n[0], n[1])
+
+
+@converter("Gemm")
+def gemm(n: NodeContext) -> Value:
+    b = n.b
+    left, right = (
+        b.moveaxis(x, -1, -2) if n.flag(name) and x.rank > 1 else x
+        for x, name in ((n[0], "transA"), (n[1], "transB"))
+    )
+    alpha, beta = n.real("alpha", 1.0), n.real("beta", 1.0)
+    whole = alpha.is_integer() and beta.is_integer()
+    dtype = left.dtype if is_float(left.dtype) or whole else FLOAT64
+
+    def scaled(x: Value, factor: float) -> Value:
+        return b.cast(x, dtype) if factor == 1 else b.mul(b.cast(x, dtype), factor)
+
+    result = scaled(b.matmul(left, right), alpha)
+    if (bias := n.optional(2)) and beta != 0:
+        result = b.add(result, b.broadcast_to(scaled(bias, beta), result.shape))
+    return b.cast(result, left.dtype)

@@ -1,0 +1,95 @@
+"""Reductions, running sums, and the positions of extremes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from anyshape import dims
+from anyshape.frontends.onnx.context import NodeContext
+from anyshape.frontends.onnx.operators.indexing import take_along
+from anyshape.frontends.onnx.registry import converter
+from anyshape.graph import Value
+from anyshape.graph.dtypes import FLOAT64, INT64, is_float, widened
+from anyshape.primitives import GraphBuilder
+
+_PLAIN = {"ReduceSum": "sum", "ReduceProd": "prod", "ReduceMax": "max", "ReduceMin": "min"}
+_THROUGH_REALS = ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
+
+
+@converter(*_PLAIN, *_THROUGH_REALS, "ReduceMean", "ReduceL1", "ReduceSumSquare")
+def reduction(n: NodeContext) -> Value:
+    b, x = n.b, n[0]
+    given = n.optional(1)
+    axes: Sequence[int] = n.known_ints(given, "the axes") if given else n.integers("axes", [])
+    if not axes and not n.flag("noop_with_empty_axes"):
+        axes = range(x.rank)
+    real = n.op_type in _THROUGH_REALS and not is_float(x.dtype)
+    wide = b.cast(x, FLOAT64 if real else widened(x.dtype))
+    result = b.cast(_reduced(b, n.op_type, wide, axes), x.dtype)
+    return result if n.flag("keepdims", True) else b.squeeze(result, axes)
+
+
+def _reduced(b: GraphBuilder, op_type: str, x: Value, axes: Sequence[int]) -> Value:
+    match op_type:
+        case "ReduceMean":
+            return b.mean(x, axes)
+        case "ReduceL1":
+            return b.reduce("sum", b.apply("abs", x), axes)
+        case "ReduceSumSquare":
+            return b.reduce("sum", b.mul(x, x), axes)
+        case "ReduceL2":
+            return b.apply("sqrt", b.reduce("sum", b.mul(x, x), axes))
+        case "ReduceLogSum":
+            return b.apply("log", b.reduce("sum", x, axes))
+        case "ReduceLogSumExp":
+            peak = b.reduce("max_number", x, axes)
+            shift = b.where(b.apply("lt", b.apply("abs", peak), math.inf), peak, 0)
+            total = b.reduce("sum", b.apply("exp", b.sub(x, shift)), axes)
+            return b.add(b.apply("log", total), shift)
+    return b.reduce(_PLAIN[op_type], x, axes)
+
+
+def position_of_extreme(
+    b: GraphBuilder, kind: str, x: Value, axis: int, last: bool = False
+) -> Value:
+    """Where the `max` or `min` along `axis` is. NaN beats every number. The axis stays."""
+    found = b.apply("eq", x, b.reduce(kind, x, [axis]))
+    if is_float(x.dtype):
+        found = b.apply("or", found, b.apply("ne", x, x))
+    places = b.where(
+        found, b.iota(x.shape[axis], axis, x.rank), -1 if last else np.iinfo(INT64).max
+    )
+    return b.reduce("max" if last else "min", places, [axis])
+
+
+@converter("ArgMax", "ArgMin")
+def arg_extreme(n: NodeContext) -> Value:
+    b, x = n.b, n[0]
+    axis = b.axis(n.integer("axis", 0), x.rank)
+    n.facts.require(dims.le(1, x.shape[axis]), "an empty axis has no extreme")
+    places = position_of_extreme(b, n.op_type[3:].lower(), x, axis, n.flag("select_last_index"))
+    return places if n.flag("keepdims", True) else b.squeeze(places, [axis])
+
+
+@converter("TopK")
+def top_k(n: NodeContext) -> Sequence[Value]:
+    b, x = n.b, n[0]
+    axis = b.axis(n.integer("axis", -1), x.rank)
+    count = n.integer("k") if n.opset < 10 else b.item(n[1])
+    places = b.argsort(x, axis, count, descending=n.flag("largest", True))
+    return take_along(b, x, places, axis), places
+
+
+@converter("CumSum", "CumProd")
+def running(n: NodeContext) -> Value:
+    b, x = n.b, n[0]
+    (given,) = n.known_ints(n[1], "the axis")
+    axis, kind = b.axis(given, x.rank), n.op_type[3:].lower()
+    x = b.flip(x, axis) if n.flag("reverse") else x
+    if n.flag("exclusive"):
+        x = b.slice(b.pad(x, axis, 1, 0, int(kind == "prod")), axis, 0, x.shape[axis])
+    result = b.cumulative(kind, x, axis)
+    return b.flip(result, axis) if n.flag("reverse") else result

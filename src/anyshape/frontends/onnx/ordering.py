@@ -1,0 +1,60 @@
+"""Puts nodes in an order that can be run. Some exporters and editors do not."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+
+import onnx
+
+from anyshape.errors import ModelError
+
+
+def describe(node: onnx.NodeProto) -> str:
+    """How errors name a node. One without a name goes by its first output."""
+    return f"node '{name_of(node)}' ({node.op_type})"
+
+
+def name_of(node: onnx.NodeProto) -> str:
+    return node.name or next((output for output in node.output if output), "")
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    """The names that `node` needs from around it, those of its subgraphs included."""
+    yield from node.input
+    for graph in subgraphs(node):
+        own = {value.name for values in (graph.input, graph.initializer) for value in values}
+        own.update(output for inner in graph.node for output in inner.output)
+        used = [name for inner in graph.node for name in _reads(inner)]
+        yield from (name for name in [*used, *(o.name for o in graph.output)] if name not in own)
+
+
+def in_run_order(nodes: Sequence[onnx.NodeProto], given: Container[str]) -> list[onnx.NodeProto]:
+    """`nodes`, each after its producers and otherwise in place. `given` may not be redefined."""
+    nodes = list(nodes)
+    producers: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        for output in filter(None, node.output):
+            if output in producers or output in given:
+                raise ModelError(f"{describe(node)}: '{output}' is defined twice")
+            producers[output] = index
+    done: dict[int, None] = {}
+    path: dict[int, Iterator[str]] = {}
+    for root in range(len(nodes)):
+        if root not in done:
+            path[root] = _reads(nodes[root])
+        while path:
+            index = next(reversed(path))
+            needed = (producers[name] for name in path[index] if name in producers)
+            earlier = next((other for other in needed if other not in done), None)
+            if earlier is None:
+                del path[index]
+                done[index] = None
+            elif earlier in path:
+                raise ModelError(f"{describe(nodes[earlier])} depends on its own output")
+            else:
+                path[earlier] = _reads(nodes[earlier])
+    return [nodes[index] for index in done]

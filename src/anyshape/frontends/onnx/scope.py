@@ -1,0 +1,184 @@
+"""Walks graphs and function bodies, and hands each node to its converter."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from anyshape.errors import Error, ModelError, UnsupportedError
+from anyshape.frontends.onnx import functions, reference
+from anyshape.frontends.onnx.context import NodeContext
+from anyshape.frontends.onnx.functions import canonical_domain, opset_versions
+from anyshape.frontends.onnx.ordering import describe, in_run_order
+from anyshape.frontends.onnx.registry import Convert, Entry, Results, TensorList, find_converter
+from anyshape.frontends.onnx.tensors import TensorReader
+from anyshape.graph import Value
+from anyshape.primitives import GraphBuilder
+
+Attributes = Mapping[str, onnx.AttributeProto]
+
+
+class ModelContext:
+    """What all scopes of one conversion share."""
+
+    def __init__(self, proto: onnx.ModelProto, read: TensorReader) -> None:
+        self.proto, self.read = proto, read
+        self.opsets = opset_versions(proto.opset_import)
+        self.inputs: dict[str, Value] = {}
+        self._functions = {
+            (canonical_domain(f.domain), f.name, f.overload): f for f in proto.functions
+        }
+
+    def function_of(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+        if not self._functions:
+            return None
+        return self._functions.get((canonical_domain(node.domain), node.op_type, node.overload))
+
+    def converter_of(self, domain: str, name: str, opset: int) -> Convert | None:
+        """The first there is of: a decomposition, a standard body, a reference evaluation."""
+        if entry := find_converter(domain, name, opset):
+            return entry.convert
+        if schema := functions.find_schema(domain, name, opset):
+            if (domain, name) in reference.OPERATORS:
+                return reference.run_reference
+            if functions.has_body(schema):
+                return expand_standard_body
+        return None
+
+
+def expand_standard_body(n: NodeContext) -> Results:
+    """Converts a node through the function that ONNX defines its operator by."""
+    schema = functions.find_schema(canonical_domain(n.proto.domain), n.op_type, n.opset)
+    assert schema is not None
+    inputs = [n.optional(position) for position in range(len(n.inputs))]
+    body = functions.standard_body(schema, n.opset, n.resolved_proto(), inputs)
+    if not body.node:
+        n.unsupported("this combination of inputs and attributes")
+    return n.scope.expand(body, n, names_nodes=False)
+
+
+class Scope:
+    """The names of one graph or function body. A subgraph also sees those around it."""
+
+    def __init__(
+        self,
+        model: ModelContext,
+        builder: GraphBuilder,
+        opsets: Mapping[str, int],
+        arguments: Attributes | None = None,
+        names_nodes: bool = True,
+    ) -> None:
+        self.model, self.builder = model, builder
+        self.values: ChainMap[str, Entry | None] = ChainMap()
+        self._opsets = opsets
+        self._arguments = arguments or {}  # the attributes of the call, in a function body
+        self._names_nodes = names_nodes  # errors inside a standard body blame the node it defines
+
+    def opset_of(self, domain: str) -> int:
+        return self._opsets.get(canonical_domain(domain), 1)
+
+    def attributes_of(self, node: onnx.NodeProto) -> Attributes:
+        given = (
+            (a.name, self._arguments.get(a.ref_attr_name) if a.ref_attr_name else a)
+            for a in node.attribute
+        )
+        return {name: attribute for name, attribute in given if attribute is not None}
+
+    def convert_graph(self, graph: onnx.GraphProto) -> list[Value]:
+        """The outputs of `graph`, whose inputs must be in `values`."""
+        outputs = self._convert_graph(graph)
+        for info, output in zip(graph.output, outputs, strict=True):
+            if not isinstance(output, Value):
+                raise UnsupportedError(f"output '{info.name}' is not a tensor")
+        return [output for output in outputs if isinstance(output, Value)]
+
+    def _convert_graph(self, graph: onnx.GraphProto) -> list[Entry | None]:
+        stored: list[tuple[str, onnx.TensorProto | onnx.SparseTensorProto]] = [
+            *((tensor.name, tensor) for tensor in graph.initializer),
+            *((tensor.values.name, tensor) for tensor in graph.sparse_initializer),
+        ]
+        for name, tensor in stored:
+            if name not in self.values.maps[0]:
+                self.values[name] = value = self.builder.constant(self.model.read(tensor))
+                value.name = value.name or name
+        self._convert_nodes(graph.node)
+        return [self._look_up(info.name, f"graph '{graph.name}'") for info in graph.output]
+
+    def subgraph(
+        self, graph: onnx.GraphProto, builder: GraphBuilder, inputs: Sequence[Entry | None] = ()
+    ) -> list[Entry | None]:
+        """The outputs of a branch or loop body, built with `builder`."""
+        origin = builder.facts.origin
+        if len(graph.input) != len(inputs):
+            raise ModelError(f"{origin}: the body has {len(graph.input)} inputs, not {len(inputs)}")
+        inner = Scope(self.model, builder, self._opsets, self._arguments, self._names_nodes)
+        names = (info.name for info in graph.input)
+        inner.values = self.values.new_child(dict(zip(names, inputs, strict=True)))
+        outputs = inner._convert_graph(graph)
+        builder.facts.origin = origin
+        return outputs
+
+    def expand(
+        self, function: onnx.FunctionProto, n: NodeContext, names_nodes: bool = True
+    ) -> Results:
+        n.expect(len(n.inputs) <= len(function.input), "there are more inputs than it takes")
+        opsets = {**self._opsets, **opset_versions(function.opset_import)}
+        arguments = {**{a.name: a for a in function.attribute_proto}, **self.attributes_of(n.proto)}
+        inner = Scope(self.model, self.builder, opsets, arguments, names_nodes)
+        inner.values.update(dict.fromkeys(function.input))
+        inner.values.update(zip(function.input, n.inputs, strict=False))
+        origin = n.facts.origin
+        inner._convert_nodes(function.node)
+        n.facts.origin = origin
+        return [inner.values.get(name) for name in function.output]
+
+    def call(
+        self, op_type: str, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
+    ) -> Value:
+        inner = Scope(self.model, self.builder, {"": onnx.defs.onnx_opset_version()})
+        node = onnx.helper.make_node(op_type, ["x"] * len(inputs), ["y"], **attributes)
+        result = inner._convert(node, inputs)[0]
+        assert isinstance(result, Value)
+        return result
+
+    def _look_up(self, name: str, reader: str) -> Entry | None:
+        try:
+            return self.values[name] if name else None
+        except KeyError:
+            raise ModelError(f"{reader}: nothing defines '{name}'") from None
+
+    def _convert_nodes(self, nodes: Sequence[onnx.NodeProto]) -> None:
+        facts = self.builder.facts
+        for node in in_run_order(nodes, self.values.maps[0]):
+            if self._names_nodes:
+                facts.origin = describe(node)
+            origin = facts.origin
+            results = self._convert(node, [self._look_up(name, origin) for name in node.input])
+            for position, name in enumerate(node.output):
+                if name and position >= len(results):
+                    raise ModelError(f"{origin}: there is no output {position}")
+                if name:
+                    self.values[name] = results[position]
+
+    def _convert(
+        self, node: onnx.NodeProto, inputs: Sequence[Entry | None]
+    ) -> Sequence[Entry | None]:
+        n = NodeContext(self, node, inputs)
+        origin = n.facts.origin
+        if function := self.model.function_of(node):
+            results = self.expand(function, n)
+        elif convert := self.model.converter_of(canonical_domain(node.domain), n.op_type, n.opset):
+            try:
+                results = convert(n)
+            except Error:
+                raise
+            except (IndexError, ValueError, ZeroDivisionError) as error:
+                # Converters index and unpack by the ranks and lengths that a valid node has.
+                types = ", ".join(str(x.type) for x in inputs if isinstance(x, Value))
+                raise ModelError(f"{origin}: it is malformed for {types} ({error})") from error
+        else:
+            n.unsupported(f"the operator {n.op_type}")
+        return [results] if isinstance(results, Value | TensorList) else results

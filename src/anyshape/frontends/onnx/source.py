@@ -1,0 +1,140 @@
+"""An ONNX model, and its conversion to a module of primitives."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import onnx
+
+from anyshape.dims import Facts
+from anyshape.errors import ModelError
+from anyshape.frontends.onnx import files
+from anyshape.frontends.onnx.scope import ModelContext, Scope
+from anyshape.frontends.onnx.signature import ShapesOption, Signature, declared_input
+from anyshape.frontends.onnx.support import check_support
+from anyshape.frontends.onnx.tensors import TensorReader
+from anyshape.graph import Array, Module, TensorType, Value
+from anyshape.primitives import GraphBuilder
+
+Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
+
+# Before this IR version every initializer had to be listed as an input, and none is a default.
+_FIRST_IR_WITH_DEFAULTS = 4
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """`values` has the tensors of the main graph by their ONNX names, in order of definition.
+
+    Pass their sizes through `module.graph.facts.simplify`, which knows what later nodes require.
+    """
+
+    module: Module
+    values: dict[str, Value]
+
+
+class OnnxSource:
+    """A model that can be converted many times. One from a file is read again each time."""
+
+    def __init__(self, source: Source) -> None:
+        self.path: Path | None = None
+        if isinstance(source, onnx.ModelProto):
+            model = source
+        elif isinstance(source, bytes | bytearray | memoryview):
+            model = files.parse_model(bytes(source), "the given data")
+        elif isinstance(source, str | os.PathLike):
+            self.path = files.locate(os.fspath(source))
+            model = files.read_model(self.path)
+            self._stamp = self._current_stamp()
+            files.fetch_external_data(os.fspath(source), model)
+        else:
+            raise ModelError(f"a model cannot be given as {type(source).__name__}")
+        self._model: onnx.ModelProto | None = model
+        defaults = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._declared = {
+            info.name: declared_input(info, defaults.get(info.name))
+            for info in model.graph.input
+            if info.name not in defaults or model.ir_version >= _FIRST_IR_WITH_DEFAULTS
+        }
+        self.optional_inputs = frozenset(self._declared).intersection(defaults)
+        self.output_names: tuple[str, ...] = tuple(info.name for info in model.graph.output)
+        if not self.output_names:
+            raise ModelError("the model has no outputs")
+
+    def _current_stamp(self) -> tuple[int, int]:
+        assert self.path is not None
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns
+
+    def load(self) -> onnx.ModelProto:
+        """The model, without its external data."""
+        model = self._model
+        if self.path is not None:
+            self._model = None
+            if model is None:
+                model = files.read_model(self.path)
+                if self._current_stamp() != self._stamp:
+                    raise ModelError(f"'{self.path}' has changed since it was opened")
+        assert model is not None
+        return model
+
+    def signature(self, shapes: ShapesOption | None = None) -> dict[str, TensorType]:
+        """The type of every graph input, optional ones included."""
+        return Signature(self._declared, shapes, general=False).types
+
+    def to_module(
+        self,
+        *,
+        shapes: ShapesOption | None = None,
+        general: bool = False,
+        overridden: Set[str] = frozenset(),
+        pinned: Mapping[str, Array] | None = None,
+    ) -> Module:
+        """The module of `convert`."""
+        return self.convert(
+            shapes=shapes, general=general, overridden=overridden, pinned=pinned
+        ).module
+
+    def convert(
+        self,
+        *,
+        shapes: ShapesOption | None = None,
+        general: bool = False,
+        overridden: Set[str] = frozenset(),
+        pinned: Mapping[str, Array] | None = None,
+        weights_are_needed: bool = True,
+    ) -> Conversion:
+        """Decomposes the model into primitives.
+
+        A `general` module assumes nothing, not even that axes of one name agree. Optional inputs
+        are constants unless `overridden`. `pinned` inputs become the given constants. Where only
+        shapes are of interest, external weights can go unread.
+        """
+        pinned = pinned or {}
+        proto = self.load()
+        folder = self.path.parent if self.path else None
+        model = ModelContext(proto, TensorReader(folder, weights_are_needed))
+        check_support(model)
+        signature = Signature(self._declared, shapes, general)
+        facts = Facts(optimistic=not general)
+        facts.reserved_names.update(signature.names)
+        builder = GraphBuilder(facts)
+        scope = Scope(model, builder, model.opsets)
+        for name, declared in signature.types.items():
+            if name in pinned:
+                scope.values[name] = builder.constant(np.array(pinned[name], declared.dtype))
+            elif name in overridden or name not in self.optional_inputs:
+                scope.values[name] = model.inputs[name] = builder.input(declared, name)
+        names = tuple(model.inputs)
+        signature.require_bounds(facts, names)
+        graph = builder.finish(scope.convert_graph(proto.graph))
+        signature.check_freed(facts)
+        module = Module(
+            graph, names, tuple(map(signature.types.__getitem__, names)), self.output_names
+        )
+        return Conversion(module, {n: v for n, v in scope.values.items() if isinstance(v, Value)})
