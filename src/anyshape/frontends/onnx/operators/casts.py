@@ -7,7 +7,7 @@ from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.float_sizes import truncated
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
-from anyshape.graph.dtypes import is_computable, is_float, is_integer
+from anyshape.graph.dtypes import BOOL, is_computable, is_float, is_integer
 
 
 @converter("Cast", "CastLike", since=6, limits="no strings")
@@ -27,8 +27,8 @@ def cast(n: NodeContext) -> Value:
 @converter("BitCast")
 def bit_cast(n: NodeContext) -> Value:
     b, x, dtype = n.b, n[0], n.dtype("to")
-    if x.dtype == bool:
+    if x.dtype == BOOL:
         x = b.cast(x, narrow_types.BYTE)
-    if dtype == bool:
+    if dtype == BOOL:
         return b.cast(b.bitcast(x, narrow_types.BYTE), dtype)
     return b.bitcast(x, dtype)

@@ -1,0 +1,129 @@
+"""If, Loop and Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anyshape import dims
+from anyshape.dims import Size
+from anyshape.frontends.onnx.context import NodeContext
+from anyshape.frontends.onnx.registry import Entry, TensorList, converter
+from anyshape.graph import Value
+from anyshape.graph.dtypes import BOOL
+from anyshape.primitives import GraphBuilder, build_if, build_loop
+from anyshape.primitives.regions import Branch
+
+Step = tuple[Value, Sequence[Value], Sequence[Value]]
+
+# More iterations than any run can finish, and far from overflowing.
+_ENDLESS = 2**60
+_MOST_UNROLLED = 256
+
+
+def _tensors(n: NodeContext, entries: Sequence[Entry | None]) -> list[Value]:
+    tensors = [entry for entry in entries if isinstance(entry, Value)]
+    if len(tensors) < len(entries):
+        n.unsupported("a sequence or an absent value that depends on run-time control flow")
+    return tensors
+
+
+@converter("If", limits="branches chosen at run time must give tensors of equal rank")
+def if_(n: NodeContext) -> Sequence[Entry | None]:
+    test = n.b.item(n[0])
+    if (verdict := n.facts.prove(dims.ne(test, 0))) is not None:
+        return n.scope.subgraph(n.graph("then_branch" if verdict else "else_branch"), n.b)
+
+    def branch(name: str) -> Branch:
+        return lambda b: _tensors(n, n.scope.subgraph(n.graph(name), b))
+
+    return build_if(n.b, test, branch("then_branch"), branch("else_branch"))
+
+
+@converter("Loop", limits="states keep their rank; a sequence needs a fixed number of iterations")
+def loop(n: NodeContext) -> Sequence[Entry | None]:
+    b, graph, states = n.b, n.graph("body"), n.inputs[2:]
+    count, condition = n.optional(0), n.optional(1)
+    limit = b.item(count) if count else _ENDLESS
+    if condition:
+        limit = n.facts.simplify(dims.if_zero(b.item(condition), 0, limit))
+    if any(isinstance(state, TensorList) for state in states):
+        return _unrolled(n, n.fixed(limit, "a sequence carried through a number of iterations"))
+
+    def step(body: GraphBuilder, iteration: Size, carried: list[Value]) -> Step:
+        given = [body.sizes(iteration), body.constant(True), *carried]
+        go_on, *results = _tensors(n, n.scope.subgraph(graph, body, given))
+        # Without a condition the specification ignores the body's, but exporters and
+        # onnxruntime stop on it all the same.
+        return go_on, results[: len(states)], results[len(states) :]
+
+    return build_loop(b, limit, _tensors(n, states), step)
+
+
+def _unrolled(n: NodeContext, limit: int) -> Sequence[Entry | None]:
+    b, states = n.b, n.inputs[2:]
+    stacks: list[list[Value]] = []
+    for iteration in range(limit):
+        if iteration == _MOST_UNROLLED:
+            n.unsupported(f"a sequence carried through more than {_MOST_UNROLLED} iterations")
+        given = [b.sizes(iteration), b.constant(True), *states]
+        go_on, *results = n.scope.subgraph(n.graph("body"), b, given)
+        states, stacked = results[: len(states)], _tensors(n, results[len(states) :])
+        stacks.append([b.unsqueeze(value, [0]) for value in stacked])
+        if not n.fixed(
+            b.item(b.cast(_tensors(n, [go_on])[0], BOOL)), "a sequence's loop condition"
+        ):
+            break
+    return [*states, *(b.concat(column, 0) for column in zip(*stacks, strict=True))]
+
+
+@converter("Scan", since=9)
+def scan(n: NodeContext) -> Sequence[Value]:
+    return _scan(n, n.b, n.operands, "scan_input_directions")
+
+
+@converter("Scan", since=8, limits="opset 8: no `sequence_lens`")
+def batched_scan(n: NodeContext) -> Sequence[Value]:
+    if n.optional(0):
+        n.unsupported("sequence_lens")
+    operands = [n[position] for position in range(1, len(n.inputs))]
+    batch = _common_length(n.b, operands, [0] * len(operands))
+
+    def step(body: GraphBuilder, sample: Size, _: list[Value]) -> Step:
+        rows = [body.squeeze(body.slice(x, 0, sample, 1), [0]) for x in operands]
+        return body.constant(True), [], _scan(n, body, rows, "directions")
+
+    return build_loop(n.b, batch, [], step)
+
+
+def _common_length(b: GraphBuilder, tensors: Sequence[Value], axes: Sequence[int]) -> Size:
+    first, *others = (x.shape[b.axis(axis, x.rank)] for x, axis in zip(tensors, axes, strict=True))
+    for other in others:
+        b.facts.require(dims.eq(first, other), "scanned tensors must have one length")
+    return b.facts.simplify(first)
+
+
+def _scan(n: NodeContext, b: GraphBuilder, operands: list[Value], directions: str) -> list[Value]:
+    split = len(operands) - n.integer("num_scan_inputs")
+    n.expect(0 <= split < len(operands), "num_scan_inputs does not fit the inputs")
+    states, scanned = operands[:split], operands[split:]
+    axes = n.integers("scan_input_axes", [0] * len(scanned))
+    backward = n.integers(directions, [0] * len(scanned))
+    length = _common_length(b, scanned, axes)
+
+    def step(body: GraphBuilder, iteration: Size, carried: list[Value]) -> Step:
+        elements = [
+            body.squeeze(
+                body.slice(x, axis, length - 1 - iteration if back else iteration, 1), [axis]
+            )
+            for x, axis, back in zip(scanned, axes, backward, strict=True)
+        ]
+        results = _tensors(n, n.scope.subgraph(n.graph("body"), body, [*carried, *elements]))
+        return body.constant(True), results[:split], results[split:]
+
+    results = list(build_loop(b, length, states, step))
+    zeros = [0] * (len(results) - split)
+    layouts = n.integers("scan_output_axes", zeros), n.integers("scan_output_directions", zeros)
+    for position, (axis, back) in enumerate(zip(*layouts, strict=True), split):
+        stack = results[position]
+        results[position] = b.moveaxis(b.flip(stack, 0) if back else stack, 0, axis)
+    return results
