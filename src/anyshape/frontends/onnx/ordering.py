@@ -22,13 +22,13 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
     """The names that `node` needs from around it, those of its subgraphs included."""
     yield from node.input
     for graph in subgraphs(node):
         own = {value.name for values in (graph.input, graph.initializer) for value in values}
         own.update(output for inner in graph.node for output in inner.output)
-        used = [name for inner in graph.node for name in _reads(inner)]
+        used = [name for inner in graph.node for name in names_read(inner)]
         yield from (name for name in [*used, *(o.name for o in graph.output)] if name not in own)
 
 
@@ -45,7 +45,7 @@ def in_run_order(nodes: Sequence[onnx.NodeProto], given: Container[str]) -> list
     path: dict[int, Iterator[str]] = {}
     for root in range(len(nodes)):
         if root not in done:
-            path[root] = _reads(nodes[root])
+            path[root] = names_read(nodes[root])
         while path:
             index = next(reversed(path))
             needed = (producers[name] for name in path[index] if name in producers)
@@ -56,5 +56,5 @@ def in_run_order(nodes: Sequence[onnx.NodeProto], given: Container[str]) -> list
             elif earlier in path:
                 raise ModelError(f"{describe(nodes[earlier])} depends on its own output")
             else:
-                path[earlier] = _reads(nodes[earlier])
+                path[earlier] = names_read(nodes[earlier])
     return [nodes[index] for index in done]
