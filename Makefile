@@ -8,7 +8,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/anyshape demo
 
 test: .venv-test/installed
-	.venv-test/bin/pytest -n $(WORKERS) $(ARGS)
+	.venv-test/bin/pytest -n $(WORKERS) --dist loadgroup $(ARGS)
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .

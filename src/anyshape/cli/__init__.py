@@ -1,0 +1,21 @@
+"""The `anyshape` command."""
+
+from __future__ import annotations
+
+import typer
+
+from anyshape.cli import bench, check, demo, run, shapes
+from anyshape.cli.reporting import reporting_errors
+
+app = typer.Typer(
+    help="Compile a tensor graph once, run it at any shape.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo.demo, run.run, bench.bench, shapes.shapes, check.check):
+    app.command()(reporting_errors(command))
+
+
+def main() -> None:
+    app(prog_name="anyshape")

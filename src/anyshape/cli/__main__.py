@@ -1,0 +1,3 @@
+from anyshape.cli import main
+
+main()

@@ -1,0 +1,47 @@
+"""anyshape bench"""
+
+from __future__ import annotations
+
+import functools
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Option
+
+from anyshape.cli import feeds, options
+from anyshape.cli.measuring import (
+    compilation_report,
+    compilation_summary,
+    compile_timed,
+    milliseconds_of_calls,
+)
+from anyshape.cli.reporting import print_json, print_table
+
+
+def bench(
+    source: options.Source,
+    files: options.InputFiles = None,
+    sizes: options.Sizes = None,
+    duration: Annotated[float, Option(min=0, max=3600, help="Seconds for each row.")] = 2.0,
+    seed: options.Seed = 0,
+    threads: options.Threads = None,
+    target: options.Target = "cpu",
+    as_json: options.AsJson = False,
+) -> None:
+    """Compile a model once and time it. Each --size is a row: -s batch=1,seq=8 -s batch=4,seq=64"""
+    cases = [feeds.parse_sizes([text]) for text in sizes or []] or [{}]
+    model, seconds = compile_timed(source, target, threads)
+    given = feeds.read_files(files or [], model.inputs)
+    rows: list[dict[str, Any]] = []
+    for wanted in cases:
+        feed, dimensions = feeds.complete(given, model.inputs, wanted, seed)
+        with feeds.advising_on_sizes(dimensions, were_drawn=feed.keys() != given.keys()):
+            times = milliseconds_of_calls(functools.partial(model, feed), duration)
+        best, median, slow = np.percentile(times, [0, 50, 90]).tolist()
+        figures = {"median_ms": median, "best_ms": best, "p90_ms": slow, "calls": len(times)}
+        rows.append({"sizes": dimensions, **figures})
+    if as_json:
+        print_json(compilation_report(model, seconds) | {"runs": rows})
+        return
+    print_table(["sizes", "median ms", "best ms", "p90 ms", "calls"], ([*r.values()] for r in rows))
+    print(f"\n{compilation_summary(model, seconds)}")

@@ -1,0 +1,109 @@
+"""anyshape check"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import anyshape
+from anyshape.cli import feeds, options
+from anyshape.cli.measuring import interpreted, relative_error
+from anyshape.cli.reporting import finite, print_json, print_table
+
+if TYPE_CHECKING:
+    import onnx
+
+    from anyshape.api import Model
+    from anyshape.frontends.onnx import OnnxSource
+
+Tolerance = Annotated[float, typer.Option(min=0, help="The largest relative L2 error that passes.")]
+
+
+def check(
+    source: options.Source,
+    files: options.InputFiles = None,
+    sizes: options.Sizes = None,
+    tolerance: Tolerance = 1e-4,
+    seed: options.Seed = 0,
+    threads: options.Threads = None,
+    target: options.Target = "cpu",
+    as_json: options.AsJson = False,
+) -> None:
+    """Compare the native code with the NumPy interpreter, and name the first node that differs."""
+    from anyshape.frontends.onnx import OnnxSource
+
+    wanted = feeds.parse_sizes(sizes or [])
+    model = anyshape.compile(source, target=target, threads=threads)
+    given = feeds.read_files(files or [], model.inputs)
+    feed, dimensions = feeds.complete(given, model.inputs, wanted, seed)
+    opened = OnnxSource(source)
+    with feeds.advising_on_sizes(dimensions, were_drawn=feed.keys() != given.keys()):
+        errors = _errors(model, opened, feed)
+    agrees = max(errors.values()) <= tolerance
+    culprit = None if agrees else _first_difference(opened, feed, tolerance, target, threads)
+    if as_json:
+        outputs = {name: finite(error) for name, error in errors.items()}
+        print_json({"agrees": agrees, "sizes": dimensions, "errors": outputs, "first": culprit})
+    else:
+        print_table(["output", "relative error"], errors.items())
+        if culprit:
+            print("\nThe first difference is at {node}, in '{tensor}'.".format(**culprit))
+        else:
+            print(f"\nThe native code {'agrees' if agrees else 'differs'} at {tolerance:g}.")
+    raise typer.Exit(0 if agrees else 1)
+
+
+def _errors(model: Model, source: OnnxSource, feed: feeds.Feed) -> dict[str, float]:
+    got = model(feed)
+    return {name: relative_error(got[name], y) for name, y in interpreted(source, feed).items()}
+
+
+def _first_difference(
+    source: OnnxSource, feed: feeds.Feed, tolerance: float, target: str, threads: int | None
+) -> dict[str, Any] | None:
+    """Bisects for the shortest beginning of the graph that comes out wrong.
+
+    Making every tensor an output instead would undo the fusions, and hide their faults.
+    """
+    import onnx
+
+    from anyshape.frontends.onnx import OnnxSource
+    from anyshape.frontends.onnx.ordering import describe, in_run_order
+
+    whole = onnx.load(source.path) if source.path else source.load()
+    nodes = in_run_order(whole.graph.node, ())
+
+    @functools.cache
+    def wrong_tensor(last: int) -> str | None:
+        part = _beginning(whole, nodes, last)
+        model = anyshape.compile(part, target=target, threads=threads)
+        errors = _errors(model, OnnxSource(part), feed)
+        return next((name for name, error in reversed(errors.items()) if error > tolerance), None)
+
+    first = bisect.bisect(range(len(nodes)), False, key=lambda last: bool(wrong_tensor(last)))
+    if first == len(nodes):
+        return None
+    return {"node": describe(nodes[first]), "tensor": wrong_tensor(first)}
+
+
+def _beginning(
+    model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], last: int
+) -> onnx.ModelProto:
+    """The nodes up to `last`. Its outputs are that node's, and all that the rest would need."""
+    import onnx
+
+    from anyshape.frontends.onnx.ordering import names_read
+
+    needed = {name for node in nodes[last + 1 :] for name in names_read(node)}
+    needed.update(nodes[last].output, (info.name for info in model.graph.output))
+    outputs = [name for node in nodes[: last + 1] for name in node.output if name in needed]
+    part = onnx.ModelProto()
+    part.CopyFrom(model)
+    del part.graph.node[:], part.graph.output[:]
+    part.graph.node.extend(nodes[: last + 1])
+    part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs if name)
+    return part

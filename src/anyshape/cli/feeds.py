@@ -1,0 +1,115 @@
+"""The inputs of a call: read from files, and random where no file gives them."""
+
+from __future__ import annotations
+
+import contextlib
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from anyshape.errors import InputError
+from anyshape.graph.dtypes import Array, is_float
+
+if TYPE_CHECKING:
+    from anyshape.api import TensorInfo
+
+Feed = dict[str, Array]
+
+# A dimension gets the size of the first word that its name contains.
+_USUAL_SIZES = {"batch": 1, "past": 0, "height": 224, "width": 224, "channel": 3, "samples": 16000}
+_DEFAULT_SIZE = 16
+
+
+def parse_sizes(texts: Sequence[str]) -> dict[str, int]:
+    sizes = {}
+    for item in (item for text in texts for item in text.split(",")):
+        name, _, number = (part.strip() for part in item.rpartition("="))
+        if not name or not number.isdecimal():
+            raise InputError(f"--size takes NAME=N, such as batch=2, not '{item}'")
+        sizes[name] = int(number)
+    return sizes
+
+
+def read_files(items: Sequence[str], inputs: Sequence[TensorInfo]) -> Feed:
+    """Each item is an .npz file, NAME=FILE.npy or, for a model with one input, FILE.npy."""
+    feed: Feed = {}
+    for item in items:
+        name, _, path = ("", "", item) if item.endswith(".npz") else item.rpartition("=")
+        found = _read(path)
+        if isinstance(found, dict):
+            feed.update(found)
+        elif name or len(inputs) == 1:
+            feed[name or inputs[0].name] = found
+        else:
+            names = ", ".join(each.name for each in inputs)
+            raise InputError(f"say which input '{path}' is, as NAME={path}: there are {names}")
+    return feed
+
+
+def _read(path: str) -> Array | Feed:
+    try:
+        with open(path, "rb") as file:
+            found = np.load(file, allow_pickle=False)
+            return found if isinstance(found, np.ndarray) else dict(found)
+    except OSError as error:
+        raise InputError(f"cannot read '{path}': {error.strerror or error}") from None
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise InputError(f"'{path}' is not an .npy or .npz file of numbers") from None
+
+
+def complete(
+    given: Feed, inputs: Sequence[TensorInfo], wanted: Mapping[str, int], seed: int
+) -> tuple[Feed, dict[str, int]]:
+    """`given` with random arrays for the other inputs, and the size of every dimension."""
+    names = dict.fromkeys(size for each in inputs for size in each.shape if isinstance(size, str))
+    if unknown := [name for name in wanted if name not in names]:
+        known = ", ".join(names) or "none"
+        raise InputError(f"--size names {', '.join(unknown)}, but the dimensions are: {known}")
+    sizes = {name: wanted.get(name, _usual_size(name)) for name in names}
+    for each in (each for each in inputs if each.name in given):
+        for name, actual in zip(each.shape, given[each.name].shape, strict=False):
+            if isinstance(name, str):
+                if wanted.get(name, actual) != actual:
+                    raise InputError(
+                        f"--size has {name}={wanted[name]}, but it is {actual} in '{each.name}'"
+                    )
+                sizes[name] = actual
+    generator = np.random.default_rng(seed)
+    drawn = {each.name: _draw(each, sizes, generator) for each in inputs if each.name not in given}
+    return {**given, **drawn}, sizes
+
+
+def _usual_size(name: str) -> int:
+    name = name.lower()
+    # In `past_sequence_length + 1` the digit tells the total from the past alone.
+    if name[-1].isdigit() and "past" in name:
+        return _DEFAULT_SIZE
+    return next((size for word, size in _USUAL_SIZES.items() if word in name), _DEFAULT_SIZE)
+
+
+def _draw(info: TensorInfo, sizes: Mapping[str, int], generator: np.random.Generator) -> Array:
+    """A mask hides nothing. Other integers are 0 or 1, which index almost any table."""
+    shape = [sizes[size] if isinstance(size, str) else size for size in info.shape]
+    try:
+        if "mask" in info.name.lower():
+            return np.ones(shape, info.dtype)
+        if is_float(info.dtype):
+            return generator.standard_normal(shape, np.float32).astype(info.dtype)
+        return generator.integers(0, 2, shape).astype(info.dtype)
+    except (ValueError, MemoryError):
+        raise InputError(f"input '{info.name}' of shape {shape} does not fit in memory") from None
+
+
+@contextlib.contextmanager
+def advising_on_sizes(sizes: Mapping[str, int], were_drawn: bool) -> Iterator[None]:
+    """A model may refuse inputs that the user never saw, so say how they were chosen."""
+    try:
+        yield
+    except InputError as error:
+        if not were_drawn:
+            raise
+        listed = ",".join(f"{name}={size}" for name, size in sizes.items())
+        advice = f"with --size {listed}: give other sizes, or" if sizes else "so give"
+        raise InputError(f"{error} (some inputs were random, {advice} arrays with -i)") from None

@@ -1,0 +1,30 @@
+"""The arguments that several commands share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Source = Annotated[
+    str, Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/file.onnx.")
+]
+InputFiles = Annotated[
+    list[str] | None,
+    Option(
+        "--input",
+        "-i",
+        metavar="FILE",
+        help="An .npz file of arrays by name, or NAME=FILE.npy. Other inputs are random.",
+    ),
+]
+Sizes = Annotated[
+    list[str] | None,
+    Option("--size", "-s", metavar="NAME=N,...", help="Dimensions of the random inputs."),
+]
+Seed = Annotated[int, Option(min=0, help="Of the random inputs.")]
+Threads = Annotated[int | None, Option(min=1, help="Default: every available core.")]
+Target = Annotated[str, Option(help="cpu, or cpu:NAME with one of LLVM's names for a CPU.")]
+OutputFile = Annotated[Path | None, Option("--output", "-o", help="Write the result to this file.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON, for programs to read.")]

@@ -1,0 +1,70 @@
+"""anyshape run"""
+
+from __future__ import annotations
+
+import time
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anyshape.cli import feeds, options
+from anyshape.cli.measuring import compilation_report, compilation_summary, compile_timed
+from anyshape.cli.reporting import finite, print_json, print_table
+from anyshape.errors import Error
+from anyshape.graph import Array
+
+
+def run(
+    source: options.Source,
+    files: options.InputFiles = None,
+    sizes: options.Sizes = None,
+    output: options.OutputFile = None,
+    seed: options.Seed = 0,
+    threads: options.Threads = None,
+    target: options.Target = "cpu",
+    as_json: options.AsJson = False,
+) -> None:
+    """Compile a model and run it once. -o saves the outputs as .npz, or a single one as .npy."""
+    wanted = feeds.parse_sizes(sizes or [])
+    model, seconds = compile_timed(source, target, threads)
+    given = feeds.read_files(files or [], model.inputs)
+    feed, dimensions = feeds.complete(given, model.inputs, wanted, seed)
+    began = time.perf_counter()
+    with feeds.advising_on_sizes(dimensions, were_drawn=feed.keys() != given.keys()):
+        results = model(feed)
+    milliseconds = 1e3 * (time.perf_counter() - began)
+    if output:
+        _save(results, output)
+    inputs = [_summary(name, array) for name, array in feed.items()]
+    outputs = [_summary(name, array) for name, array in results.items()]
+    if as_json:
+        report = {"sizes": dimensions, "inputs": inputs, "outputs": outputs, "run_ms": milliseconds}
+        print_json(compilation_report(model, seconds) | report)
+        return
+    rows = [["given" if x["name"] in given else "random", *x.values()] for x in inputs]
+    print_table(["", *outputs[0]], [*rows, *(["output", *y.values()] for y in outputs)])
+    print(f"\n{compilation_summary(model, seconds)} The first call took {milliseconds:.2f} ms.")
+
+
+def _summary(name: str, array: Array) -> dict[str, Any]:
+    numbers = array.astype(np.float64)
+    with np.errstate(all="ignore"):
+        figures = {
+            statistic.__name__: finite(statistic(numbers)) if array.size else None
+            for statistic in (np.min, np.mean, np.max)
+        }
+    return {"name": name, "dtype": str(array.dtype), "shape": list(array.shape), **figures}
+
+
+def _save(results: feeds.Feed, path: Path) -> None:
+    if path.suffix == ".npy":
+        if len(results) > 1:
+            raise Error(f"an .npy file holds one array, and there are {len(results)}: use .npz")
+        np.save(path, *results.values())
+        return
+    with zipfile.ZipFile(path, "w") as archive:  # np.savez would take some names as its options
+        for name, array in results.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, array)

@@ -1,0 +1,83 @@
+"""anyshape shapes"""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from anyshape.cli import options
+from anyshape.cli.reporting import print_json, print_table, warn
+from anyshape.dims import Facts, Size
+from anyshape.errors import ModelError
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def shapes(
+    source: options.Source, output: options.OutputFile = None, as_json: options.AsJson = False
+) -> None:
+    """Print each tensor's symbolic shape and range. -o saves the model with these shapes."""
+    from anyshape.frontends.onnx import NeedsValuesError, OnnxSource
+    from anyshape.frontends.onnx.inference import annotated
+
+    opened = OnnxSource(source)
+    model = opened.load()
+    try:
+        conversion = opened.convert(weights_are_needed=False)
+    except NeedsValuesError as error:
+        raise ModelError(str(error)) from None
+    if output:
+        _save(annotated(model, conversion), output, opened.path)
+    facts = conversion.module.graph.facts
+    makers = dict.fromkeys(conversion.module.input_names, "input")
+    makers.update((name, node.op_type) for node in model.graph.node for name in node.output)
+    tensors: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "op": makers[name],
+            "dtype": str(value.dtype),
+            "shape": [_written(facts.simplify(size)) for size in value.shape],
+            "range": [_range(facts, size) for size in value.shape],
+        }
+        for name, value in conversion.values.items()
+        if name in makers
+    ]
+    reasons: dict[str, str] = {}
+    for guard in facts.guards:
+        if not guard.is_assumption:
+            reasons.setdefault(str(guard.condition), f"{guard.origin}: {guard.reason}")
+    if as_json:
+        constraints = [{"condition": text, "reason": reason} for text, reason in reasons.items()]
+        print_json({"tensors": tensors, "constraints": constraints})
+        return
+    for tensor in tensors:
+        tensor["range"] = [_range_text(*bounds) for bounds in tensor["range"]]
+    print_table(["tensor", "op", "dtype", "shape", "range"], ([*x.values()] for x in tensors))
+    print()
+    if reasons:
+        print_table(["constraint", "reason"], reasons.items())
+    else:
+        print("No constraints.")
+
+
+def _written(size: Size) -> int | str:
+    return size if isinstance(size, int) else str(size)
+
+
+def _range(facts: Facts, size: Size) -> tuple[int, int | None]:
+    lowest, highest = facts.interval(size)
+    return int(max(lowest, 0)), None if highest == math.inf else int(highest)
+
+
+def _range_text(lowest: int, highest: int | None) -> str:
+    """In the notation of the `shapes=` option."""
+    return str(lowest) if lowest == highest else f"{lowest}~{'' if highest is None else highest}"
+
+
+def _save(model: onnx.ModelProto, path: Path, original: Path | None) -> None:
+    path.write_bytes(model.SerializeToString())
+    moved = original and original.parent.resolve() != path.parent.resolve()
+    if moved and any(tensor.external_data for tensor in model.graph.initializer):
+        warn(f"the weights are in files beside '{original}': copy them to where '{path}' is")

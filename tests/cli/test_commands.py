@@ -1,0 +1,220 @@
+import copy
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+import pytest
+from typer.testing import CliRunner
+
+import anyshape
+from anyshape.cli import app
+from anyshape.cli.measuring import relative_error
+from anyshape.cli.transformer import build_transformer
+
+MODEL = """
+<ir_version: 9, opset_import: ["" : 20]>
+small (float[batch, seq] x, int64[batch] ids) => (float[?, ?] y, float[?] file)
+    <float[3] table = {5, 6, 7}, float[20] ramp = {0,1,2,3,4,5,6,7,8,9,0,1,2,3,4,5,6,7,8,9},
+     int64[1] zero = {0}>
+{
+    seq = Shape<start = 1>(x)
+    positions = Slice(ramp, zero, seq)
+    shifted = Add(x, positions)
+    file = Gather(table, ids)
+    squashed = Tanh(shifted)
+    doubled = Add(squashed, squashed)
+    y = Concat<axis = 1>(doubled, x)
+}
+"""
+X, IDS = np.zeros((2, 3), np.float32), np.array([2, 0])
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(onnx.parser.parse_model(MODEL), "m.onnx")
+    np.savez("feed.npz", x=X, ids=IDS)
+    np.save("x.npy", X)
+    np.save("far.npy", np.array([3]))
+    np.save("objects.npy", np.array([{}]))
+
+
+def invoke(line, status=0):
+    result = CliRunner().invoke(app, line, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def report(line, status=0):
+    return json.loads(invoke(f"{line} --json", status).stdout)
+
+
+def shapes_of(arrays):
+    return {each["name"]: each["shape"] for each in arrays}
+
+
+def test_demo_checks_several_shapes_on_one_compilation():
+    found = report("demo")
+    assert (found["compilations"], found["fallbacks"], found["agrees"]) == (1, [], True)
+    assert "seq <= 512" in found["constraints"]
+    assert len(found["runs"]) >= 5
+    assert all(run["output"] == [run["batch"], run["seq"], 128] for run in found["runs"])
+    assert 0 < max(run["error"] for run in found["runs"]) < 1e-5
+
+
+def test_demo_fails_where_results_differ(monkeypatch):
+    monkeypatch.setattr("anyshape.cli.demo._SHAPES", [(1, 3)])
+    assert "Every result agrees" in invoke("demo").stdout
+    monkeypatch.setattr("anyshape.cli.demo.interpreted", lambda *_: {"hidden": X})
+    assert "DO NOT agree" in invoke("demo", 1).stdout
+
+
+def test_the_demo_model_is_valid_and_matches_onnxruntime():
+    model = build_transformer()
+    onnx.checker.check_model(model, full_check=True)
+    feed = {"input_ids": np.array([[5, 9, 2]]), "attention_mask": np.array([[1, 1, 0]])}
+    (want,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    assert relative_error(anyshape.compile(model)(feed)["hidden"], want) < 1e-5
+
+
+def test_run_reads_and_saves_arrays():
+    assert "[2, 6]" in invoke("run m.onnx -i feed.npz -o out.npz").stdout
+    with np.load("out.npz") as saved:
+        assert saved["file"].tolist() == [7, 5]
+        np.testing.assert_allclose(saved["y"][0], [*2 * np.tanh([0, 1, 2]), 0, 0, 0], atol=1e-6)
+
+
+def test_run_takes_and_gives_a_lone_npy_file():
+    text = (
+        '<ir_version: 9, opset_import: ["" : 20]> e (float[a, b] x) => (float[a, b] y) {y=Exp(x)}'
+    )
+    onnx.save(onnx.parser.parse_model(text), "exp.onnx")
+    invoke("run exp.onnx -i x.npy -o y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), X + 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "batch", "seq"),
+    [
+        ("", 1, 16),
+        ("-s batch=3,seq=5", 3, 5),
+        ("-s seq=0 -s batch=4", 4, 0),
+        ("-i x=x.npy", 2, 3),
+    ],
+)
+def test_run_draws_the_inputs_that_are_not_given(arguments, batch, seq):
+    found = report(f"run m.onnx {arguments}")
+    assert shapes_of(found["inputs"]) == {"x": [batch, seq], "ids": [batch]}
+    assert shapes_of(found["outputs"]) == {"y": [batch, 2 * seq], "file": [batch]}
+
+
+def test_the_seed_decides_the_random_inputs():
+    a, b, c = (report(f"run m.onnx --seed {seed}")["outputs"] for seed in (1, 1, 2))
+    assert a == b != c
+
+
+def test_bench_has_a_row_for_each_size():
+    line = "bench m.onnx -s batch=2,seq=3 -s seq=7 --duration 0"
+    found = report(line)
+    assert [run["sizes"] for run in found["runs"]] == [
+        {"batch": 2, "seq": 3},
+        {"batch": 1, "seq": 7},
+    ]
+    assert found["compilations"] == 1
+    assert "batch=2, seq=3" in invoke(line).stdout
+
+
+def test_shapes_lists_tensors_ranges_and_constraints():
+    found = report("shapes m.onnx")
+    assert shapes_of(found["tensors"])["y"] == ["batch", "2*seq"]
+    assert found["tensors"][-1]["range"] == [[0, None], [0, 40]]
+    assert [each["condition"] for each in found["constraints"]] == ["seq <= 20"]
+    text = invoke("shapes m.onnx").stdout
+    assert "[batch, 2*seq]" in text
+    assert "[0~, 0~40]" in text
+
+
+def test_shapes_saves_the_annotated_model():
+    invoke("shapes m.onnx -o annotated.onnx")
+    assert onnx.load("annotated.onnx") == anyshape.infer_shapes(onnx.load("m.onnx"))
+
+
+def test_check_passes_a_model_that_is_compiled_right():
+    found = report("check m.onnx")
+    assert (found["agrees"], found["first"], list(found["errors"])) == (True, None, ["y", "file"])
+
+
+def test_check_names_the_first_node_that_differs(monkeypatch):
+    real_compile = anyshape.compile
+
+    def miscompile(source, **options):
+        model = onnx.load(source) if isinstance(source, str) else copy.deepcopy(source)
+        for node in model.graph.node:
+            node.op_type = node.op_type.replace("Tanh", "Sigmoid")
+        return real_compile(model, **options)
+
+    monkeypatch.setattr(anyshape, "compile", miscompile)
+    found = report("check m.onnx", 1)
+    assert found["first"] == {"node": "node 'squashed' (Tanh)", "tensor": "squashed"}
+    assert found["errors"]["file"] == 0 < found["errors"]["y"]
+    assert "node 'squashed' (Tanh)" in invoke("check m.onnx", 1).stdout
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "error"),
+    [
+        ([3.0, 4.5], [3.0, 4.0], 0.1),
+        ([np.nan, np.inf, 1.0], [np.nan, np.inf, 1.0], 0),
+        ([np.nan], [1.0], np.inf),
+        ([1.0], [-np.inf], np.inf),
+        ([10**9 + 1], [10**9], np.inf),
+        ([1.0], [[1.0]], np.inf),
+    ],
+)
+def test_relative_error(got, want, error):
+    assert relative_error(np.array(got), np.array(want)) == error
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        *(
+            (f"{command} absent.onnx", "absent.onnx")
+            for command in "run bench shapes check".split()
+        ),
+        ("run feed.npz", "not an ONNX model"),
+        ("run hf://half", "hf://owner/repo"),
+        ("run m.onnx -s seq", "NAME=N"),
+        ("run m.onnx -s seq=-1", "NAME=N"),
+        ("run m.onnx -s length=3", "batch, seq"),
+        ("run m.onnx -s seq=21", "--size batch=1,seq=21"),
+        ("run m.onnx -s seq=99999999999999999999", "does not fit in memory"),
+        ("run m.onnx -s seq=4 -i x=x.npy", "it is 3 in 'x'"),
+        ("run m.onnx -i x.npy", "NAME=x.npy"),
+        ("run m.onnx -i z=x.npy", "'z'"),
+        ("run m.onnx -i ids=far.npy", "Gather"),
+        ("run m.onnx -i absent.npz", "absent.npz"),
+        ("run m.onnx -i x=m.onnx", "not an .npy or .npz file"),
+        ("run m.onnx -i x=objects.npy", "not an .npy or .npz file"),
+        ("run m.onnx -o y.npy", "use .npz"),
+        ("run m.onnx -o absent/y.npz", "absent/y.npz"),
+        ("demo --target tpu", "tpu"),
+    ],
+)
+def test_an_error_is_one_line_that_names_its_cause(line, words):
+    result = invoke(line, 1)
+    assert result.stdout == ""
+    (message,) = result.stderr.splitlines()
+    assert message.startswith("error: ")
+    assert words in message
+    assert words in report(line, 1)["error"]
+
+
+def test_help_needs_no_compiler():
+    script = "import sys, anyshape.cli; print({'onnx', 'llvmlite'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+    assert all(name in invoke("--help").stdout for name in "demo run bench shapes check".split())
