@@ -1,5 +1,37 @@
 """anyshape: compile a tensor graph once, run it at any shape."""
 
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from anyshape.errors import Error, InputError, ModelError
 
-__all__ = ["Error", "InputError", "ModelError"]
+if TYPE_CHECKING:
+    from anyshape import ops
+    from anyshape.api import Model, compile
+    from anyshape.frontends.onnx import infer_shapes
+    from anyshape.session import InferenceSession, SessionOptions
+
+__all__ = [
+    "Error", "InferenceSession", "InputError", "Model", "ModelError", "SessionOptions", "compile",
+    "infer_shapes", "ops",
+]  # fmt: skip
+
+# Imported on first use: onnx and LLVM take a while to load.
+_HOMES = {
+    "InferenceSession": "session",
+    "Model": "api",
+    "SessionOptions": "session",
+    "compile": "api",
+    "infer_shapes": "frontends.onnx",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("anyshape.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'anyshape' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"anyshape.{_HOMES[name]}"), name)
+    return globals()[name]

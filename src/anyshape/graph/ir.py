@@ -16,6 +16,10 @@ class TensorType:
     dtype: DType
     shape: Shape
 
+    @property
+    def bytes(self) -> Size:
+        return product(self.shape) * self.dtype.itemsize
+
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 

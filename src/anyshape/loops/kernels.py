@@ -32,6 +32,15 @@ class Kernel:
     """Subclasses are frozen dataclasses. `private` buffers belong to the running task."""
 
     @property
+    def all_nests(self) -> list[Nest]:
+        parts = [x for f in vars(self).values() for x in (f if isinstance(f, tuple) else [f])]
+        return [part for part in parts if isinstance(part, Nest)]
+
+    @property
+    def stores(self) -> list[Store]:
+        return [store for nest in self.all_nests for store in nest.stores]
+
+    @property
     def private(self) -> tuple[Buffer, ...]:
         return ()
 
@@ -92,13 +101,13 @@ class AttentionKernel(Kernel):
 
     Each hook writes or reads a private buffer, with rows that start at multiples of a pitch:
 
-    | hook     | buffer    | offset                     |
-    | -------- | --------- | -------------------------- |
-    | q        | `queries` | `row*depth + d`            |
-    | k        | `keys`    | `key*depth + d`            |
-    | v        | `values`  | `key*value_pitch + column` |
-    | weigh    | `scores`, then `weights` | `row*score_pitch + key` |
-    | epilogue | `tile`    | `row*value_pitch + column` |
+    | hook     | buffer             | offset                     |
+    | -------- | ------------------ | -------------------------- |
+    | q        | `queries`          | `row*depth + d`            |
+    | k        | `keys`             | `key*depth + d`            |
+    | v        | `values`           | `key*value_pitch + column` |
+    | weigh    | `scores`, in place | `row*score_pitch + key`    |
+    | epilogue | `tile`             | `row*value_pitch + column` |
     """
 
     dtype: DType
@@ -118,9 +127,8 @@ class AttentionKernel(Kernel):
     keys: Buffer
     values: Buffer
     scores: Buffer
-    weights: Buffer
     tile: Buffer
 
     @property
     def private(self) -> tuple[Buffer, ...]:
-        return self.queries, self.keys, self.values, self.scores, self.weights, self.tile
+        return self.queries, self.keys, self.values, self.scores, self.tile

@@ -47,13 +47,19 @@ class Reshape(View):
 
     def lower(self, site: Site, index: Shape) -> Term:
         source, target = site.operands[0].shape, site.result.shape
-        inner: list[Size] = []
-        for old, new in reshape_groups(source, target):
-            flat = dims.flatten(index[new], dims.dense_strides(target[new]))
-            inner += dims.unflatten(flat, source[old], site.terms.facts)
+        inner = reshaped_index(index, target, source, site.terms.facts)
         # [a, n] to [b, n] needs a == b unless n is 0, where a hoisted load must not run.
         unproved = product(source) != product(target)
         return site.read(0, inner, [product(source) - 1] if unproved else [])
+
+
+def reshaped_index(index: Shape, shape: Shape, other: Shape, facts: Facts) -> Shape:
+    """Where the element at `index` in `shape` is in `other`, which has as many elements."""
+    result: list[Size] = []
+    for new, old in reshape_groups(other, shape):
+        flat = dims.flatten(index[old], dims.dense_strides(shape[old]))
+        result += dims.unflatten(flat, other[new], facts)
+    return tuple(result)
 
 
 def reshape_groups(source: Shape, target: Shape) -> Iterator[tuple[slice, slice]]:

@@ -420,6 +420,17 @@ class Function:
     def copy(self, target: Value, source: Value, count: Value) -> None:
         self.call("llvm.memcpy.p0.p0.i64", VOID, [target, source, count, self.constant(0, BIT)])
 
+    def zero(self, target: Value, count: Value) -> None:
+        operands = [target, self.constant(0, U8), count, self.constant(0, BIT)]
+        self.call("llvm.memset.p0.i64", VOID, operands)
+
+    def pause(self) -> None:
+        """Tells the core that this is a spin loop."""
+        if "neon" in self.module.features:
+            self.call("llvm.aarch64.hint", VOID, [self.constant(1, I32)])
+        else:
+            self.call("llvm.x86.sse2.pause", VOID, [])
+
     def prefetch(self, pointer: Value, level: int = 1) -> None:
         """Asks for a line in the cache of `level`. Any address is safe."""
         hints = [self.constant(number, I32) for number in (0, 4 - level, 1)]

@@ -1,0 +1,137 @@
+"""Loads and stores: contiguous, repeated or gathered, under masks and conditions."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from anyshape.backends.cpu.llvm import BIT, I32, I64, Type, Value
+from anyshape.backends.cpu.sizes import Sizes
+from anyshape.dims import Size
+from anyshape.loops import Axis, When
+from anyshape.loops.access import is_flag, linear_in
+from anyshape.loops.terms import axes_of
+
+MOST_LANES = 64
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """One step of a vector loop: `count` values of `axis` from `first`, of which `mask` exist."""
+
+    axis: Axis
+    count: int
+    first: Value
+    mask: Value | None
+
+
+def all_of(*tests: Value | None) -> Value | None:
+    present = [test for test in tests if test is not None]
+    return functools.reduce(operator.and_, present) if present else None
+
+
+def lanes_below(limit: Value, count: int) -> Value:
+    """The mask of the lanes whose number is less than `limit`."""
+    fn = limit.fn
+    narrow = fn.min(fn.max(limit, 0), count).to(I32)
+    return fn.vector(range(count), I32) < fn.splat(narrow, count)
+
+
+class Accesses:
+    """At one point of a loop body. `lanes` is None for what does not vary along the vector axis."""
+
+    def __init__(self, sizes: Sizes, lanes: Lanes | None) -> None:
+        self.fn, self.sizes, self.lanes = sizes.fn, sizes, lanes
+
+    def conditions(self, when: When) -> tuple[Value | None, Value | None]:
+        """The part of `when` that is the same in all lanes, and the mask from the rest."""
+        lanes, uniform, masks = self.lanes, [], []
+        for size in when:
+            if lanes is None or lanes.axis not in axes_of([size]):
+                uniform.append(self.sizes(size) >= 0)
+            elif (parts := linear_in(size, lanes.axis)) and parts[0] in (1, -1):
+                start = self._at_first_lane(*parts)
+                rising = parts[0] == 1
+                masks.append(
+                    ~lanes_below(-start, lanes.count)
+                    if rising
+                    else lanes_below(start + 1, lanes.count)
+                )
+            else:
+                masks.append(self.sizes(size) >= 0)
+        return all_of(*uniform), all_of(*masks)
+
+    def holds(self, when: When) -> Value:
+        count = self.lanes.count if self.lanes else 0
+        uniform, mask = self.conditions(when)
+        result = all_of(None if uniform is None else self.fn.splat(uniform, count), mask)
+        return self.fn.constant(1, BIT.times(count)) if result is None else result
+
+    def _at_first_lane(self, stride: Size, base: Size) -> Value:
+        assert self.lanes
+        return self.sizes(base) + self.sizes(stride) * self.lanes.first
+
+    def _or_zeros(self, address: Value, test: Value | None) -> Value:
+        """Without a branch: a load whose test fails reads zeros instead."""
+        if test is None:
+            return address
+        return self.fn.select(
+            test, address, self.fn.address_of(self.fn.module.table([0] * MOST_LANES))
+        )
+
+    def load(self, pointer: Value, offset: Size, when: When, element: Type) -> Value:
+        fn, lanes = self.fn, self.lanes
+        uniform, wanted = self.conditions(when)
+        if lanes is None:
+            return fn.load(
+                self._or_zeros(fn.at(pointer, self.sizes(offset), element), uniform), element
+            )
+        vector, mask = element.times(lanes.count), all_of(lanes.mask, wanted)
+
+        def gathered(offsets: Value) -> Value:
+            every = all_of(mask, None if uniform is None else fn.splat(uniform, lanes.count))
+            return fn.load(fn.at(pointer, offsets, element), vector, every)
+
+        parts = linear_in(offset, lanes.axis)
+        if parts is None:
+            return gathered(self.sizes(offset))
+        first, stride = self._at_first_lane(*parts), self.sizes(parts[0])
+        address = fn.at(pointer, first, element)
+        result = fn.variable(0, vector)
+        for case in self._stride_cases(parts[0], stride):
+            if case == 1:
+                result.set(fn.load(self._or_zeros(address, uniform), vector, mask))
+            elif case == 0:
+                needed = all_of(uniform, None if wanted is None or mask is None else fn.any(mask))
+                repeated = fn.splat(fn.load(self._or_zeros(address, needed), element), lanes.count)
+                result.set(repeated if wanted is None else fn.select(wanted, repeated, 0))
+            else:
+                steps = fn.vector(range(lanes.count), I64) * fn.splat(stride, lanes.count)
+                result.set(gathered(fn.splat(first, lanes.count) + steps))
+        return result.get()
+
+    def _stride_cases(self, stride: Size, value: Value) -> Iterator[int | None]:
+        """Branches on a stride that only the run knows: 1, 0, or None for any other."""
+        if isinstance(stride, int):
+            yield stride if stride in (0, 1) else None
+            return
+        for is_unit in self.fn.either(value.eq(1)):
+            yield 1 if is_unit else 0 if is_flag(stride) else None
+
+    def store(self, pointer: Value, offset: Size, when: When, value: Value) -> None:
+        fn, lanes, element = self.fn, self.lanes, value.type.scalar
+        uniform, mask = self.conditions(when)
+        parts = linear_in(offset, lanes.axis) if lanes else None
+        place = (
+            self._at_first_lane(*parts)
+            if parts and parts[0] == 1
+            else fn.splat(self.sizes(offset), value.type.lanes)
+        )
+        address, mask = fn.at(pointer, place, element), all_of(mask, lanes.mask if lanes else None)
+        if uniform is None:
+            fn.store(address, value, mask)
+            return
+        with fn.when(uniform):
+            fn.store(address, value, mask)

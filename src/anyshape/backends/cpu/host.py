@@ -1,0 +1,165 @@
+"""Emits the steps of a host program. Each function leaves a status in the frame if it stops."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from anyshape.backends.cpu.frame import Cells, aligned, call_python, reserve
+from anyshape.backends.cpu.llvm import BIT, I64, PTR, U8, VOID, Module, Value
+from anyshape.backends.cpu.sizes import apply_size_function
+from anyshape.dims import Size, terms_of
+from anyshape.host import program as host
+from anyshape.runtime.abi import Header, Status
+
+# LLVM's time grows faster than the length of a function.
+_STEPS_PER_FUNCTION = 50
+_LARGEST = 2**63 - 1
+_LARGEST_BUFFER = 2**52  # thousands of them can be added without overflow
+
+
+def emit_entry(module: Module, name: str, steps: Sequence[host.Step]) -> None:
+    fn = module.function(name, I64, [PTR], exported=True)
+    fn.call(_emit_steps(module, steps), VOID, fn.parameters)
+    fn.ret(Cells(fn.parameters[0])[Header.STATUS])
+
+
+def _emit_steps(module: Module, steps: Sequence[host.Step]) -> str:
+    """The name of a new function that runs `steps`."""
+    fn = module.function(f"steps{len(module.functions)}", VOID, [PTR])
+    emitter = _StepEmitter(Cells(fn.parameters[0]))
+    if len(steps) <= _STEPS_PER_FUNCTION:
+        for step in steps:
+            emitter.emit(step)
+    else:
+        for start in range(0, len(steps), _STEPS_PER_FUNCTION):
+            emitter.run(steps[start : start + _STEPS_PER_FUNCTION])
+    return fn.name
+
+
+class _StepEmitter:
+    def __init__(self, frame: Cells) -> None:
+        self.frame, self.fn = frame, frame.fn
+
+    def run(self, steps: Sequence[host.Step]) -> None:
+        self._call(_emit_steps(self.fn.module, steps))
+
+    def _call(self, name: str, *arguments: Value) -> None:
+        self.fn.call(name, VOID, [self.frame.pointer, *arguments])
+        with self.fn.when(self.frame[Header.STATUS].ne(0)):
+            self.fn.ret()
+
+    def _stop_if(self, test: Value, status: int) -> None:
+        with self.fn.when(test):
+            self.frame[Header.STATUS] = status
+            self.fn.ret()
+
+    def emit(self, step: host.Step) -> None:
+        fn, frame = self.fn, self.frame
+        match step:
+            case host.Compute():
+                self._compute(step)
+            case host.Check():
+                self._stop_if(frame[step.cell].eq(0), step.status)
+            case host.Move():
+                frame[step.target] = frame[step.source]
+            case host.Read():
+                frame[step.target] = fn.load(
+                    frame.pointer_in(step.source), U8 if step.is_bool else I64
+                ).to(I64)
+            case host.Reserve():
+                reserve(frame, step.slot, frame[step.size])
+            case host.Append():
+                size = frame[step.size]
+                used = size * (0 if step.count is None else frame[step.count])
+                with fn.when(used + size > frame[step.slot + 1]):  # doubled, to copy little in all
+                    reserve(frame, step.slot, used * 2 + size, keep=used)
+                fn.copy(
+                    fn.at(frame.pointer_in(step.slot), used, U8),
+                    frame.pointer_in(step.source),
+                    size,
+                )
+            case host.Swap():
+                for a, b in ((step.first + n, step.second + n) for n in range(2)):
+                    frame[a], frame[b] = frame[b], frame[a]
+            case host.Plan():
+                self._plan(step)
+            case host.Launch():
+                self._call(kernel_name(step.kernel), fn.address_of(fn.module.table(step.arguments)))
+            case host.CallPython():
+                call_python(frame, Header.CALL, [step.number, 0, 0])
+            case host.Branch():
+                for taken in fn.either(frame[step.test].ne(0)):
+                    self.run(step.then if taken else step.otherwise)
+            case host.Repeat():
+                frame[step.counter], frame[step.go_on] = 0, 1
+                with fn.forever() as leave:
+                    leave.unless(
+                        (frame[step.counter] < frame[step.limit]) & frame[step.go_on].ne(0)
+                    )
+                    self.run(step.body)
+                    frame[step.counter] = frame[step.counter] + 1
+
+    def _compute(self, step: host.Compute) -> None:
+        """What is only compared saturates, since exporters write "to the end" as 2**63 - 1."""
+        arguments, overflows = zip(
+            *(self._polynomial(size, step) for size in step.arguments), strict=True
+        )
+        if step.function in (None, "floordiv", "mod"):
+            for overflow in overflows:
+                if overflow.known != 0:
+                    self._stop_if(overflow, Status.OVERFLOW)
+        self.frame[step.cell] = (
+            apply_size_function(step.function, arguments) if step.function else arguments[0]
+        )
+
+    def _polynomial(self, size: Size, step: host.Compute) -> tuple[Value, Value]:
+        """Its saturated value, and whether it overflowed."""
+        fn = self.fn
+        overflows = [
+            fn.constant(
+                any(not -_LARGEST - 1 <= factor <= _LARGEST for _, factor in terms_of(size)), BIT
+            )
+        ]
+
+        def combine(operation: str, a: Value, b: Value) -> Value:
+            if a.known == int(operation == "mul"):
+                return b
+            exact, overflow = fn.with_overflow(operation, a, b)
+            overflows.append(overflows[-1] | overflow)
+            is_negative = (a ^ b if operation == "mul" else a) < 0
+            return fn.select(
+                overflow, fn.select(is_negative, fn.constant(-_LARGEST - 1, I64), _LARGEST), exact
+            )
+
+        result = fn.constant(0, I64)
+        for monomial, factor in terms_of(size):
+            term = fn.constant(max(-_LARGEST - 1, min(factor, _LARGEST)), I64)
+            for atom in monomial:
+                term = combine("mul", term, self.frame[step.atoms[atom]])
+            result = combine("add", result, term)
+        return result, overflows[-1]
+
+    def _plan(self, step: host.Plan) -> None:
+        fn, frame = self.fn, self.frame
+        zero = total = largest = fn.constant(0, I64)
+        starts: list[Value] = []
+        ends: list[Value] = []
+        for place in step.places:
+            size = (
+                fn.constant(place.size, I64)
+                if isinstance(place.size, int)
+                else frame[step.size_cells[place.size]]
+            )
+            starts.append(functools.reduce(fn.max, (ends[other] for other in place.above), zero))
+            ends.append(starts[-1] + aligned(size))
+            total, largest = fn.max(total, ends[-1]), fn.max(largest, size)
+        reserve(frame, step.slot, fn.select(largest > _LARGEST_BUFFER, largest, total))
+        base = frame[step.slot]
+        for place, start in zip(step.places, starts, strict=True):
+            for cell in place.cells:
+                frame[cell] = base + start
+
+
+def kernel_name(number: int) -> str:
+    return f"kernel{number}"

@@ -1,0 +1,96 @@
+"""Plain loop kernels: each task takes an even share of the outer iterations of a nest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
+from anyshape.backends.cpu.llvm import BIT, I64, Value
+from anyshape.backends.cpu.nests import NestEmitter, Point, Span, vector_width
+from anyshape.loops import Load, LoopKernel, Nest, Store
+from anyshape.loops.schedule import Loop, Step, nest_loops, own_cost, schedule
+from anyshape.target import Target
+from anyshape.tiling.matmul import useful_threads
+
+_TASKS_PER_THREAD = 4
+
+
+def emit_loop_kernel(kernel: LoopKernel, entry: KernelFunction, new_task: NewTask) -> None:
+    fn, one = entry.fn, entry.fn.constant(1, I64)
+    for nest in kernel.nests:
+        steps, task = schedule(nest), new_task()
+        shared = _shared_loops(nest, steps)
+        _emit_share(task, steps, shared)
+        units = math.prod(
+            (_count(entry, loop, _unit(loop, entry.target)) for loop in shared), start=one
+        )
+        sizes = entry.sizes.inner()
+        work = sizes.named("work", _work(steps, entry))
+        threads = sizes(useful_threads(work, entry.threads))
+        tasks = fn.min(fn.select(threads > 1, threads * _TASKS_PER_THREAD, 1), units)
+        is_empty = math.prod((entry.sizes(axis.extent) for axis in nest.axes), start=one) <= 0
+        task.launch(entry, fn.select(is_empty, 0, tasks), threads)
+
+
+def _shared_loops(nest: Nest, steps: Sequence[Step]) -> list[Loop]:
+    """The outer loops that tasks may split: up to one that is ordered or that follows a pass."""
+    shared: list[Loop] = []
+    for loop in nest_loops(steps):
+        if loop.axis in nest.ordered or any(isinstance(step, Loop) for step in steps[:-1]):
+            break
+        shared.append(loop)
+        steps = loop.steps
+    return shared
+
+
+def _unit(loop: Loop, target: Target) -> int:
+    return vector_width(loop, target) if loop.is_vector else 1
+
+
+def _count(function: KernelFunction, loop: Loop, unit: int) -> Value:
+    return (function.sizes(loop.axis.extent) + (unit - 1)) / unit
+
+
+def _work(steps: Sequence[Step], entry: KernelFunction) -> Value:
+    """In vector instructions; a line that comes from memory counts as several."""
+    work = entry.fn.constant(0, I64)
+    for step in steps:
+        if isinstance(step, Loop):
+            count = _count(entry, step, entry.target.lanes(4) if step.is_vector else 1)
+            work += count * _work(step.steps, entry)
+        else:
+            work += 4 if isinstance(step, Load | Store) else own_cost(step)
+    return work
+
+
+def _emit_share(task: Task, steps: Sequence[Step], shared: Sequence[Loop]) -> None:
+    """The share is a range in the order of the loops, so only its first and last rows are cut."""
+    fn, target = task.fn, task.target
+    counts = [_count(task, loop, _unit(loop, target)) for loop in shared]
+    units = math.prod(counts, start=fn.constant(1, I64))
+    each, extra = units / task.count, units % task.count
+    first = each * task.number + fn.min(task.number, extra)
+    last = first + each + (task.number < extra).to(I64) - 1
+    ends: dict[Loop, tuple[Value, Value]] = {}
+    for loop, count in zip(reversed(shared), reversed(counts), strict=True):
+        ends[loop] = first % count, last % count
+        first, last = first / count, last / count
+
+    def span(loop: Loop, point: Point) -> Span | None:
+        if loop not in ends:
+            return None
+        at_start = at_end = fn.constant(1, BIT)
+        for outer in shared[: shared.index(loop)]:
+            position = (
+                point.lanes.first
+                if outer.is_vector and point.lanes
+                else point.sizes.values[outer.axis]
+            )
+            at_start &= position.eq(ends[outer][0] * _unit(outer, target))
+            at_end &= position.eq(ends[outer][1] * _unit(outer, target))
+        unit, whole = _unit(loop, target), Span.over(loop.axis, point.sizes)
+        stop = fn.select(at_end, fn.min((ends[loop][1] + 1) * unit, whole.stop), whole.stop)
+        return Span(fn.select(at_start, ends[loop][0] * unit, 0), stop, whole.granule, whole.most)
+
+    NestEmitter(task, span).emit(steps, task.sizes)

@@ -1,0 +1,271 @@
+"""Emits a scheduled nest: its loops, vector by vector, and the terms in them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from anyshape.backends.cpu import scalars
+from anyshape.backends.cpu.accesses import MOST_LANES, Accesses, Lanes, all_of, lanes_below
+from anyshape.backends.cpu.frame import Task
+from anyshape.backends.cpu.llvm import BIT, I64, U8, Type, Value, Variable
+from anyshape.backends.cpu.sizes import Sizes
+from anyshape.dims import Call, Size, symbols_of, terms_of
+from anyshape.loops import Axis, Nest
+from anyshape.loops import terms as ir
+from anyshape.loops.access import is_contiguous
+from anyshape.loops.functions import REDUCTIONS, identity_of
+from anyshape.loops.schedule import Loop, Step, evaluations, own_cost, schedule
+from anyshape.target import Target
+
+_LARGE_BODY = 120  # beyond this cost, unrolling only spills registers
+
+
+@dataclass(frozen=True)
+class Span:
+    """The part of an axis to run. Its length is a multiple of `granule`, and at most `most`."""
+
+    start: Value
+    stop: Value
+    granule: int = 1
+    most: int | None = None
+
+    @classmethod
+    def over(cls, axis: Axis, sizes: Sizes) -> Span:
+        return cls(sizes.fn.constant(0, I64), sizes(axis.extent), *_known_of(axis.extent))
+
+
+def _known_of(extent: Size) -> tuple[int, int | None]:
+    """A number that divides `extent`, and one that it does not exceed."""
+    granule = math.gcd(*(factor for _, factor in terms_of(extent)))
+    return granule or 1, extent if isinstance(extent, int) else None
+
+
+@dataclass
+class Point:
+    """A place in the generated code, with all that has a value there."""
+
+    sizes: Sizes
+    terms: dict[ir.Term, Value]
+    lanes: Lanes | None = None
+
+    def inside(self, axis: Axis, position: Value, lanes: Lanes | None) -> Point:
+        """In a loop over `axis`, which may hide an outer loop over the same axis."""
+        atoms = self.sizes.values
+        if axis in atoms:
+            atoms = {
+                atom: value for atom, value in atoms.items() if axis not in ir.axes_of([atom.size])
+            }
+        return Point(Sizes(self.sizes.fn, {**atoms, axis: position}), dict(self.terms), lanes)
+
+
+# The span of a loop of the nest, given the point just before it; None for its whole axis.
+Spans = Callable[[Loop, Point], Span | None]
+
+
+def vector_width(loop: Loop, target: Target, span: Span | None = None) -> int:
+    """Several registers at once where that fits: it hides the latency of long chains."""
+    lanes = target.lanes(4)
+    granule, most = (span.granule, span.most) if span else _known_of(loop.axis.extent)
+    items = [item for item, _ in evaluations(loop.steps)]
+    terms = [item for item in items if isinstance(item, ir.Term) and loop.axis in item.axes]
+    gathers = any(
+        isinstance(t, ir.Load | ir.Store) and not is_contiguous(t.offset, loop.axis) for t in terms
+    )
+    is_heavy = (
+        gathers
+        or sum(map(own_cost, items)) > _LARGE_BODY
+        or any(t.dtype.itemsize > 4 for t in terms)
+    )
+    widest = lanes if is_heavy else min(lanes * target.vector_registers // 8, MOST_LANES)
+    if granule % lanes == 0:
+        return max(
+            width
+            for width in (lanes, 2 * lanes, 4 * lanes)
+            if width <= widest and granule % width == 0
+        )
+    if most is not None and most <= lanes:
+        return max(1 << (most - 1).bit_length(), 2)
+    return min(widest, 2 * lanes)
+
+
+def emit_nest(task: Task, sizes: Sizes, nest: Nest, spans: Mapping[Axis, Span]) -> None:
+    NestEmitter(task, lambda loop, _: spans.get(loop.axis)).emit(schedule(nest), sizes)
+
+
+class NestEmitter:
+    def __init__(self, task: Task, spans: Spans) -> None:
+        self.task, self.fn, self._spans = task, task.fn, spans
+        self._rows: dict[ir.Term, Value] = {}  # where earlier passes have saved terms
+
+    def emit(self, steps: Sequence[Step], sizes: Sizes) -> None:
+        self._steps(steps, Point(sizes.inner(), {}))
+
+    def _steps(self, steps: Sequence[Step], point: Point) -> None:
+        for step in steps:
+            if isinstance(step, Loop):
+                self._loop(step, point)
+                continue
+            for size in step.args if isinstance(step, Call) else step.sizes:
+                for symbol in sorted(symbols_of(size), key=lambda symbol: symbol.order):
+                    if isinstance(symbol, ir.Indirect) and symbol.term in point.terms:
+                        point.sizes.values[symbol] = point.terms[symbol.term]
+            if isinstance(step, Call):
+                point.sizes.atom(step)
+            elif (value := self._term(step, point)) is not None:
+                point.terms[step] = value
+
+    def _loop(self, loop: Loop, point: Point) -> None:
+        fn, reduction = self.fn, loop.reduction
+        span = (None if reduction else self._spans(loop, point)) or Span.over(
+            loop.axis, point.sizes
+        )
+        width = vector_width(loop, self.task.target, span) if loop.is_vector else 0
+        around = (
+            point.lanes
+            if not reduction or (point.lanes and point.lanes.axis in reduction.axes)
+            else None
+        )
+        for term in loop.saved:
+            self._rows[term] = self.task.scratch(loop.axis.extent * _saved_type(term).bytes)
+        total: Variable | None = None
+        if reduction:
+            element = scalars.register_type(reduction.dtype)
+            lanes = width or (around.count if around else 0)
+            total = fn.variable(
+                fn.constant(identity_of(reduction.kind, reduction.dtype), element.times(lanes))
+            )
+        for inner in self._iterations(loop.axis, span, width, point, around):
+            self._restore(loop, inner)
+            self._steps(loop.steps, inner)
+            for term in loop.saved:
+                value = inner.terms[term].to(_saved_type(term))
+                Accesses(inner.sizes, inner.lanes).store(
+                    self._rows[term], loop.axis.size, (), value
+                )
+            if reduction and total:
+                total.set(
+                    self._accumulated(
+                        reduction,
+                        total.get(),
+                        inner,
+                        inner.lanes.mask if width and inner.lanes else None,
+                    )
+                )
+        if reduction and total:
+            point.terms[reduction] = (
+                _across_lanes(reduction.kind, total.get()) if width else total.get()
+            )
+
+    def _iterations(
+        self, axis: Axis, span: Span, width: int, point: Point, around: Lanes | None
+    ) -> Iterator[Point]:
+        """Each copy of the loop's body: whole vectors first, then one under a mask."""
+        fn = self.fn
+        if not width:
+            with fn.loop(span.start, span.stop) as position:
+                yield point.inside(axis, position, around)
+            return
+
+        def inside(first: Value, mask: Value | None) -> Point:
+            positions = fn.splat(first, width) + fn.vector(range(width), I64)
+            return point.inside(axis, positions, Lanes(axis, width, first, mask))
+
+        has_tail = span.granule % width != 0
+        whole = span.start
+        if span.most is None or span.most >= width:
+            whole = span.stop - ((span.stop - span.start) & width - 1) if has_tail else span.stop
+            with fn.loop(span.start, whole, width) as first:
+                yield inside(first, None)
+        if has_tail:
+            with fn.when(whole < span.stop):
+                yield inside(whole, lanes_below(span.stop - whole, width))
+
+    def _restore(self, loop: Loop, point: Point) -> None:
+        for term in loop.restored:
+            saved = Accesses(point.sizes, point.lanes).load(
+                self._rows[term], loop.axis.size, (), _saved_type(term)
+            )
+            point.terms[term] = saved.to(scalars.register_type(term.dtype))
+
+    def _accumulated(
+        self, reduction: ir.Reduce, total: Value, point: Point, mask: Value | None
+    ) -> Value:
+        (body,) = reduction.operands
+        factors = [point.terms.get(x) for x in body.operands]
+        is_dot = reduction.kind == "sum" and isinstance(body, ir.Apply) and body.function == "mul"
+        if is_dot and all(f is not None and f.type == total.type for f in factors):
+            updated = self.fn.multiply_add(factors[0], factors[1], total)  # type: ignore[arg-type]
+        else:
+            updated = _combine(reduction.kind, total, point.terms[body])
+        return updated if mask is None else self.fn.select(mask, updated, total)
+
+    def _term(self, term: ir.Term, point: Point) -> Value | None:
+        fn = self.fn
+        lanes = point.lanes if point.lanes and point.lanes.axis in term.axes else None
+        count = lanes.count if lanes else 0
+        accesses, operands = Accesses(point.sizes, lanes), [point.terms[x] for x in term.operands]
+        match term:
+            case ir.Literal():
+                return fn.constant(term.value, scalars.register_type(term.dtype))
+            case ir.Index():
+                return point.sizes(term.size)
+            case ir.Test():
+                return accesses.holds(term.when)
+            case ir.Broadcast():
+                return fn.splat(operands[0], count)
+            case ir.Apply():
+                return scalars.apply(term.function, *operands)
+            case ir.Convert():
+                return scalars.convert(operands[0], term.dtype)
+            case ir.Reinterpret():
+                bits = scalars.to_memory(operands[0], term.operands[0].dtype)
+                return scalars.from_memory(
+                    bits.bits_as(scalars.memory_type(term.dtype)), term.dtype
+                )
+            case ir.Load():
+                pointer, element = self.task.pointers[term.buffer], scalars.memory_type(term.dtype)
+                return scalars.from_memory(
+                    accesses.load(pointer, term.offset, term.when, element), term.dtype
+                )
+            case ir.Store():
+                value = scalars.to_memory(fn.splat(operands[0], count), term.dtype)
+                accesses.store(self.task.pointers[term.buffer], term.offset, term.when, value)
+                return None
+        assert isinstance(term, ir.Checked)
+        return self._checked(term, accesses, *operands)
+
+    def _checked(self, term: ir.Checked, accesses: Accesses, value: Value, ok: Value) -> Value:
+        fn, lanes = self.fn, accesses.lanes
+        bad = all_of(~ok, accesses.holds(term.when), lanes.mask if lanes else None)
+        assert bad is not None
+        limit = accesses.sizes(term.limit)
+        with fn.when(fn.any(bad)):
+            culprit = value
+            if lanes:
+                bits = fn.bitcast(bad, Type("u", lanes.count)).to(I64)
+                culprit = fn.extract(
+                    value, fn.call("llvm.cttz.i64", I64, [bits, fn.constant(1, BIT)])
+                )
+            self.task.fail(term.failure, culprit.to(I64), limit)
+        return fn.select(ok, value, 1)
+
+
+def _saved_type(term: ir.Term) -> Type:
+    element = scalars.register_type(term.dtype)
+    return U8 if element == BIT else element
+
+
+def _combine(kind: str, total: Value, value: Value) -> Value:
+    return (
+        total.fn.max(value, total)
+        if kind == "max_number"
+        else scalars.apply(REDUCTIONS[kind], total, value)
+    )
+
+
+def _across_lanes(kind: str, vector: Value) -> Value:
+    while vector.type.lanes > 1:
+        vector = _combine(kind, *vector.fn.split(vector, vector.type.lanes // 2))
+    return vector.fn.extract(vector, 0)

@@ -1,0 +1,205 @@
+"""The scalar functions and conversions of the loop IR, on LLVM scalars and vectors."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from anyshape.backends.cpu import vector_math
+from anyshape.backends.cpu.llvm import BIT, F16, F32, F64, I64, U8, U16, U32, U64, Type, Value
+from anyshape.graph.dtypes import BOOL, DType, is_float
+
+
+def memory_type(dtype: DType) -> Type:
+    if dtype.kind == "i" or (is_float(dtype) and dtype.itemsize > 2):
+        return Type(dtype.kind, 8 * dtype.itemsize)
+    return Type("u", 8 * dtype.itemsize)
+
+
+def register_type(dtype: DType) -> Type:
+    """16-bit floats are computed in 32 bits, and rounded when they are converted or stored."""
+    if dtype == BOOL:
+        return BIT
+    return F32 if is_float(dtype) and dtype.itemsize == 2 else memory_type(dtype)
+
+
+def from_memory(bits: Value, dtype: DType) -> Value:
+    if dtype == BOOL:
+        return bits.ne(0)
+    if not is_float(dtype) or dtype.itemsize > 2:
+        return bits
+    if dtype != np.float16:
+        return (bits.to(U32) << 16).bits_as(F32)
+    if _converts_halves(bits):
+        return bits.bits_as(F16).to(F32)
+    wide = bits.to(U32)
+    magnitude = (wide & 0x7FFF) << 13
+    finite = (magnitude.bits_as(F32) * 2.0**112).bits_as(U32)
+    unsigned = bits.fn.select(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, finite)
+    return (unsigned | (wide & 0x8000) << 16).bits_as(F32)
+
+
+def to_memory(value: Value, dtype: DType) -> Value:
+    if dtype == BOOL:
+        return value.to(U8)
+    if not is_float(dtype) or dtype.itemsize > 2:
+        return value
+    fn, bits = value.fn, value.bits_as(U32)
+    if dtype != np.float16:
+        nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return fn.select(value.ne(value), 0x7FC0, nearest).to(U16)
+    if _converts_halves(value):
+        return value.to(F16).bits_as(U16)
+    magnitude = bits & 0x7FFFFFFF
+    subnormal = (magnitude.bits_as(F32) + 0.5).bits_as(U32) - 0x3F000000  # the addition rounds
+    normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
+    half = fn.select(magnitude < 113 << 23, subnormal, fn.min(normal, 0x7C00))
+    return (fn.select(value.ne(value), 0x7E00, half) | bits >> 16 & 0x8000).to(U16)
+
+
+def _converts_halves(value: Value) -> bool:
+    """Without the instructions, LLVM would call a compiler's support library."""
+    return not value.fn.module.features.isdisjoint(["f16c", "neon"])
+
+
+def convert(value: Value, dtype: DType) -> Value:
+    target, fn = register_type(dtype), value.fn
+    if dtype == BOOL:
+        return value.ne(0)
+    if value.type.is_float and not target.is_float:
+        wide = U64 if target == U64 else I64
+        low, high = (0.0, 2.0**64) if target == U64 else (-(2.0**63), 2.0**63)
+        inside = fn.select(value < high, fn.max(value, low), 0.0).to(wide)  # NaN becomes 0
+        return fn.select(value >= high, int(high) - 1, inside).to(target)
+    return from_memory(to_memory(value.to(target), dtype), dtype)
+
+
+def floor_divide(a: Value, b: Value) -> tuple[Value, Value]:
+    """Python's `divmod`. A zero divisor gives `(0, a)` and does not trap."""
+    fn = a.fn
+    if isinstance(b.known, int) and b.known > 0 and b.known.bit_count() == 1:
+        return a >> b.known.bit_length() - 1, a & b.known - 1
+    quotient = _truncated_quotient(a, b)
+    rest = a - quotient * b
+    overshot = rest.ne(0) & ((rest ^ b) < 0) & b.ne(0)
+    return fn.select(overshot, quotient - 1, quotient), fn.select(overshot, rest + b, rest)
+
+
+def _truncated_quotient(a: Value, b: Value) -> Value:
+    fn = a.fn
+    if isinstance(b.known, int) and b.known > 0:
+        return a / b
+    # The hardware traps on 0, and on -1 under the smallest number.
+    traps = b.eq(0) | b.eq(-1) if a.type.kind == "i" else b.eq(0)
+    return fn.select(traps, a * b, a / fn.select(traps, 1, b))
+
+
+def _divide(a: Value, b: Value) -> Value:
+    return a / b if a.type.is_float else _truncated_quotient(a, b)
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    return a % b if a.type.is_float else a - _truncated_quotient(a, b) * b
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    fn = base.fn
+    if base.type.is_float:
+        return fn.intrinsic("pow", base, exponent)
+    negative = exponent < 0
+    result, square = fn.variable(fn.constant(1, base.type)), fn.variable(base)
+    rest = fn.variable(fn.select(negative, exponent & 1, exponent))
+    with fn.forever() as leave:
+        leave.unless(fn.any(rest.get().ne(0)))
+        result.set(fn.select((rest.get() & 1).ne(0), result.get() * square.get(), result.get()))
+        square.set(square.get() * square.get())
+        rest.set(rest.get() >> 1)
+    return fn.select(negative & _absolute(base).ne(1), 0, result.get())
+
+
+def _extreme(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    """`pick` gives its second operand if either is NaN."""
+
+    def keeping_nan(a: Value, b: Value) -> Value:
+        if b.known is not None and not math.isnan(b.known):
+            return pick(b, a)
+        if not a.type.is_float or (a.known is not None and not math.isnan(a.known)):
+            return pick(a, b)
+        return a.fn.select(a.ne(a), a, pick(a, b))
+
+    return keeping_nan
+
+
+def _absolute(x: Value) -> Value:
+    return x.fn.intrinsic("fabs", x) if x.type.is_float else x.fn.select(x < 0, -x, x)
+
+
+def _shift(left: bool) -> Callable[[Value, Value], Value]:
+    def shift(x: Value, count: Value) -> Value:
+        fn, bits = x.fn, x.type.bits
+        inside, safe = (count >= 0) & (count < bits), count & bits - 1
+        emptied = x >> bits - 1 if not left and x.type.kind == "i" else fn.constant(0, x.type)
+        return fn.select(inside, x << safe if left else x >> safe, emptied)
+
+    return shift
+
+
+def _by_lane(name: str) -> Callable[[Value], Value]:
+    """A function of the C math library that LLVM has no intrinsic for."""
+
+    def call(x: Value) -> Value:
+        fn, element = x.fn, x.type.scalar
+        symbol = name if element == F64 else f"{name}f"
+        if not x.type.lanes:
+            return fn.call(symbol, element, [x])
+        lanes = fn.stack(element, x.type.lanes)
+        fn.store(lanes, x)
+        with fn.loop(0, x.type.lanes) as lane:
+            place = fn.at(lanes, lane, element)
+            fn.store(place, fn.call(symbol, element, [fn.load(place, element)]))
+        return fn.load(lanes, x.type)
+
+    return call
+
+
+def _intrinsic(name: str) -> Callable[[Value], Value]:
+    return lambda x: x.fn.intrinsic(name, x)
+
+
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": _divide,
+    "rem": _remainder,
+    "mod": lambda a, b: floor_divide(a, b)[1],
+    "pow": _power,
+    "max": _extreme(lambda a, b: a.fn.max(a, b)),
+    "min": _extreme(lambda a, b: a.fn.min(a, b)),
+    "neg": operator.neg,
+    "abs": _absolute,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "bit_and": operator.and_,
+    "bit_or": operator.or_,
+    "bit_xor": operator.xor,
+    "shift_left": _shift(left=True),
+    "shift_right": _shift(left=False),
+    "eq": Value.eq,
+    "ne": Value.ne,
+    "lt": operator.lt,
+    "le": operator.le,
+    "select": lambda test, a, b: test.fn.select(test, a, b),
+    "round": _intrinsic("rint"),
+    **{name: _intrinsic(name) for name in ("floor", "ceil", "sqrt")},
+}
+
+
+def apply(name: str, *operands: Value) -> Value:
+    if operands[0].type.scalar == F32 and name in vector_math.FLOAT32_FUNCTIONS:
+        return vector_math.FLOAT32_FUNCTIONS[name](*operands)
+    return (_FUNCTIONS.get(name) or _by_lane(name))(*operands)

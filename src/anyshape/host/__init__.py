@@ -1,0 +1,1 @@
+"""The program that checks a call, computes its sizes, plans its memory and launches kernels."""

@@ -1,0 +1,228 @@
+"""Lowers a module to a host program: init for what is static, main for the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anyshape import dims
+from anyshape.dims import Guard, Size, Symbol
+from anyshape.graph import Graph, Module, Node, Value
+from anyshape.host.control_flow import lower_control
+from anyshape.host.program import Launch, Move, Program, Read, Reserve
+from anyshape.host.scope import Scope
+from anyshape.loops.listing import listing_of
+from anyshape.passes.fusion import Fused, fuse
+from anyshape.passes.storage import behind_reshapes
+from anyshape.primitives.control import Control
+from anyshape.primitives.sources import Constant
+from anyshape.runtime.abi import Header
+from anyshape.runtime.image import FailureReport, Layout, Port, Witness
+from anyshape.target import Target
+
+
+def lower_module(module: Module, target: Target) -> Program:
+    """The graph must have been through `passes.pipeline`."""
+    shared = _Shared(target)
+    layout = shared.program.layout
+    scope = Scope(layout)
+    addresses = _bind_inputs(shared, scope, module)
+    outputs = module.graph.outputs
+    slots = [scope.new_cells(2 + output.rank) for output in outputs]
+    _GraphLowering(shared, scope, module.graph, addresses, slots).run()
+    for output, slot in zip(outputs, slots, strict=True):
+        size_cells = tuple(range(slot + 2, slot + 2 + output.rank))
+        for cell, size in zip(size_cells, output.shape, strict=True):
+            scope.steps.append(Move(cell, scope.cell(size)))
+        layout.outputs.append(Port(output.dtype, slot, size_cells))
+    shared.program.init, shared.program.main = shared.init.finish(), scope.finish()
+    return shared.program
+
+
+class _Shared:
+    """What the lowerings of a graph and of its regions have in common."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.program = Program(Layout(int(Header.END)))
+        self.init = Scope(self.program.layout)
+        self.init.open_stage([])
+        self.axes_of: dict[Symbol, list[tuple[str, int]]] = {}
+        self.kernels: dict[str, int] = {}
+        self.constants: dict[int, int] = {}
+
+
+def _bind_inputs(shared: _Shared, scope: Scope, module: Module) -> list[int]:
+    ports = scope.layout.inputs
+    for declared in module.input_types:
+        cell = scope.new_cells(1 + len(declared.shape))
+        ports.append(Port(declared.dtype, cell, tuple(range(cell + 1, scope.layout.cells))))
+    agreements: list[tuple[Size, FailureReport]] = []
+    for name, declared, port in zip(module.input_names, module.input_types, ports, strict=True):
+        scope.steps.append(Read(port.cell, port.cell))
+        for axis, (size, cell) in enumerate(zip(declared.shape, port.size_cells, strict=True)):
+            symbol = dims.as_atom(size)
+            if isinstance(symbol, Symbol):
+                shared.axes_of.setdefault(symbol, []).append((name, axis))
+                if not scope.knows(symbol):
+                    scope.bind(symbol, cell)
+                    continue
+            actual = Symbol.named(f"cell {cell}")
+            scope.bind(actual, cell)
+            truth, witness = dims.eq(actual.size, size).truth, Witness("", cell, ((name, axis),))
+            if isinstance(symbol, Symbol):
+                first = Witness("", scope.cell(size), (shared.axes_of[symbol][0],))
+                text = f"the model gives two axes the same name, {symbol}"
+                agreements.append(
+                    (
+                        truth,
+                        FailureReport(f"input {name!r}", text, (first, witness), (), True, True),
+                    )
+                )
+            else:
+                scope.check(
+                    truth, FailureReport(f"input {name!r}", f"expected {declared}", (witness,))
+                )
+    for truth, report in agreements:
+        scope.check(truth, report)
+    return [port.cell for port in ports]
+
+
+class _GraphLowering:
+    """Appends the steps of one graph to `scope`. Its outputs end up in `slots`."""
+
+    def __init__(
+        self,
+        shared: _Shared,
+        scope: Scope,
+        graph: Graph,
+        inputs: Sequence[int],
+        slots: Sequence[int],
+    ) -> None:
+        self.shared, self.scope, self.graph = shared, scope, graph
+        self.fused = fuse(graph, shared.target)
+        self.addresses: dict[Value, int] = dict(zip(graph.inputs, inputs, strict=True))
+        self.slots = dict(zip(map(behind_reshapes, graph.outputs), slots, strict=True))
+        self.unchecked = list(graph.facts.guards)
+        kernels = [step for step in self.fused.steps if isinstance(step, Fused)]
+        self.unplanned = dict.fromkeys(
+            root.type.bytes
+            for step in kernels
+            for root in step.roots
+            if not root.is_static and root not in self.slots
+        )
+        self.read_by_main = {
+            x
+            for step in kernels
+            if not step.roots[0].is_static
+            for member in step.members
+            for x in member.operands
+        }
+        self.read_by_main.update(
+            behind_reshapes(x)
+            for step in self.fused.steps
+            if isinstance(step, Node)
+            for x in step.operands
+        )
+
+    def run(self) -> None:
+        self._enter_stage()
+        for step in self.fused.steps:
+            if isinstance(step, Fused):
+                self._launch(step)
+            else:
+                self._control(step)
+                if step.op.binds:
+                    self._enter_stage()
+        assert not self.unchecked, self.unchecked
+
+    def _enter_stage(self) -> None:
+        """Checks the guards, then plans the buffers, whose symbols have all been bound."""
+        scope = self.scope
+        ready = [
+            guard for guard in self.unchecked if all(map(scope.knows, guard.condition.symbols))
+        ]
+        self.unchecked = [guard for guard in self.unchecked if guard not in ready]
+        for guard in ready:
+            scope.check(guard.condition.truth, self._report(guard))
+        sizes = [size for size in self.unplanned if all(map(scope.knows, dims.symbols_of(size)))]
+        for size in sizes:
+            del self.unplanned[size]
+        scope.open_stage(sizes)
+
+    def _report(self, guard: Guard) -> FailureReport:
+        witnesses = tuple(
+            Witness(
+                symbol.name,
+                self.scope.cell(symbol.size),
+                tuple(self.shared.axes_of.get(symbol, ())),
+            )
+            for symbol in sorted(guard.condition.symbols, key=lambda symbol: symbol.order)
+        )
+        text = f"{guard.reason}: expected {guard.condition}"
+        return FailureReport(guard.origin, text, witnesses, is_assumption=guard.is_assumption)
+
+    def address(self, value: Value, scope: Scope) -> int:
+        """The cell with the address of a stored value, which the next step of `scope` reads."""
+        if not isinstance(value.op, Constant):
+            scope.keep_alive(self.addresses[value])
+            return self.addresses[value]
+        array, layout = value.op.array, scope.layout
+        if id(array) not in self.shared.constants:
+            self.shared.constants[id(array)] = scope.new_cells()
+        cell = self.shared.constants[id(array)]
+        (layout.init_constants if scope is self.shared.init else layout.constants)[cell] = array
+        return cell
+
+    def _allocate(self, root: Value, scope: Scope) -> int:
+        size = root.type.bytes
+        if root in self.slots:
+            scope.steps.append(Reserve(self.slots[root], scope.cell(size)))
+            return self.slots[root]
+        if root.is_static and root in self.read_by_main:
+            assert isinstance(size, int)
+            cell = scope.new_cells()
+            scope.layout.persistent[cell] = size
+            return cell
+        return scope.temporary(size)
+
+    def _launch(self, step: Fused) -> None:
+        shared = self.shared
+        scope = shared.init if step.roots[0].is_static else self.scope
+        for root in step.roots:
+            self.addresses[root] = self._allocate(root, scope)
+        if step.kernel is None:
+            return
+        listing = listing_of(step.kernel)
+        if listing.text not in shared.kernels:
+            shared.kernels[listing.text] = len(shared.program.kernels)
+            shared.program.kernels.append((step.kernel, listing))
+        sizes = [scope.cell(atom.size) for atom in listing.sizes]
+        buffers = [
+            self.address(self.fused.storage.values[buffer], scope) for buffer in listing.buffers
+        ]
+        statuses = [
+            scope.status_for(FailureReport(f.origin, f.reason, inputs=f.inputs))
+            for f in listing.failures
+        ]
+        origins = dict.fromkeys(
+            m.producer.origin for m in step.members if m.producer and m.operands
+        )
+        scope.steps.append(
+            Launch(shared.kernels[listing.text], (*buffers, *sizes, *statuses), tuple(origins))
+        )
+
+    def _control(self, node: Node) -> None:
+        op, scope = node.op, self.scope
+        assert isinstance(op, Control)
+        slots = [scope.new_slot() for _ in node.results]
+        self.addresses.update(zip(node.results, slots, strict=True))
+        operands = [behind_reshapes(operand) for operand in node.operands]
+
+        def lower_region(
+            graph: Graph, inner: Scope, inputs: Sequence[int], outputs: Sequence[int]
+        ) -> None:
+            _GraphLowering(self.shared, inner, graph, inputs, outputs).run()
+
+        lower_control(node, scope, [self.address(x, scope) for x in operands], slots, lower_region)
+        for operand in operands:  # they live through all the steps that the node became
+            scope.keep_alive(self.address(operand, scope))

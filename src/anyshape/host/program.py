@@ -1,0 +1,157 @@
+"""The steps of a host program. They name the cells of the frame by number."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from anyshape.dims import Atom, Size
+from anyshape.loops import Kernel
+from anyshape.loops.listing import Listing
+from anyshape.runtime.image import Layout
+
+
+@dataclass(frozen=True)
+class Compute:
+    """`cell = function(*arguments)`, or the one argument if there is no function."""
+
+    cell: int
+    function: str | None
+    arguments: tuple[Size, ...]
+    atoms: dict[Atom, int]
+
+
+@dataclass(frozen=True)
+class Check:
+    """Stops with `status` if `cell` is 0."""
+
+    cell: int
+    status: int
+
+
+@dataclass(frozen=True)
+class Move:
+    target: int
+    source: int
+
+
+@dataclass(frozen=True)
+class Read:
+    """Loads the int64, or else the boolean, at the address in `source`."""
+
+    target: int
+    source: int
+    is_bool: bool = False
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """Makes `slot` hold at least the bytes in `size`."""
+
+    slot: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Append:
+    """Copies `size` bytes from `source` to `slot`, after `count` such pieces if that is given."""
+
+    slot: int
+    source: int
+    size: int
+    count: int | None = None
+
+
+@dataclass(frozen=True)
+class Swap:
+    first: int
+    second: int
+
+
+@dataclass(frozen=True)
+class Place:
+    """Room in an arena for buffers of one size. It starts where the highest of `above` ends."""
+
+    cells: tuple[int, ...]
+    size: Size
+    above: tuple[int, ...]  # earlier places, by position
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Lays out an arena, reserves `slot` for it, and sets the address of each buffer in it."""
+
+    slot: int
+    places: list[Place]
+    size_cells: dict[Size, int]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`arguments` are the cells of the listing's buffers and sizes, then its failures' statuses."""
+
+    kernel: int
+    arguments: tuple[int, ...]
+    origins: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class CallPython:
+    number: int
+
+
+@dataclass(frozen=True)
+class Branch:
+    test: int
+    then: list[Step]
+    otherwise: list[Step]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs `body` while `counter < limit` and `go_on` is not 0. `counter` ends as the count."""
+
+    counter: int
+    limit: int
+    go_on: int
+    body: list[Step]
+
+
+Step: TypeAlias = (
+    Compute
+    | Check
+    | Move
+    | Read
+    | Reserve
+    | Append
+    | Swap
+    | Plan
+    | Launch
+    | CallPython
+    | Branch
+    | Repeat
+)
+
+
+@dataclass
+class Program:
+    layout: Layout
+    init: list[Step] = field(default_factory=list)
+    main: list[Step] = field(default_factory=list)
+    kernels: list[tuple[Kernel, Listing]] = field(default_factory=list)  # each distinct one once
+
+    @property
+    def launches(self) -> int:
+        return sum(isinstance(step, Launch) for step in all_steps(self.main))
+
+
+def all_steps(steps: list[Step]) -> list[Step]:
+    """`steps`, and those nested in them."""
+    found: list[Step] = []
+    for step in steps:
+        found.append(step)
+        if isinstance(step, Branch):
+            found += all_steps(step.then + step.otherwise)
+        elif isinstance(step, Repeat):
+            found += all_steps(step.body)
+    return found

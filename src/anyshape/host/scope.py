@@ -1,0 +1,96 @@
+"""A straight run of host steps, with the sizes that it has computed and the memory it plans."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from anyshape import dims
+from anyshape.dims import Call, Size, Symbol
+from anyshape.host.memory_plan import Request, plan_places
+from anyshape.host.program import Check, Compute, Plan, Step
+from anyshape.runtime.abi import Status
+from anyshape.runtime.image import FailureReport, Layout
+
+
+@dataclass
+class _Stage:
+    """The buffers whose sizes become known together. They share an arena."""
+
+    position: int  # in the steps
+    requests: list[Request] = field(default_factory=list)
+
+
+class Scope:
+    """Each size is computed once, when first asked for; a region reuses its parent's."""
+
+    def __init__(self, layout: Layout, parent: Scope | None = None) -> None:
+        self.layout = layout
+        self.steps: list[Step] = []
+        self._cells: dict[Size, int] = dict(parent._cells) if parent else {}
+        self._stage_of: dict[Symbol, int] = {}
+        self._stages: list[_Stage] = []
+        self._requests: dict[int, Request] = {}
+
+    def new_cells(self, count: int = 1) -> int:
+        self.layout.cells += count
+        return self.layout.cells - count
+
+    def new_slot(self) -> int:
+        return self.new_cells(2)
+
+    def bind(self, symbol: Symbol, cell: int) -> None:
+        self._cells[symbol.size] = cell
+        self._stage_of[symbol] = len(self._stages)
+
+    def knows(self, symbol: Symbol) -> bool:
+        return symbol.size in self._cells
+
+    def cell(self, size: Size) -> int:
+        if size not in self._cells:
+            atom = dims.as_atom(size)
+            assert not isinstance(atom, Symbol), f"{atom} is not bound"
+            function, arguments = (
+                (atom.function, atom.args) if isinstance(atom, Call) else (None, (size,))
+            )
+            atoms = {
+                a: self.cell(a.size) for argument in arguments for a in dims.atoms_of(argument)
+            }
+            self._cells[size] = self.new_cells()
+            self.steps.append(Compute(self._cells[size], function, arguments, atoms))
+        return self._cells[size]
+
+    def status_for(self, report: FailureReport) -> int:
+        self.layout.failures.append(report)
+        return Status.FIRST_FAILURE + len(self.layout.failures) - 1
+
+    def check(self, truth: Size, report: FailureReport) -> None:
+        self.steps.append(Check(self.cell(truth), self.status_for(report)))
+
+    def open_stage(self, sizes: list[Size]) -> None:
+        """Starts an arena, once new symbols are bound and checked, for buffers of these sizes."""
+        for size in sizes:
+            self.cell(size)
+        self._stages.append(_Stage(len(self.steps)))
+
+    def temporary(self, size: Size) -> int:
+        """The cell for the address of a buffer of `size` bytes, which the next step writes."""
+        stage = max((self._stage_of.get(symbol, 0) for symbol in dims.symbols_of(size)), default=0)
+        now = len(self.steps)
+        request = Request(self.new_cells(), size, now, now)
+        self._stages[stage].requests.append(request)
+        self._requests[request.cell] = request
+        return request.cell
+
+    def keep_alive(self, cell: int) -> None:
+        """Notes that the next step uses the buffer whose address is in `cell`."""
+        if cell in self._requests:
+            self._requests[cell].last = len(self.steps)
+
+    def finish(self) -> list[Step]:
+        for stage in reversed(self._stages):
+            if stage.requests:
+                self.layout.arenas.append(self.new_slot())
+                places = plan_places(stage.requests)
+                sizes = {p.size: self._cells[p.size] for p in places if not isinstance(p.size, int)}
+                self.steps.insert(stage.position, Plan(self.layout.arenas[-1], places, sizes))
+        return self.steps

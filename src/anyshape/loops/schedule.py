@@ -1,0 +1,205 @@
+"""Places the terms of a nest in loops.
+
+Each term goes in the outermost loop that binds its axes. So the mean in `x[i, j] - mean[i]`
+becomes a first pass over row `i`, and a norm or a softmax needs no rule of its own. What an
+earlier pass over a row computed at some cost is saved for the later passes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from anyshape.dims import Call, estimate, symbols_of
+from anyshape.loops.access import is_contiguous, linear_in, local_calls
+from anyshape.loops.functions import FUNCTIONS
+from anyshape.loops.kernels import Nest
+from anyshape.loops.terms import (
+    Apply,
+    Broadcast,
+    Indirect,
+    Literal,
+    Load,
+    Reduce,
+    Store,
+    Term,
+    axes_of,
+    postorder,
+    walk,
+)
+from anyshape.loops.views import Axis
+
+Item: TypeAlias = "Term | Call"
+Step: TypeAlias = "Term | Call | Loop"
+
+_WORTH_SAVING = 3  # a store and a load cost less than this many instructions
+
+
+@dataclass(eq=False)
+class Loop:
+    """A loop of the nest, or the one that computes `reduction`."""
+
+    axis: Axis
+    is_vector: bool
+    reduction: Reduce | None
+    steps: list[Step]
+    restored: list[Term]
+    saved: list[Term] = field(default_factory=list)
+
+
+def schedule(nest: Nest) -> list[Step]:
+    """The steps of `nest`. Axes that are not its own must be bound by whoever runs it."""
+    reductions = [term for term in walk(nest.stores) if isinstance(term, Reduce)]
+    axes = list(nest.axes)
+    if not nest.ordered:  # those that reductions vary along go outside, so none is repeated
+        axes.sort(key=lambda axis: -sum(axis in term.axes for term in reductions))
+    outer = frozenset().union(*(store.axes for store in nest.stores)).difference(axes)
+    return _Scheduler(_vector_axis(nest)).block(nest.stores, outer, set(), axes, None)
+
+
+def _vector_axis(nest: Nest) -> Axis | None:
+    for axis in reversed(nest.axes):
+        strides = [linear_in(store.offset, axis) for store in nest.stores]
+        if axis not in nest.ordered and any(parts and parts[0] == 1 for parts in strides):
+            return axis if all(strides) and _suits_vectors(axis, nest.stores) else None
+    return None
+
+
+def _suits_vectors(axis: Axis, roots: Sequence[Term]) -> bool:
+    """False if a reduction inside would gather along `axis` what it could load along its own."""
+    for term in walk(roots):
+        if isinstance(term, Reduce) and axis in term.axes:
+            for load in walk([term]):
+                if (
+                    isinstance(load, Load)
+                    and term.axis in load.axes
+                    and is_contiguous(load.offset, term.axis)
+                    and not is_contiguous(load.offset, axis)
+                    and estimate(term.axis.extent) >= 8
+                ):
+                    return False
+    return True
+
+
+def own_cost(item: Item) -> int:
+    """Roughly, in vector instructions."""
+    if isinstance(item, Apply):
+        return FUNCTIONS[item.function].cost
+    return 0 if isinstance(item, Broadcast | Literal) else 1
+
+
+def evaluations(steps: Sequence[Step], times: int = 1) -> Iterator[tuple[Item, int]]:
+    """Each item with an estimate of how often it is evaluated there."""
+    for step in steps:
+        if isinstance(step, Loop):
+            yield from evaluations(step.steps, times * estimate(step.axis.extent))
+            if step.reduction:
+                yield step.reduction, times
+        else:
+            yield step, times
+
+
+def nest_loops(steps: Sequence[Step]) -> list[Loop]:
+    """The loops over the nest's own axes, outermost first."""
+    last = steps[-1]
+    return [last, *nest_loops(last.steps)] if isinstance(last, Loop) and not last.reduction else []
+
+
+class _Scheduler:
+    def __init__(self, vector_axis: Axis | None) -> None:
+        self._vector_axis = vector_axis
+        self._needs = functools.cache(self._find_needs)
+        self._axes = functools.cache(self._find_axes)
+
+    @staticmethod
+    def _find_axes(item: Item) -> frozenset[Axis]:
+        return item.axes if isinstance(item, Term) else axes_of([item.size])
+
+    def _find_needs(self, item: Item) -> Sequence[Item]:
+        """What must be known before `item`. A reduction needs what its loop does not change."""
+        if isinstance(item, Reduce):
+
+            def inside(part: Item) -> Sequence[Item]:
+                return self._needs(part) if item.axis in self._axes(part) else ()
+
+            return [x for x in postorder(item.operands, inside) if item.axis not in self._axes(x)]
+        sizes = item.sizes if isinstance(item, Term) else item.args
+        loaded = {s for size in sizes for s in symbols_of(size) if isinstance(s, Indirect)}
+        return [
+            *(item.operands if isinstance(item, Term) else ()),
+            *(symbol.term for symbol in sorted(loaded, key=lambda symbol: symbol.order)),
+            *(call for size in sizes for call in local_calls(size)),
+        ]
+
+    def _missing(self, roots: Sequence[Item], known: Set[Item]) -> list[Item]:
+        order = postorder(roots, lambda item: () if item in known else self._needs(item))
+        return [item for item in order if item not in known]
+
+    def block(
+        self,
+        roots: Sequence[Term],
+        bound: frozenset[Axis],
+        known: set[Item],
+        inner: Sequence[Axis],
+        vector: Axis | None,
+    ) -> list[Step]:
+        steps: list[Step] = []
+        passes: list[Loop] = []
+
+        def add_loop(axis: Axis, body: Sequence[Term], reduction: Reduce | None) -> None:
+            around = vector if reduction is None or vector in reduction.axes else None
+            if reduction:
+                is_vector = around is None and _suits_vectors(axis, body)
+            else:
+                is_vector = axis is self._vector_axis
+            kept = {item for item in known if axis not in self._axes(item)}
+            restored = [] if vector else self._restore(axis, body, kept, passes)
+            rest = () if reduction else inner[1:]
+            inside = self.block(
+                body, bound | {axis}, kept.union(restored), rest, axis if is_vector else around
+            )
+            passes.append(Loop(axis, is_vector, reduction, inside, restored))
+            steps.append(passes[-1])
+
+        for item in self._missing(roots, known):
+            if self._axes(item) <= bound and not (inner and isinstance(item, Store)):
+                if isinstance(item, Reduce):
+                    add_loop(item.axis, item.operands, item)
+                else:
+                    steps.append(item)
+                known.add(item)
+        if inner:
+            add_loop(inner[0], roots, None)
+        return steps
+
+    def _restore(
+        self, axis: Axis, roots: Sequence[Term], known: Set[Item], passes: Sequence[Loop]
+    ) -> list[Term]:
+        """The terms that a pass should take from the `passes` before it, which then save them."""
+        computed: dict[Item, Loop] = {}
+        for loop in passes:
+            for step in loop.steps if loop.axis is axis else ():
+                item = step.reduction if isinstance(step, Loop) else step
+                if isinstance(item, Term) and not isinstance(item, Broadcast):
+                    computed.setdefault(item, loop)
+        restored: list[Term] = []
+
+        def needs(item: Item) -> Sequence[Item]:
+            if item in known:
+                return ()
+            if isinstance(item, Term) and item in computed:
+                parts = self._missing([item], known)
+                if (
+                    sum(_WORTH_SAVING if isinstance(x, Reduce) else own_cost(x) for x in parts)
+                    >= _WORTH_SAVING
+                ):
+                    restored.append(item)
+                    if item not in computed[item].saved:
+                        computed[item].saved.append(item)
+                    return ()
+            return self._needs(item)
+
+        postorder(list[Item](roots), needs)
+        return restored

@@ -1,0 +1,131 @@
+"""Turns "this element of that value" into terms, by inlining whatever is not stored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence, Set
+from dataclasses import dataclass
+from typing import Protocol
+
+from anyshape.dims import Facts, Shape, Size, flatten, le, lt, symbols_of
+from anyshape.graph import TensorType, Value
+from anyshape.loops import Axis, Buffer, Failure, Term, TermBuilder, When
+from anyshape.loops.terms import Indirect, axes_of
+from anyshape.primitives.base import Fusible
+from anyshape.primitives.views import Concat
+
+# A value that is wanted at more places than this is stored. That also bounds the time to lower.
+_MOST_PLACES = 8
+
+
+class Memory(Protocol):
+    """Which values are in memory, and where."""
+
+    def is_stored(self, value: Value) -> bool: ...
+
+    def buffer(self, value: Value) -> Buffer: ...
+
+    def strides(self, value: Value) -> Shape: ...
+
+    def sources(self, value: Value) -> tuple[str, ...]:
+        """The names of the model's inputs that `value` is computed from."""
+
+
+class MustStoreError(Exception):
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+
+class Elements:
+    """The elements of one kernel. It computes `roots` itself, even though they are stored."""
+
+    def __init__(
+        self, facts: Facts, memory: Memory, roots: Iterable[Value], unstorable: Set[Value]
+    ) -> None:
+        self.unstorable = unstorable  # parts of templates
+        self.terms = TermBuilder(facts)
+        self.memory = memory
+        self.given: dict[Value, Callable[[Shape], Term]] = {}  # what a template computes
+        self.inlined: dict[Value, dict[tuple[Shape, When], Term]] = {}
+        self._roots = set(roots)
+
+    def forget(self) -> None:
+        """Before the same values are lowered again over other axes."""
+        self.inlined.clear()
+
+    def at(self, value: Value, index: Sequence[Size], when: When = ()) -> Term:
+        facts, memory = self.terms.facts, self.memory
+        if 0 in value.shape:
+            return self.terms.literal(0, value.dtype)
+        index = tuple(map(facts.simplify, index))
+        if (
+            when
+            and all(
+                facts.proves(le(0, i)) and facts.proves(lt(i, n))
+                for i, n in zip(index, value.shape, strict=True)
+            )
+            and not self._is_indirect(index)
+        ):
+            when = ()
+        if value in self.given:
+            return self.given[value](index)
+        if memory.is_stored(value) and value not in self._roots:
+            return self.terms.load(
+                memory.buffer(value), flatten(index, memory.strides(value)), when
+            )
+        places = self.inlined.setdefault(value, {})
+        if (index, when) not in places:
+            op = value.op
+            assert isinstance(op, Fusible), op
+            computes = value.operands and (not op.is_view or isinstance(op, Concat))
+            if len(places) >= _MOST_PLACES and computes and value not in self.unstorable:
+                raise MustStoreError(value)
+            places[index, when] = op.lower(self.site(value, index, when), index)
+        return places[index, when]
+
+    @staticmethod
+    def _is_indirect(index: Shape) -> bool:
+        """A loaded position is only within its bounds if its axis is not empty."""
+        return any(isinstance(symbol, Indirect) for i in index for symbol in symbols_of(i))
+
+    def site(self, value: Value, index: Shape = (), when: When = ()) -> NodeSite:
+        return NodeSite(self, value, when, set(axes_of([*index, *when])))
+
+
+@dataclass
+class NodeSite:
+    """`primitives.base.Site` for the node that defines `value`."""
+
+    elements: Elements
+    value: Value
+    when: When
+    taken: set[Axis]
+
+    @property
+    def terms(self) -> TermBuilder:
+        return self.elements.terms
+
+    @property
+    def operands(self) -> Sequence[TensorType]:
+        return [operand.type for operand in self.value.operands]
+
+    @property
+    def result(self) -> TensorType:
+        return self.value.type
+
+    def read(self, operand: int, index: Sequence[Size], when: Sequence[Size] = ()) -> Term:
+        every = tuple(dict.fromkeys(self.when + self.terms.unproved(when))) if when else self.when
+        return self.elements.at(self.value.operands[operand], index, every)
+
+    def storage(self, offset: Size) -> Term:
+        return self.terms.load(self.elements.memory.buffer(self.value), offset, self.when)
+
+    def new_axis(self, extent: Size) -> Axis:
+        axis = self.terms.axis(extent, self.taken)
+        self.taken.add(axis)
+        return axis
+
+    def checked(self, value: Term, ok: Term, operand: int, reason: str, limit: Size = 0) -> Term:
+        assert self.value.producer
+        sources = self.elements.memory.sources(self.value.operands[operand])
+        failure = Failure(self.value.producer.origin, reason, sources)
+        return self.terms.checked(value, ok, failure, limit, self.when)

@@ -1,0 +1,235 @@
+"""Decides which values are stored. Everything else is inlined into the kernels that need it.
+
+Inlining is always legal, since a fusible primitive is a pure function of an index. So legality
+is only the short list in `_must_store`. The rest is a score: inlining saves a store and a load,
+and costs the work that it repeats, which `waste` measures on the scheduled kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from anyshape.graph import Graph, Node, Value
+from anyshape.loops import Kernel
+from anyshape.loops.broadcasts import broadcast_scalars
+from anyshape.loops.terms import postorder
+from anyshape.loops.verifier import verify_terms
+from anyshape.passes.elements import Elements, MustStoreError
+from anyshape.passes.groups import (
+    AttentionGroup,
+    ConcatGroup,
+    Group,
+    LoopGroup,
+    MatmulGroup,
+    StandaloneGroup,
+)
+from anyshape.passes.patterns import Patterns
+from anyshape.passes.storage import Storage, behind_reshapes
+from anyshape.passes.waste import wasted_values
+from anyshape.primitives.base import Fusible, Standalone
+from anyshape.primitives.control import Control
+from anyshape.primitives.indexing import Gather, Take
+from anyshape.primitives.matmul import PanelMatMul
+from anyshape.primitives.pointwise import Bitcast, Cast, Pointwise
+from anyshape.primitives.sources import Constant
+from anyshape.primitives.views import Concat, Copy, Transpose
+from anyshape.target import Target
+
+_DEEPEST_INLINING = 40
+_MOST_INLINED_PIECES = 4
+_MOST_SIBLINGS = 4
+
+
+@dataclass(frozen=True)
+class Fused:
+    """One kernel. It is None if all its results are empty in every call."""
+
+    roots: tuple[Value, ...]
+    members: tuple[Value, ...]
+    kernel: Kernel | None
+
+
+@dataclass(frozen=True)
+class FusedGraph:
+    graph: Graph
+    storage: Storage
+    steps: list[Fused | Node]  # the nodes are control operations
+
+
+def fuse(graph: Graph, target: Target) -> FusedGraph:
+    """Each output must be, but for reshapes, a value of its own that a kernel can compute."""
+    return _Fuser(graph, target).run()
+
+
+def _is_free_to_repeat(value: Value) -> bool:
+    op = value.op
+    if isinstance(op, Pointwise):
+        return isinstance(op, Cast | Bitcast) or value.count == 1
+    return not value.operands or (
+        isinstance(op, Fusible) and op.is_view and not isinstance(op, Concat)
+    )
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph, self.target = graph, target
+        self.patterns = Patterns(graph)
+        self.users = self.patterns.users
+        self.storage = Storage(graph, self.users)
+        self.templates: dict[Value, Group] = {}
+        self.inside_templates: set[Value] = set()
+        self._lowered: dict[tuple[Group, tuple[Value, ...]], tuple[Fused, list[Value]]] = {}
+
+    def run(self) -> FusedGraph:
+        self._find_templates()
+        for value, reason in self._must_store():
+            self.storage.store(value, reason)
+        while True:
+            self._store_shared_values()
+            order = [
+                node.results[0] for node in self.graph.nodes if not isinstance(node.op, Control)
+            ]
+            lowered = {
+                root: self._lower(self._group(root))
+                for root in order
+                if root in self.storage.reasons
+            }
+            wasted = [value for _, values in lowered.values() for value in values]
+            if not wasted:
+                break
+            for value in wasted:
+                self.storage.store(value, "inlining it would compute each element many times")
+        steps: list[Fused | Node] = []
+        for node in self.graph.nodes:
+            if isinstance(node.op, Control):
+                steps.append(node)
+            elif node.results[0] in lowered:
+                self._append(steps, lowered[node.results[0]][0])
+        for step in steps:
+            if isinstance(step, Fused) and step.kernel:
+                broadcast_scalars(step.kernel.stores, self.graph.facts)
+                verify_terms(step.kernel.stores, self.graph.facts)
+        return FusedGraph(self.graph, self.storage, steps)
+
+    def _find_templates(self) -> None:
+        attentions = {match.result: match for match in self.patterns.attentions()}
+        claimed = {value for match in attentions.values() for value in (match.scores, *match.chain)}
+        for node in self.graph.nodes:
+            if isinstance(node.op, PanelMatMul) or any(
+                value in attentions for value in node.results
+            ):
+                (product,) = node.results
+                chain = [product, *self.patterns.epilogue(product, claimed)]
+                claimed.update(chain)
+                roots, match = (chain[-1],), attentions.get(product)
+                self.templates[chain[-1]] = (
+                    AttentionGroup(roots, match) if match else MatmulGroup(roots, product)
+                )
+        self.inside_templates = claimed.difference(self.templates)
+
+    def _must_store(self) -> Iterator[tuple[Value, str]]:
+        for output in self.graph.outputs:
+            yield behind_reshapes(output), "it is an output"
+        for root in self.templates:
+            yield root, "it ends the epilogue of a matrix product"
+        for node in self.graph.nodes:
+            if isinstance(node.op, Control):
+                for operand in map(behind_reshapes, node.operands):
+                    if not (self.storage.is_stored(operand) or isinstance(operand.op, Constant)):
+                        yield operand, "the host program reads it"
+            elif isinstance(node.op, Standalone | Copy):
+                yield node.results[0], "it is written in an order of its own"
+
+    def _store_shared_values(self) -> None:
+        """Walks from the outputs back, knowing for each value the kernels that it would join."""
+        kernels: dict[Value, set[Value]] = {}
+        depth: dict[Value, int] = {}
+        reread: set[Value] = set()  # read an unknown number of times per element
+        for node in reversed(self.graph.nodes):
+            if isinstance(node.op, Control):
+                continue
+            (value,) = node.results
+            if value not in self.inside_templates and (
+                reason := self._reason_to_store(
+                    value, kernels.get(value, set()), depth.get(value, 0), value in reread
+                )
+            ):
+                self.storage.store(value, reason)
+            if value in self.storage.reasons:
+                kernels[value], depth[value] = {value}, 0
+                reread.discard(value)
+            for operand in node.operands:
+                kernels.setdefault(operand, set()).update(kernels.get(value, ()))
+                depth[operand] = max(depth.get(operand, 0), depth.get(value, 0) + 1)
+            if value in reread:
+                reread.update(node.operands)
+            elif isinstance(node.op, PanelMatMul | Gather | Take):
+                reread.add(node.operands[0])
+
+    def _reason_to_store(self, value: Value, kernels: set[Value], depth: int, reread: bool) -> str:
+        op = value.op
+        if not kernels or not value.operands:
+            return ""
+        computes = not _is_free_to_repeat(value)
+        if value.is_static:
+            if (computes or isinstance(op, Transpose | Pointwise)) and not all(
+                root.is_static for root in kernels
+            ):
+                return "it is the same in every call"
+        if computes and len(kernels) > 1:
+            return "several kernels need it"
+        if computes and reread and not isinstance(op, Concat | Gather):
+            return "a matrix product or a gather reads it many times"
+        if isinstance(op, Concat) and len(value.operands) > _MOST_INLINED_PIECES:
+            return "it joins many pieces"
+        return "the kernel is large enough" if depth > _DEEPEST_INLINING else ""
+
+    def _group(self, root: Value) -> Group:
+        if isinstance(root.op, Standalone):
+            return StandaloneGroup((root,))
+        return self.templates.get(root) or (
+            ConcatGroup if isinstance(root.op, Concat) else LoopGroup
+        )((root,))
+
+    def _lower(self, group: Group) -> tuple[Fused, list[Value]]:
+        """The group's kernel, and the members that had better be stored."""
+
+        def inlined(value: Value) -> list[Value]:
+            return [operand for operand in value.operands if not self.storage.is_stored(operand)]
+
+        members = tuple(postorder(group.roots, inlined))
+        if (group, members) not in self._lowered:
+            kernel, wasted = None, []
+            if 0 not in group.roots[0].shape:
+                elements = Elements(
+                    self.graph.facts, self.storage, group.roots, self.inside_templates
+                )
+                try:
+                    kernel = group.kernel(elements, self.target)
+                    wasted = wasted_values(kernel, elements, members)
+                except MustStoreError as error:
+                    wasted = [error.value]
+            self._lowered[group, members] = Fused(group.roots, members, kernel), wasted
+        return self._lowered[group, members]
+
+    def _append(self, steps: list[Fused | Node], step: Fused) -> None:
+        """Joins the step to the one before if they run over one shape and share what they read."""
+        last = steps[-1] if steps else None
+        if isinstance(last, Fused) and self._are_siblings(last, step):
+            both, wasted = self._lower(LoopGroup(last.roots + step.roots))
+            if not wasted:
+                steps[-1] = both
+                return
+        steps.append(step)
+
+    def _are_siblings(self, first: Fused, second: Fused) -> bool:
+        a, b = first.roots[0], second.roots[0]
+        if a.shape != b.shape or a.is_static != b.is_static or len(first.roots) >= _MOST_SIBLINGS:
+            return False
+        if not all(isinstance(self._group(root), LoopGroup) for root in (a, b)):
+            return False
+        touched = {x for member in first.members for x in member.operands if not x.is_static}.union(
+            first.roots
+        )
+        return any(x in touched for member in second.members for x in member.operands)

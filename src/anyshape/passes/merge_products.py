@@ -1,0 +1,85 @@
+"""Joins the products of one matrix with several constant ones, such as Q, K and V, into one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from anyshape.dims import total
+from anyshape.graph import Graph, Node, Value
+from anyshape.passes.rewrite import Rule, rewrite
+from anyshape.passes.simplify import unbroadcast
+from anyshape.primitives import GraphBuilder
+from anyshape.primitives.base import Primitive
+from anyshape.primitives.matmul import MatMul
+from anyshape.primitives.pointwise import Elementwise, Pointwise
+from anyshape.primitives.views import Broadcast
+
+_MOST_SIBLINGS = 8
+
+
+@dataclass(frozen=True)
+class _Linear:
+    weights: Value
+    bias: Value | None
+    result: Value
+
+
+def merge_products(graph: Graph) -> Graph:
+    return rewrite(graph, _rule_for)
+
+
+def _linear(product: Value, users: dict[Value, list[Node]]) -> _Linear | None:
+    """None also if more than a bias follows: that is better off as the product's own epilogue."""
+    weights, bias, result = product.operands[1], None, product
+    if not weights.is_static or product.rank != 2:
+        return None
+    if len(users[product]) == 1 and users[product][0].op == Elementwise("add"):
+        add = users[product][0]
+        other = unbroadcast(add.operands[add.operands[0] is product])
+        if other.is_static and other.shape[0] == 1:
+            bias, result = other, add.results[0]
+    if any(isinstance(user.op, Pointwise) for user in users[result]):
+        return None
+    return _Linear(weights, bias, result)
+
+
+def _rule_for(graph: Graph) -> Rule:
+    users = graph.users()
+    families: dict[Value, list[_Linear]] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, MatMul) and (linear := _linear(node.results[0], users)):
+            families.setdefault(node.operands[0], []).append(linear)
+    merged = {
+        linear.result: (left, family)
+        for left, family in families.items()
+        if 1 < len(family) <= _MOST_SIBLINGS
+        for linear in family
+    }
+    new_left: dict[Value, Value] = {}
+
+    def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
+        if isinstance(node.op, MatMul):
+            new_left[node.operands[0]] = operands[0]
+        if node.results[0] not in merged:
+            return None
+        left, family = merged[node.results[0]]
+        widths = [linear.weights.shape[1] for linear in family]
+        weights = b.concat([_remade(b, linear.weights) for linear in family], 1)
+        whole = b.emit(MatMul(), new_left[left], weights)
+        if any(linear.bias for linear in family):
+            biases = [  # adding -0.0 changes no number
+                b.full((1, n), _remade(b, linear.bias) if linear.bias else -0.0, whole.dtype)
+                for linear, n in zip(family, widths, strict=True)
+            ]
+            whole = b.add(whole, b.emit(Broadcast(whole.shape), b.concat(biases, 1)))
+        position = next(n for n, linear in enumerate(family) if linear.result is node.results[0])
+        return b.slice(whole, 1, total(widths[:position]), widths[position])
+
+    return rule
+
+
+def _remade(b: GraphBuilder, static: Value) -> Value:
+    """A static value of the old graph, which the rewrite may not have reached yet."""
+    assert isinstance(static.op, Primitive)
+    return b.emit(static.op, *(_remade(b, operand) for operand in static.operands))

@@ -1,0 +1,54 @@
+"""The graph passes in their order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from anyshape.graph import Graph, Node, Value, verify_graph
+from anyshape.passes.layout import pack_products
+from anyshape.passes.merge_products import merge_products
+from anyshape.passes.simplify import simplify
+from anyshape.passes.sink_views import sink_views
+from anyshape.passes.storage import behind_reshapes
+from anyshape.primitives.control import Control
+from anyshape.primitives.views import Copy
+from anyshape.target import Target
+
+
+def stages(graph: Graph, target: Target) -> Iterator[tuple[str, Graph]]:
+    """The graph after each pass, verified. The last is ready for fusion."""
+    passes: dict[str, Callable[[Graph], Graph]] = {
+        "simplify": simplify,
+        "sink views": sink_views,
+        "merge products": merge_products,
+        "pack products": lambda graph: pack_products(graph, target),
+        "own outputs": _with_own_outputs,
+    }
+    for name, run in passes.items():
+        graph = run(graph)
+        verify_graph(graph)
+        yield name, graph
+
+
+def optimise(graph: Graph, target: Target) -> Graph:
+    return dict(stages(graph, target)).popitem()[1]
+
+
+def _with_own_outputs(graph: Graph) -> Graph:
+    """Copies each output that would share memory with an input, a constant or another output."""
+    nodes, outputs = [], []
+    for node in graph.nodes:
+        if node.op.regions:  # the graph is fresh from the pass before, so nothing else holds it
+            node.op = node.op.with_regions(tuple(map(_with_own_outputs, node.op.regions)))
+        nodes.append(node)
+    taken: set[Value] = set()
+    for output in graph.outputs:
+        base = behind_reshapes(output)
+        if base.op is None or base.is_static or base in taken or isinstance(base.op, Control):
+            copy = Node(Copy(), (output,), base.producer.origin if base.producer else "an output")
+            copy.results = (Value(output.type, copy),)
+            nodes.append(copy)
+            output = copy.results[0]
+        taken.add(base)
+        outputs.append(output)
+    return Graph(graph.facts, graph.inputs, nodes, outputs)

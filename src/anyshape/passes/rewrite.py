@@ -1,0 +1,50 @@
+"""Graphs are never edited: a pass builds the next graph from the last, node by node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from anyshape.dims import symbols_of
+from anyshape.graph import Graph, Node, Value
+from anyshape.primitives import GraphBuilder
+from anyshape.primitives.base import Primitive
+from anyshape.primitives.control import Control
+
+# Given a node of the old graph and its operands in the new one: its new result, or None to keep it.
+Rule = Callable[[GraphBuilder, Node, Sequence[Value]], Value | None]
+
+
+def rewrite(
+    graph: Graph,
+    rule_for: Callable[[Graph], Rule] | None = None,
+    builder: type[GraphBuilder] = GraphBuilder,
+) -> Graph:
+    """`rule_for` is asked once for the graph and once for each region, and may study it first."""
+    b, rule = builder(graph.facts), rule_for(graph) if rule_for else None
+    new = {value: b.input(value.type, value.name) for value in graph.inputs}
+    for node in graph.nodes:
+        graph.facts.origin = node.origin
+        op, operands = node.op, [new[operand] for operand in node.operands]
+        if isinstance(op, Control):
+            regions = tuple(rewrite(region, rule_for, builder) for region in op.regions)
+            results = b.emit_control(op.with_regions(regions), *operands)
+        else:
+            assert isinstance(op, Primitive)
+            results = ((rule and rule(b, node, operands)) or b.emit(op, *operands),)
+        new.update(zip(node.results, results, strict=True))
+    return without_dead_nodes(b.finish([new[output] for output in graph.outputs]))
+
+
+def without_dead_nodes(graph: Graph) -> Graph:
+    values = set(graph.outputs)
+    symbols = {symbol for guard in graph.facts.guards for symbol in guard.condition.symbols}
+    symbols.update(s for output in graph.outputs for size in output.shape for s in symbols_of(size))
+    has_binders = any(node.op.binds for node in graph.nodes)
+    live: list[Node] = []
+    for node in reversed(graph.nodes):
+        if not (values.isdisjoint(node.results) and symbols.isdisjoint(node.op.binds)):
+            live.append(node)
+            values.update(node.operands)
+            if has_binders:
+                symbols |= node.symbols
+    return Graph(graph.facts, graph.inputs, live[::-1], graph.outputs)

@@ -1,0 +1,149 @@
+"""Canonical forms, so that later passes see the same graph from every exporter.
+
+Above all, broadcasts move toward the consumers: work is done at the smallest shape, and a mask
+that only depends on the key never takes the size of the scores.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from anyshape.dims import Size, product
+from anyshape.graph import Graph, Value
+from anyshape.graph.dtypes import BOOL, is_computable, is_float, widened
+from anyshape.passes.rewrite import rewrite
+from anyshape.primitives import GraphBuilder
+from anyshape.primitives.base import Primitive
+from anyshape.primitives.indexing import Take
+from anyshape.primitives.matmul import MatMul
+from anyshape.primitives.pointwise import Elementwise, Pointwise
+from anyshape.primitives.sources import SMALL_CONSTANT, Iota
+from anyshape.primitives.views import Broadcast, Reshape, Transpose, reshape_groups
+
+Simplification = Callable[[GraphBuilder, Any, Sequence[Value]], Value | None]
+
+
+def simplify(graph: Graph) -> Graph:
+    return rewrite(graph, builder=SimplifyingBuilder)
+
+
+class SimplifyingBuilder(GraphBuilder):
+    """Applies the rules to every node, also to those that the rules make."""
+
+    def emit(self, op: Primitive, *operands: Value) -> Value:
+        for kind, rule in _RULES:
+            if isinstance(op, kind) and (result := rule(self, op, operands)):
+                return result
+        return super().emit(op, *operands)
+
+
+def unbroadcast(x: Value) -> Value:
+    return x.operands[0] if isinstance(x.op, Broadcast) else x
+
+
+def uniform_number(x: Value) -> Any:
+    """The one number that fills `x`, or None."""
+    array = unbroadcast(x).constant
+    if array is None or not 0 < array.size <= SMALL_CONSTANT or not is_computable(array.dtype):
+        return None
+    return array.flat[0] if array.tobytes() == array.flat[0].tobytes() * array.size else None
+
+
+def _compute_before_broadcast(
+    b: GraphBuilder, op: Primitive, operands: Sequence[Value]
+) -> Value | None:
+    fixed, spread = (operands[:1], operands[1:]) if isinstance(op, Take) else ((), operands)
+    if not all(isinstance(x.op, Broadcast) for x in spread):
+        return None
+    sources, full = [unbroadcast(x) for x in spread], b.shape_of(spread[0])
+    small = tuple(1 if all(x.shape[a] == 1 for x in sources) else n for a, n in enumerate(full))
+    if small == full:
+        return None
+    return b.broadcast_to(b.emit(op, *fixed, *(b.broadcast_to(x, small) for x in sources)), full)
+
+
+def _merge_broadcasts(b: GraphBuilder, op: Broadcast, operands: Sequence[Value]) -> Value | None:
+    (x,) = operands
+    if isinstance(x.op, Broadcast):
+        return b.broadcast_to(x.operands[0], op.shape)
+    return x if tuple(map(b.facts.simplify, op.shape)) == b.shape_of(x) else None
+
+
+def _transpose_early(b: GraphBuilder, op: Transpose, operands: Sequence[Value]) -> Value | None:
+    (x,) = operands
+    shape = [x.shape[axis] for axis in op.order]
+    if isinstance(x.op, Broadcast):
+        return b.broadcast_to(b.transpose(x.operands[0], op.order), shape)
+    return b.transpose(x, op.order) if isinstance(x.op, Transpose) else None
+
+
+def _reshape_early(b: GraphBuilder, op: Reshape, operands: Sequence[Value]) -> Value | None:
+    (x,) = operands
+    shape = tuple(map(b.facts.simplify, op.shape))
+    if isinstance(x.op, Reshape) or shape == b.shape_of(x):
+        return b.reshape(x, shape)
+    if not isinstance(x.op, Broadcast) or 0 in x.shape:
+        return None
+    source = x.operands[0]
+    small: list[Size] = []
+    for old, new in reshape_groups(x.shape, shape):
+        if all(size == 1 for size in source.shape[old]):
+            small += [1] * len(shape[new])
+        elif source.shape[old] == x.shape[old] and b.facts.same(
+            product(x.shape[old]), product(shape[new])
+        ):
+            small += shape[new]
+        else:
+            return None
+    return b.broadcast_to(b.reshape(source, small), shape)
+
+
+def _drop_neutral_operand(
+    b: GraphBuilder, op: Elementwise, operands: Sequence[Value]
+) -> Value | None:
+    numbers = [uniform_number(x) for x in operands]
+    if op.function == "select":
+        return None if numbers[0] is None else operands[1 if numbers[0] else 2]
+    neutral = {"mul": 1, "div": 1, "and": 1, "or": 0, "add": 0, "sub": 0}.get(op.function)
+    if neutral is None or (neutral == 0 and is_float(operands[0].dtype)):  # -0.0 + 0.0 is 0.0
+        return None
+    if numbers[1] == neutral:
+        return operands[0]
+    return operands[1] if numbers[0] == neutral and op.function not in ("div", "sub") else None
+
+
+def _compare_positions_with_zero(
+    b: GraphBuilder, op: Elementwise, operands: Sequence[Value]
+) -> Value | None:
+    """Exporters build "every position" as `0 <= arange(n)`."""
+    if op.function == "le" and (bound := uniform_number(operands[0])) is not None and bound <= 0:
+        source = operands[1]
+        while isinstance(source.op, Broadcast | Reshape | Transpose):
+            source = source.operands[0]
+        if isinstance(source.op, Iota):
+            return b.full(operands[1].shape, True, BOOL)
+    return None
+
+
+def _widen_product(b: GraphBuilder, op: MatMul, operands: Sequence[Value]) -> Value | None:
+    """The micro-kernels multiply 32 and 64 bits."""
+    dtype = operands[0].dtype
+    if dtype.itemsize >= 4:
+        return None
+    wide = widened(dtype) if is_float(dtype) else np.dtype(np.int32)
+    return b.cast(b.emit(op, *(b.cast(x, wide) for x in operands)), dtype)
+
+
+_RULES: list[tuple[type[Primitive], Simplification]] = [
+    (Elementwise, _drop_neutral_operand),
+    (Elementwise, _compare_positions_with_zero),
+    (Pointwise, _compute_before_broadcast),
+    (Take, _compute_before_broadcast),
+    (Broadcast, _merge_broadcasts),
+    (Transpose, _transpose_early),
+    (Reshape, _reshape_early),
+    (MatMul, _widen_product),
+]

@@ -1,0 +1,70 @@
+"""Moves reshapes and transposes past the pointwise operations that follow them.
+
+`relu(transpose(reshape(a @ b)) + r)` becomes `transpose(reshape(relu(a @ b + r')))`. The pointwise
+part can then be the product's epilogue, and the views meet their inverses in the next layer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anyshape.graph import Graph, Node, Value
+from anyshape.passes.rewrite import Rule, rewrite
+from anyshape.passes.simplify import SimplifyingBuilder
+from anyshape.primitives import GraphBuilder
+from anyshape.primitives.matmul import MatMul
+from anyshape.primitives.pointwise import Pointwise
+from anyshape.primitives.views import Reshape, Transpose
+
+
+def sink_views(graph: Graph) -> Graph:
+    return rewrite(graph, _rule_for, SimplifyingBuilder)
+
+
+def _rule_for(graph: Graph) -> Rule:
+    after_product: set[Value] = set()  # pointwise functions of a product, in its shape
+
+    def follows_product(x: Value) -> bool:
+        return isinstance(x.op, MatMul) or x in after_product
+
+    def views_to_sink(x: Value) -> list[Value]:
+        """The views that end in `x`, last first. None of them splits or merges the last axis."""
+        views = []
+        if isinstance(x.op, Transpose):
+            views.append(x)
+            x = x.operands[0]
+        if (
+            isinstance(x.op, Reshape)
+            and x.shape[-1:] == x.operands[0].shape[-1:]
+            and follows_product(x.operands[0])
+        ):
+            return [*views, x]
+        moves_last_axis = any(
+            isinstance(v.op, Transpose) and v.op.order[-1] != v.rank - 1 for v in views
+        )
+        return views if follows_product(x) or (moves_last_axis and x.op and not x.is_static) else []
+
+    def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
+        if not isinstance(node.op, Pointwise):
+            return None
+        views = (
+            []
+            if any(map(follows_product, operands))
+            else max(map(views_to_sink, operands), key=len)
+        )
+        for view in views:
+            if isinstance(view.op, Transpose):
+                operands = [b.transpose(x, view.op.inverse) for x in operands]
+            else:
+                operands = [b.reshape(x, view.operands[0].shape) for x in operands]
+        result = b.emit(node.op, *operands)
+        if any(map(follows_product, operands)):
+            after_product.add(result)
+        for view in reversed(views):
+            if isinstance(view.op, Transpose):
+                result = b.transpose(result, view.op.order)
+            else:
+                result = b.reshape(result, view.shape)
+        return result
+
+    return rule

@@ -1,0 +1,73 @@
+"""A compiled program: its code, and what the runtime must know to call it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+
+@dataclass(frozen=True)
+class Port:
+    """A tensor in the frame. `cell` holds its address, and is a slot if the tensor is a result."""
+
+    dtype: np.dtype[Any]
+    cell: int
+    size_cells: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Witness:
+    """A size that a failed check depends on, and the inputs' axes that have it."""
+
+    symbol: str
+    cell: int
+    axes: tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class FailureReport:
+    """`text` may mention `{value}` and `{limit}` if the failure is inside a kernel."""
+
+    origin: str
+    text: str
+    witnesses: tuple[Witness, ...] = ()
+    inputs: tuple[str, ...] = ()
+    is_assumption: bool = False
+    is_about_names: bool = False
+
+
+@dataclass(frozen=True)
+class PythonCall:
+    name: str
+    function: Callable[..., Sequence[Array]]
+    operands: tuple[Port, ...]
+    results: tuple[Port, ...]
+
+
+@dataclass
+class Layout:
+    """The frame of a program. The inputs' cells follow the header: each address, then its sizes."""
+
+    cells: int
+    inputs: list[Port] = field(default_factory=list)
+    outputs: list[Port] = field(default_factory=list)
+    constants: dict[int, Array] = field(default_factory=dict)  # read by main
+    init_constants: dict[int, Array] = field(default_factory=dict)  # dropped after init
+    persistent: dict[int, int] = field(default_factory=dict)  # bytes that init fills for main
+    arenas: list[int] = field(default_factory=list)
+    failures: list[FailureReport] = field(default_factory=list)
+    fallbacks: list[PythonCall] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Image:
+    """`code` exports `init` and `main`; `pool_code` exports `parallel` and `worker`."""
+
+    code: bytes
+    pool_code: bytes
+    layout: Layout

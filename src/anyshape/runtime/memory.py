@@ -1,0 +1,86 @@
+"""Aligned blocks, and the recycling of those that callers have dropped."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import threading
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyshape.runtime.abi import ALIGNMENT
+from anyshape.runtime.image import Array
+
+_HUGE_PAGE = 2 << 20
+_RECYCLED_PER_OUTPUT = 8
+
+
+class Block(NamedTuple):
+    address: int
+    array: Array  # of bytes
+
+
+def allocate(size: int) -> Block:
+    """Large blocks come straight from the system, so dropping one gives the memory back."""
+    if size < _HUGE_PAGE:
+        raw, alignment = np.empty(size + ALIGNMENT, np.uint8), ALIGNMENT
+    else:
+        try:
+            region = mmap.mmap(-1, size + 2 * _HUGE_PAGE, access=mmap.ACCESS_COPY)
+        except (OSError, OverflowError):
+            raise MemoryError(f"cannot allocate {size:,} bytes") from None
+        with contextlib.suppress(AttributeError, OSError):  # where the system has huge pages
+            region.madvise(mmap.MADV_HUGEPAGE)
+        raw, alignment = np.frombuffer(region, np.uint8), _HUGE_PAGE
+    start = -raw.ctypes.data % alignment
+    return Block(raw.ctypes.data + start, raw[start : start + size])
+
+
+def aligned_copy(array: Array) -> Block:
+    block = allocate(array.nbytes)
+    np.ndarray(array.shape, array.dtype, block.array)[...] = array
+    return block
+
+
+class Recycler:
+    """Keeps a few dropped outputs, since fresh pages cost several times more than filling them."""
+
+    def __init__(self, outputs: int) -> None:
+        self._dropped: deque[Block] = deque(maxlen=_RECYCLED_PER_OUTPUT * max(outputs, 1))
+        self._taking = threading.Lock()
+
+    def take(self, size: int) -> Block:
+        """A block of at least `size` bytes, and at most twice that: a result pins all of it."""
+        # Never waited for, so a fork cannot leave it locked to any harm.
+        if self._taking.acquire(blocking=False):
+            try:
+                for _ in range(len(self._dropped)):
+                    block = self._dropped.popleft()
+                    if size <= block.array.size <= 2 * size:
+                        return block
+                    self._dropped.append(block)
+            finally:
+                self._taking.release()
+        return allocate(size)
+
+    def lend(self, block: Block) -> Array:
+        """The bytes of `block`, which comes back when the last view of them is gone."""
+        return np.asarray(_Loan(block, self._dropped))
+
+
+class _Loan:
+    __slots__ = ("__array_interface__", "_block", "_dropped")
+
+    def __init__(self, block: Block, dropped: deque[Block]) -> None:
+        self._block, self._dropped = block, dropped
+        self.__array_interface__: dict[str, Any] = {
+            "data": (block.address, False),
+            "shape": block.array.shape,
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+    def __del__(self) -> None:
+        self._dropped.appendleft(self._block)  # first in line, while it is still in the cache

@@ -1,0 +1,104 @@
+"""Worker threads. They are Python threads that enter a generated loop and never leave it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anyshape.runtime.abi import PoolCell, WorkerCell
+from anyshape.runtime.loader import Library
+from anyshape.runtime.memory import allocate
+
+
+def default_threads() -> int:
+    """The cores that this process may use, within its affinity and its cgroup's quota."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    root = Path("/sys/fs/cgroup")
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # no such file, or no quota
+            quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def _address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class Pool:
+    """One for each number of threads, shared by all models. The caller is thread 0."""
+
+    def __init__(self, threads: int, code: bytes) -> None:
+        self.threads = threads
+        self.is_running = False
+        self._library = Library(code)
+        self._block = allocate(8 * (PoolCell.WORKERS + threads * WorkerCell.END))
+        self.address = self._block.address
+        self.parallel = self._library.address("parallel")
+        self._reset()
+        # The workers outlive the interpreter's shutdown, and so must their code and cells.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def _reset(self) -> None:
+        api, cells = ctypes.pythonapi, self._block.array.view(np.int64)
+        cells[:] = 0
+        cells[PoolCell.THREADS] = self.threads
+        cells[PoolCell.ACQUIRE] = _address_of(api.PyThread_acquire_lock)
+        cells[PoolCell.RELEASE] = _address_of(api.PyThread_release_lock)
+        cells[PoolCell.YIELD] = _address_of(ctypes.CDLL(None).sched_yield)
+        new_lock = ctypes.CFUNCTYPE(ctypes.c_void_p)(_address_of(api.PyThread_allocate_lock))
+        acquire = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+            int(cells[PoolCell.ACQUIRE])
+        )
+        for worker in range(1, self.threads):
+            lock = new_lock()
+            acquire(lock, 0)
+            cells[PoolCell.WORKERS + worker * WorkerCell.END + WorkerCell.LOCK] = lock
+        self.is_running = False
+
+    def start(self) -> None:
+        """Runs are right without workers too: a caller takes the tasks that nobody claims."""
+        with _changing:
+            if self.is_running:
+                return
+            self.is_running = True
+        loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(
+            self._library.address("worker")
+        )
+        for worker in range(1, self.threads):
+            name = f"anyshape-{worker}"
+            threading.Thread(
+                target=loop, args=(self.address, worker), name=name, daemon=True
+            ).start()
+
+
+_pools: dict[int, Pool] = {}
+_changing = threading.Lock()
+
+
+def pool_of(threads: int, code: bytes) -> Pool:
+    with _changing:
+        if threads not in _pools:
+            _pools[threads] = Pool(threads, code)
+        return _pools[threads]
+
+
+def _forget_workers() -> None:
+    """A forked child has none of its parent's threads."""
+    global _changing
+    _changing = threading.Lock()
+    for pool in _pools.values():
+        pool._reset()
+
+
+os.register_at_fork(after_in_child=_forget_workers)

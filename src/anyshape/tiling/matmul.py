@@ -1,0 +1,120 @@
+"""Register tiles and task plans for matrix products and attention.
+
+The plans work on numbers and on symbolic sizes alike; generated code evaluates them per call.
+None of them changes the order of a sum with the number of threads.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from anyshape.dims import Size, ceildiv, floordiv, maximum, minimum
+from anyshape.target import Target
+
+# Waking a thread costs about as much as this many vector instructions.
+WORK_PER_THREAD = 12_000
+_TASKS_PER_THREAD = 4
+_MOST_TILE_ROWS = 12
+_MOST_BLOCK_ROWS = 288
+_ATTENTION_BLOCK_TILES = 8
+
+
+class Tile(NamedTuple):
+    """The part of a product that stays in registers."""
+
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+
+def tile_of_width(target: Target, element_bytes: int, width: int) -> Tile:
+    lanes = target.lanes(element_bytes)
+    vectors = width // lanes
+    # Beside the sums, registers hold one row of the right operand and one number of the left.
+    rows = (target.vector_registers - vectors - 2) // vectors
+    return Tile(min(rows, 24 // vectors, _MOST_TILE_ROWS), vectors, lanes)
+
+
+def matmul_tile(target: Target, element_bytes: int, columns: Size) -> Tile:
+    """The widest tile among those that pad `columns` least."""
+    lanes = target.lanes(element_bytes)
+    widths = [n * lanes for n in ((4, 3, 2) if target.vector_registers > 16 else (2,))]
+    if isinstance(columns, int):
+        widths = [lanes] if columns <= lanes else widths
+        widths.sort(key=lambda width: -columns % width * 32 // max(columns, 1))
+    return tile_of_width(target, element_bytes, widths[0])
+
+
+def attention_tile(target: Target, element_bytes: int) -> Tile:
+    """Narrow, since heads are narrow and sequences may be short."""
+    return tile_of_width(target, element_bytes, 2 * target.lanes(element_bytes))
+
+
+def round_up(size: Size, multiple: int) -> Size:
+    return ceildiv(size, multiple) * multiple
+
+
+def useful_threads(work: Size, threads: Size) -> Size:
+    return maximum(minimum(floordiv(work, WORK_PER_THREAD), threads), 1)
+
+
+class MatmulPlan(NamedTuple):
+    """A task multiplies one block of rows by one panel, `block_inner` terms at a time."""
+
+    block_rows: Size
+    row_blocks: Size
+    panels: Size
+    block_inner: Size
+    threads: Size
+
+
+def plan_matmul(
+    target: Target,
+    tile: Tile,
+    staged: bool,
+    batch: Size,
+    rows: Size,
+    columns: Size,
+    inner: Size,
+    threads: Size,
+) -> MatmulPlan:
+    """`staged` says that each thread copies its block of the left operand first."""
+    panels = ceildiv(columns, tile.width)
+    # The panel in use and the one being prefetched share the cache with the rows.
+    most_inner = target.cache_bytes // 5 // (tile.vectors * target.vector_bytes)
+    block_inner = ceildiv(inner, maximum(ceildiv(inner, most_inner), 1))
+    most_rows: Size = _MOST_BLOCK_ROWS
+    if staged:
+        fitting = floordiv(target.cache_bytes // 2 * tile.lanes // target.vector_bytes, inner + 1)
+        most_rows = minimum(maximum(fitting, 8 * tile.rows), most_rows)
+    # A few rows cost as much as a full tile: the panel must be read all the same.
+    threads = useful_threads(
+        batch * (rows + tile.rows) * panels * (inner + 8) * tile.vectors, threads
+    )
+    wanted = ceildiv(_TASKS_PER_THREAD * (threads - 1), maximum(batch * panels, 1))
+    blocks = maximum(maximum(ceildiv(rows, most_rows), wanted), 1)
+    block_rows = maximum(round_up(ceildiv(rows, blocks), tile.rows), tile.rows)
+    return MatmulPlan(
+        block_rows, ceildiv(rows, block_rows), panels, maximum(block_inner, 1), threads
+    )
+
+
+class AttentionPlan(NamedTuple):
+    """A task takes one block of the queries of one head."""
+
+    block_rows: Size
+    row_blocks: Size
+    threads: Size
+
+
+def plan_attention(
+    tile: Tile, batch: Size, rows: Size, keys: Size, depths: Size, threads: Size
+) -> AttentionPlan:
+    """`depths` is the length of a key plus that of a value."""
+    work = batch * (rows + tile.rows) * ceildiv(keys, tile.width) * tile.vectors * (depths + 32)
+    block_rows = _ATTENTION_BLOCK_TILES * tile.rows
+    return AttentionPlan(block_rows, ceildiv(rows, block_rows), useful_threads(work, threads))
