@@ -47,6 +47,7 @@ class Facts:
         self._equal: dict[Atom, Size] = {}
         self._inequalities: list[tuple[Size, Guard]] = []
         self._recorded: set[Condition] = set()
+        self._nonzero: set[Size] = set()
         self._forget_answers()
 
     def _forget_answers(self) -> None:
@@ -60,6 +61,7 @@ class Facts:
         inner._births = self._births
         inner._ranges, inner._equal = dict(self._ranges), dict(self._equal)
         inner._inequalities, inner._recorded = list(self._inequalities), set(self._recorded)
+        inner._nonzero = set(self._nonzero)
         inner._forget_answers()
         return inner
 
@@ -85,7 +87,8 @@ class Facts:
             return True if True in cases else None if None in cases else False
         if holds(gap) and holds(-gap):
             return condition.relation == "=="
-        if holds(gap - 1) or holds(-gap - 1) or _never_zero(gap):
+        known = gap in self._nonzero or -gap in self._nonzero
+        if known or holds(gap - 1) or holds(-gap - 1) or _never_zero(gap):
             return condition.relation == "!="
         return None
 
@@ -160,10 +163,15 @@ class Facts:
         elif condition.relation == "==" and not self._learn_substitution(right - left, guard):
             self._learn_nonnegative(right - left, guard)
             self._learn_nonnegative(left - right, guard)
+        elif condition.relation == "!=":
+            self._nonzero.add(right - left)
+            self._forget_answers()
 
     def _solve(self, condition: Condition) -> list[Condition]:
         """Plainer conditions with the same meaning: `min(n, 512) == n` is `n <= 512`."""
         left, right = condition.left, condition.right
+        if test := _deciding_test(condition):
+            return [test]
         if condition.relation == "!=":
             for low, high in ((left, right), (right, left)):
                 if self.proves(le(low, high)):
@@ -277,6 +285,27 @@ class Facts:
                     quotient, rest = self.divide(high, fewer)
                     return quotient, rest * unit + low
         return floordiv(size, divisor), mod(size, divisor)
+
+
+def _deciding_test(condition: Condition) -> Condition | None:
+    """For a condition on a choice between two numbers, the test that selects the right one."""
+    atoms = {*atoms_of(condition.left), *atoms_of(condition.right)}
+    choice = atoms.pop()
+    if atoms or not isinstance(choice, Call) or not choice.function.startswith("if_"):
+        return None
+    test, *arms = choice.args
+
+    def truth(arm: Size) -> Size:
+        left, right = (map_atoms(side, lambda _: arm) for side in (condition.left, condition.right))
+        return Condition(left, condition.relation, right).truth
+
+    outcomes = tuple(map(truth, arms))
+    if outcomes not in ((1, 0), (0, 1)):
+        return None
+    if choice.function == "if_nonnegative":
+        return le(0, test) if outcomes[0] else le(test, -1)
+    constant = dict(terms_of(test)).get((), 0)
+    return Condition(test - constant, "==" if outcomes[0] else "!=", -constant)
 
 
 def _units(size: Size, divisor: Size) -> list[Size]:

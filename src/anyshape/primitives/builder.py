@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -10,9 +11,10 @@ import numpy as np
 
 from anyshape import dims
 from anyshape.dims import Expr, Facts, Shape, Size, le
-from anyshape.graph import DType, Value
-from anyshape.graph.dtypes import BOOL, INT64, is_float, widened
-from anyshape.primitives.base import expect, replaced
+from anyshape.errors import UnsupportedError
+from anyshape.graph import Array, DType, Value
+from anyshape.graph.dtypes import BOOL, INT32, INT64, is_float, widened
+from anyshape.primitives.base import DataError, Fusible, expect, numbers, replaced
 from anyshape.primitives.control import Item
 from anyshape.primitives.emitter import Emitter
 from anyshape.primitives.indexing import Gather, Scatter, Take
@@ -20,10 +22,21 @@ from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Bitcast, Cast, Elementwise, as_sizes
 from anyshape.primitives.reductions import ArgSort, Cumulative, Reduce
 from anyshape.primitives.sources import SMALL_CONSTANT, Iota
-from anyshape.primitives.views import Broadcast, Concat, Reshape, Slice, Transpose, Window
+from anyshape.primitives.views import Broadcast, Concat, Reshape, Slice, Transpose, View, Window
 
 # A number or size takes the dtype of the tensors beside it.
 Operand: TypeAlias = "Value | Size | float"
+
+# How far `items` follows the arithmetic on sizes that only a run can tell.
+_MOST_STEPS = 8
+_MOST_ELEMENTS = 16
+_FOLLOWED = frozenset(map(Elementwise, ("add", "sub", "mul", "neg", "min", "max", "eq", "select")))
+
+
+def _is_short(x: Value) -> bool:
+    """Whether `x` could be a list of sizes."""
+    fixed = all(isinstance(size, int) for size in x.shape)
+    return fixed and x.dtype in (BOOL, INT32, INT64) and x.count in range(_MOST_ELEMENTS + 1)
 
 
 class GraphBuilder(Emitter):
@@ -66,29 +79,50 @@ class GraphBuilder(Emitter):
 
     def item(self, x: Value, lower: Size | None = None, upper: Size | None = None) -> Size:
         """The one element of an integer or boolean tensor. The bounds are trusted, not checked."""
-        x = self.reshape(x, ())
-        if x.contents is not None:
-            size: Size = as_sizes(x.contents)[()]
+        if x.contents is None and (size := self._known_item(x)) is not None:
             return self.facts.simplify(size)
-        if x not in self._items:
+        scalar = self.reshape(x, ())
+        if scalar.contents is not None:
+            size = as_sizes(scalar.contents)[()]
+        elif (size := self._known_item(scalar)) is None:
             symbol = self.facts.fresh(*((0, 1) if x.dtype == BOOL else (lower, upper)))
-            self.emit_control(Item((), (symbol,)), self.cast(x, INT64))
-            self._items[x] = symbol.size
-        return self.facts.simplify(self._items[x])
+            self.emit_control(Item((), (symbol,)), self.cast(scalar, INT64))
+            size = self._items[x] = self._items[scalar] = symbol.size
+        return self.facts.simplify(size)
+
+    def _known_item(self, x: Value) -> Size | None:
+        builders = (b for b in self.lineage() if isinstance(b, GraphBuilder))
+        return next((b._items[x] for b in builders if x in b._items), None)
 
     def items(self, x: Value) -> list[Size]:
         """The elements of a small integer tensor, read at run time only where they must be."""
-        if x.contents is not None:
-            return [self.facts.simplify(size) for size in as_sizes(x.contents).flat]
-        widens = isinstance(x.op, Cast) and x.dtype == INT64 and x.operands[0].dtype.kind == "i"
-        if widens or isinstance(x.op, Reshape) or x.op == Concat(0):
-            return [size for operand in x.operands for size in self.items(operand)]
         count = self.facts.simplify(x.count)
         fixed = isinstance(count, int) and count <= SMALL_CONSTANT
-        expect(fixed, self.facts, f"a list of sizes must have a short, fixed length, not {count}")
-        assert isinstance(count, int)
+        if not fixed:
+            what = f"a list of sizes must have a short, fixed length, not {count}"
+            raise UnsupportedError(f"{self.facts.origin}: {what}")
+        return [self.facts.simplify(size) for size in as_sizes(self._elements(x, _MOST_STEPS)).flat]
+
+    def _elements(self, x: Value, steps: int) -> Array:
+        """Follows the arithmetic behind `x`, so that sizes read from one tensor stay related."""
+        if x.contents is not None:
+            return x.contents
+        op = x.op
+        plain = isinstance(op, Fusible) and op.map_sizes(lambda _: 0) is op
+        follows = isinstance(op, View | Cast | Gather) or op in _FOLLOWED
+        if steps and plain and follows and all(map(_is_short, (x, *x.operands))):
+            assert isinstance(op, Fusible)
+            moved = x.operands[:1] if isinstance(op, Gather) else x.operands
+            if all(operand.constant is not None for operand in x.operands[len(moved) :]):
+                arrays = [self._elements(operand, steps - 1) for operand in x.operands]
+                types = [operand.type for operand in x.operands]
+                with contextlib.suppress(DataError):
+                    if (sizes := op.evaluate_sizes(self.facts, types, *arrays)) is not None:
+                        return np.asarray(sizes, object)
+        (count,) = numbers([self.facts.simplify(x.count)])
         flat = self.reshape(x, (count,)) if count > 1 else x
-        return [self.item(self.slice(flat, 0, i, 1) if count > 1 else x) for i in range(count)]
+        read = [self.item(self.slice(flat, 0, i, 1) if count > 1 else x) for i in range(count)]
+        return np.array(read, object).reshape(numbers(x.shape) if _is_short(x) else -1)
 
     # Elementwise
 
@@ -219,7 +253,8 @@ class GraphBuilder(Emitter):
         expect(
             valid,
             self.facts,
-            f"batch_dims {batch_dims} must be within the indices' rank {indices.rank} and at most the axis {axis}",
+            f"batch_dims {batch_dims} must be within the indices' rank {indices.rank} "
+            f"and at most the axis {axis}",
         )
         return self.emit(Gather(axis, shared), params, indices)
 
@@ -230,7 +265,7 @@ class GraphBuilder(Emitter):
     def scatter(
         self, x: Value, indices: Sequence[Value], updates: Value, combine: str | None = None
     ) -> Value:
-        """`x` after `x[i, j, ...] = updates`, or after combining by `add`, `mul`, `max` or `min`."""
+        """`x` after `x[i, j, ...] = updates`, or after combining by add, mul, max or min."""
         spread = [self.broadcast_to(index, updates.shape) for index in indices]
         return self.emit(Scatter(combine), x, updates, *spread)
 

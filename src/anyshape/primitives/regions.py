@@ -18,6 +18,10 @@ Branch = Callable[[GraphBuilder], Sequence[Value]]
 Body = Callable[[GraphBuilder, Size, list[Value]], tuple[Value, Sequence[Value], Sequence[Value]]]
 
 
+class RanksDifferError(UnsupportedError):
+    """The results cannot be joined here. They may be later, if what follows joins each branch."""
+
+
 def build_if(b: GraphBuilder, test: Size, then: Branch, otherwise: Branch) -> Sequence[Value]:
     """The results of `then` unless `test` is 0. Either may use any value of the outer graph."""
     verdict = b.facts.prove(dims.ne(test, 0))
@@ -69,9 +73,8 @@ def _joined(
     x, y = pair
     expect(x.dtype == y.dtype, b.facts, f"one branch gives {x.dtype} and the other {y.dtype}")
     if x.rank != y.rank:
-        raise UnsupportedError(
-            f"{b.facts.origin}: the branches give ranks {x.rank} and {y.rank}, but ranks must not depend on the call"
-        )
+        ranks = f"the branches give ranks {x.rank} and {y.rank}"
+        raise RanksDifferError(f"{b.facts.origin}: {ranks}, but ranks must be fixed")
     shape: list[Size] = []
     for left, right in zip(x.shape, y.shape, strict=True):
         if _is_outer(left, regions[0]) and regions[1].facts.same(left, right):

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from anyshape.graph import Array, DType, Value
-from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, is_float
 from anyshape.primitives import GraphBuilder
 
 BYTE: DType = np.dtype(np.uint8)
@@ -36,9 +36,19 @@ def decode(b: GraphBuilder, x: Value) -> Value:
 def encode(
     b: GraphBuilder, x: Value, dtype: DType, saturate: bool = True, rounding: str = "up"
 ) -> Value:
-    """`x` as `dtype`. Integers wrap. `rounding` is for float8e8m0; other floats round to even."""
+    """`x` as `dtype`. `rounding` is for float8e8m0; other floats round to even.
+
+    An integer type wraps integers. For a float that it cannot hold ONNX defines nothing, and its
+    reference gives 0.
+    """
     if "int" in dtype.name:
-        codes = b.apply("bit_and", b.cast(x, INT64), 2 ** ml_dtypes.iinfo(dtype).bits - 1)
+        limits, whole = ml_dtypes.iinfo(dtype), b.cast(x, INT64)
+        if is_float(x.dtype):
+            inside = b.apply(
+                "and", b.apply("le", limits.min, whole), b.apply("le", whole, limits.max)
+            )
+            whole = b.where(inside, whole, 0)
+        codes = b.apply("bit_and", whole, 2**limits.bits - 1)
     elif ml_dtypes.finfo(dtype).nmant == 0:
         codes = _power_of_two_codes(b, b.cast(x, FLOAT32), saturate, rounding)
     else:

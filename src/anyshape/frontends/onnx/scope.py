@@ -16,9 +16,13 @@ from anyshape.frontends.onnx.ordering import describe, in_run_order
 from anyshape.frontends.onnx.registry import Convert, Entry, Results, TensorList, find_converter
 from anyshape.frontends.onnx.tensors import TensorReader
 from anyshape.graph import Value
-from anyshape.primitives import GraphBuilder
+from anyshape.primitives import GraphBuilder, build_if
+from anyshape.primitives.regions import RanksDifferError
 
 Attributes = Mapping[str, onnx.AttributeProto]
+
+# Each fork converts the rest of a graph twice.
+_MOST_FORKS = 16
 
 
 class ModelContext:
@@ -28,6 +32,7 @@ class ModelContext:
         self.proto, self.read = proto, read
         self.opsets = opset_versions(proto.opset_import)
         self.inputs: dict[str, Value] = {}
+        self.forks_left = _MOST_FORKS
         self._functions = {
             (canonical_domain(f.domain), f.name, f.overload): f for f in proto.functions
         }
@@ -104,7 +109,7 @@ class Scope:
             if name not in self.values.maps[0]:
                 self.values[name] = value = self.builder.constant(self.model.read(tensor))
                 value.name = value.name or name
-        self._convert_nodes(graph.node)
+        self._convert_nodes(graph.node, [info.name for info in graph.output])
         return [self._look_up(info.name, f"graph '{graph.name}'") for info in graph.output]
 
     def subgraph(
@@ -114,9 +119,8 @@ class Scope:
         origin = builder.facts.origin
         if len(graph.input) != len(inputs):
             raise ModelError(f"{origin}: the body has {len(graph.input)} inputs, not {len(inputs)}")
-        inner = Scope(self.model, builder, self._opsets, self._arguments, self._names_nodes)
         names = (info.name for info in graph.input)
-        inner.values = self.values.new_child(dict(zip(names, inputs, strict=True)))
+        inner = self._nested(builder, dict(zip(names, inputs, strict=True)))
         outputs = inner._convert_graph(graph)
         builder.facts.origin = origin
         return outputs
@@ -131,7 +135,7 @@ class Scope:
         inner.values.update(dict.fromkeys(function.input))
         inner.values.update(zip(function.input, n.inputs, strict=False))
         origin = n.facts.origin
-        inner._convert_nodes(function.node)
+        inner._convert_nodes(function.node, function.output)
         n.facts.origin = origin
         return [inner.values.get(name) for name in function.output]
 
@@ -150,18 +154,55 @@ class Scope:
         except KeyError:
             raise ModelError(f"{reader}: nothing defines '{name}'") from None
 
-    def _convert_nodes(self, nodes: Sequence[onnx.NodeProto]) -> None:
+    def _convert_nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> None:
         facts = self.builder.facts
-        for node in in_run_order(nodes, self.values.maps[0]):
+        ordered = in_run_order(nodes, self.values.maps[0])
+        for index, node in enumerate(ordered):
             if self._names_nodes:
                 facts.origin = describe(node)
             origin = facts.origin
-            results = self._convert(node, [self._look_up(name, origin) for name in node.input])
+            try:
+                results = self._convert(node, [self._look_up(name, origin) for name in node.input])
+            except RanksDifferError as error:
+                if node.op_type != "If" or self.model.forks_left <= 0:
+                    raise
+                facts.origin = origin
+                self._fork(ordered[index:], outputs, error)
+                return
             for position, name in enumerate(node.output):
                 if name and position >= len(results):
                     raise ModelError(f"{origin}: there is no output {position}")
                 if name:
                     self.values[name] = results[position]
+
+    def _fork(
+        self, rest: Sequence[onnx.NodeProto], outputs: Sequence[str], error: RanksDifferError
+    ) -> None:
+        """Converts `rest`, an If and all that follows it, once for each branch.
+
+        PyTorch exports `squeeze(dim)` as an If on the size, so the ranks differ for a few nodes.
+        """
+        self.model.forks_left -= 1
+        made = {name for node in rest for name in node.output}
+        names = [name for name in outputs if name in made]
+
+        def finish(builder: GraphBuilder) -> list[Value]:
+            inner = self._nested(builder, {})
+            inner._convert_nodes(rest, names)
+            results = [value for name in names if isinstance(value := inner.values[name], Value)]
+            if len(results) < len(names):
+                raise error
+            return results
+
+        condition = self.values[rest[0].input[0]]
+        assert isinstance(condition, Value)
+        test = self.builder.item(condition)
+        self.values.update(zip(names, build_if(self.builder, test, finish, finish), strict=True))
+
+    def _nested(self, builder: GraphBuilder, values: dict[str, Entry | None]) -> Scope:
+        inner = Scope(self.model, builder, self._opsets, self._arguments, self._names_nodes)
+        inner.values = self.values.new_child(values)
+        return inner
 
     def _convert(
         self, node: onnx.NodeProto, inputs: Sequence[Entry | None]

@@ -13,8 +13,10 @@ from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, FLOAT64, is_float, is_integer, widened
 from anyshape.primitives import GraphBuilder
 
-_SAME_NAME = "Abs Neg Not Sqrt Exp Log Log1p Expm1 Tanh Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh"
-
+_SAME_NAME = (
+    "Abs Neg Not Sqrt Exp Log Log1p Expm1 Sin Cos Tan Asin Acos Atan "
+    "Sinh Cosh Tanh Asinh Acosh Atanh"
+)
 _BINARY = {
     "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "And": "and", "Or": "or", "Xor": "ne",
     "BitwiseAnd": "bit_and", "BitwiseOr": "bit_or", "BitwiseXor": "bit_xor",

@@ -9,7 +9,7 @@ from anyshape.dims import Shape
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
-from anyshape.graph.dtypes import INT64, widened
+from anyshape.graph.dtypes import BOOL, INT64, is_float, widened
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import replaced, require_same_shape
 
@@ -74,12 +74,14 @@ def _scatter(n: NodeContext, coordinates: Sequence[Value], updates: Value) -> Va
     b, x = n.b, n[0]
     reduction = n.choice("reduction", "none", "add", "mul", "max", "min", "mean")
     if reduction == "mean":
-        wide = widened(x.dtype)
+        wide = widened(x.dtype) if is_float(x.dtype) or x.dtype.itemsize == 8 else INT64
         total = b.scatter(b.cast(x, wide), coordinates, b.cast(updates, wide), "add")
-        ones = (b.full(shape, 1, INT64) for shape in (x.shape, updates.shape))
-        counts = b.scatter(next(ones), coordinates, next(ones), "add")
-        return b.cast(b.div(total, b.cast(counts, wide)), x.dtype)
-    if x.dtype == bool:
+        ones = b.full(updates.shape, 1, INT64)
+        counts = b.cast(b.scatter(b.full(x.shape, 1, INT64), coordinates, ones, "add"), wide)
+        if not is_float(wide):  # rounds down, not toward zero
+            total = b.sub(total, b.apply("mod", total, counts))
+        return b.cast(b.div(total, counts), x.dtype)
+    if x.dtype == BOOL:
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
     return b.scatter(x, coordinates, updates, None if reduction == "none" else reduction)
 

@@ -10,6 +10,8 @@ from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import Entry, converter
 from anyshape.graph import Value
 
+_AMBIGUOUS = "-1 is ambiguous beside a size of 0"
+
 
 @converter("Identity")
 def identity(n: NodeContext) -> Sequence[Entry | None]:
@@ -42,14 +44,11 @@ def reshape(n: NodeContext) -> Value:
     if -1 in target:
         target[target.index(-1)] = _missing_size(facts, source, [t for t in target if t != -1])
     elif open_axes:  # only the run tells which size is -1, if any
-        given = [
-            dims.if_nonnegative(t, t, 1) if a in open_axes else t for a, t in enumerate(target)
-        ]
-        facts.require(
-            le(sum(dims.lt(target[a], 0).truth for a in open_axes), 1),
-            "only one target size may be -1",
-        )
-        missing = dims.floordiv(product(source), product(given))
+        given = product(dims.maximum(t, -t) if a in open_axes else t for a, t in enumerate(target))
+        unknowns = dims.total(dims.lt(target[axis], 0).truth for axis in open_axes)
+        facts.require(le(unknowns, 1), "only one target size may be -1")
+        facts.require(le(unknowns, given), _AMBIGUOUS)
+        missing = dims.floordiv(product(source), given)
         for axis in open_axes:
             target[axis] = dims.if_nonnegative(target[axis], target[axis], missing)
     return b.reshape(x, target)
@@ -88,7 +87,7 @@ def _missing_size(facts: Facts, source: Sequence[Size], given: Sequence[Size]) -
     count, divisor = product(remaining), product(divisors)
     if (quotient := dims.exact_quotient(count, divisor)) is not None:
         return quotient
-    facts.require(le(1, divisor), "-1 is ambiguous beside a size of 0")
+    facts.require(le(1, divisor), _AMBIGUOUS)
     return facts.simplify(dims.floordiv(count, divisor))
 
 

@@ -71,10 +71,14 @@ def _position(facts: Facts, bound: Size, length: Size) -> Size:
         return bound if bound >= 0 else bound + length
     # Where the sign is open only for empty inputs, as in x[-n:], those get a program of their own.
     nonempty = dims.substitute(bound, {s: s.size + 1 for s in dims.symbols_of(bound)})
-    for sign, position in ((lambda s: le(0, s), bound), (lambda s: lt(s, 0), bound + length)):
-        if facts.proves(sign(bound)):  # type: ignore[no-untyped-call]
-            return position
-        if facts.proves(sign(nonempty)) and facts.assume(sign(bound), "a bound keeps its sign"):  # type: ignore[no-untyped-call]
+    signs = (
+        (le(0, bound), le(0, nonempty), bound),
+        (lt(bound, 0), lt(nonempty, 0), bound + length),
+    )
+    for always, usually, position in signs:
+        if facts.proves(always) or (
+            facts.proves(usually) and facts.assume(always, "a slice bound keeps its sign")
+        ):
             return position
     return dims.if_nonnegative(bound, bound, bound + length)
 
@@ -121,12 +125,14 @@ def pad(n: NodeContext) -> Value:
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         axis = b.axis(axis, x.rank)
         low, high = (facts.simplify(maximum(amount, 0)) for amount in (before, after))
-        kept = x.shape[axis] + (before - low) + (after - high)
-        facts.require(le(0, kept), "negative pads cannot remove more than there is")
-        x = b.slice(x, axis, low - before, kept)
+        length, kept = x.shape[axis] + before + after, x.shape[axis] + before + after - low - high
+        excess = "negative pads cannot remove more than there is"
+        facts.require(le(0, length if mode == "constant" else kept), excess)
         if mode == "constant":
-            x = b.pad(x, axis, low, high, fill)
-        elif low != 0 or high != 0:
+            x = b.slice(b.pad(x, axis, low, high, fill), axis, low - before, length)
+            continue
+        x = b.slice(x, axis, low - before, kept)
+        if low != 0 or high != 0:
             facts.require(le(minimum(low + high, 1), kept), f"an empty axis has no {mode} padding")
             x = b.gather(x, _sources(b, mode, kept, low, high), axis)
     return x

@@ -10,6 +10,7 @@ from anyshape.frontends.onnx.float_sizes import truncated
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT64, is_float, widened
+from anyshape.primitives.base import require_same_shape
 
 
 @converter("Constant")
@@ -72,3 +73,23 @@ def one_hot(n: NodeContext) -> Value:
         indices = b.where(b.apply("lt", indices, 0), b.add(indices, depth), indices)
     off, on = (b.slice(b.reshape(n[2], (2,)), 0, position, 1) for position in (0, 1))
     return b.where(b.apply("eq", indices, b.iota(depth, axis, indices.rank)), on, off)
+
+
+@converter("AffineGrid")
+def affine_grid(n: NodeContext) -> Value:
+    b, theta = n.b, n[0]
+    batch, _, *extents = n.sizes(n[1])
+    rank, wide = len(extents), widened(theta.dtype)
+    require_same_shape(n.facts, theta.shape, (batch, rank, rank + 1), "theta and the grid's maps")
+    maps = b.reshape(b.cast(theta, wide), (batch, *[1] * rank, rank, rank + 1))
+    grid = b.squeeze(b.slice(maps, -1, rank, 1), [-1])
+    for axis, extent in enumerate(extents):
+        n.facts.require(dims.le(0, extent), "a size cannot be negative")
+        doubled = b.mul(b.iota(extent, 1 + axis, rank + 2), 2)
+        if n.flag("align_corners"):
+            places = b.div(b.cast(doubled, wide), dims.maximum(extent - 1, 1))
+        else:
+            places = b.div(b.cast(b.add(doubled, 1), wide), extent)
+        column = b.squeeze(b.slice(maps, -1, rank - 1 - axis, 1), [-1])
+        grid = b.add(grid, b.mul(column, b.sub(places, 1)))
+    return b.cast(grid, theta.dtype)
