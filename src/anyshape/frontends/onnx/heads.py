@@ -1,0 +1,95 @@
+"""The parts that all attention operators share. Tensors are `[batch, heads, sequence, size]`."""
+
+from __future__ import annotations
+
+import math
+
+from anyshape import dims
+from anyshape.dims import Size, eq, le
+from anyshape.frontends.onnx.context import NodeContext
+from anyshape.frontends.onnx.formula import Formula
+from anyshape.graph import Value
+from anyshape.graph.dtypes import widened
+from anyshape.primitives import GraphBuilder
+from anyshape.primitives.base import expect, require_same_shape
+
+
+def split_heads(b: GraphBuilder, x: Value, heads: Size) -> Value:
+    """From `[batch, sequence, heads * size]`."""
+    expect(x.rank == 3, b.facts, f"a tensor to split into heads must have rank 3, not {x.rank}")
+    b.facts.require(le(1, heads), "there must be at least one head")
+    b.facts.require(eq(dims.mod(x.shape[2], heads), 0), "the heads must be of one size")
+    return b.moveaxis(b.reshape(x, (*x.shape[:2], heads, dims.floordiv(x.shape[2], heads))), 2, 1)
+
+
+def merge_heads(b: GraphBuilder, x: Value) -> Value:
+    batch, heads, length, size = x.shape
+    return b.reshape(b.moveaxis(x, 1, 2), (batch, length, heads * size))
+
+
+def _for_each_query_head(b: GraphBuilder, x: Value, like: Value) -> Value:
+    """Keys or values, with each head repeated for its group of query heads."""
+    batch, shared, *rest = x.shape
+    heads = like.shape[1]
+    b.facts.require(eq(batch, like.shape[0]), "queries, keys and values must have one batch size")
+    x = b.cast(x, like.dtype)
+    if b.facts.same(shared, heads):
+        return x
+    b.facts.require(eq(dims.mod(heads, shared), 0), "the groups of heads must be of one size")
+    copies = (batch, shared, dims.floordiv(heads, shared), *rest)
+    return b.reshape(b.broadcast_to(b.unsqueeze(x, [2]), copies), (batch, heads, *rest))
+
+
+def scaled_scores(n: NodeContext, queries: Value, keys: Value) -> Formula:
+    """In at least float32, times the attribute `scale`, by default `1 / sqrt(size)`."""
+    b = n.b
+    queries = b.cast(queries, widened(queries.dtype))
+    keys = b.moveaxis(_for_each_query_head(b, keys, queries), -1, -2)
+    usual = 1 / Formula(b, b.scalar(queries.shape[3], queries.dtype)).apply("sqrt")
+    return Formula(b, b.matmul(queries, keys)) * (n.real("scale", 0.0) or usual)
+
+
+def soft_capped(n: NodeContext, scores: Formula) -> Formula:
+    cap = n.real("softcap", 0.0)
+    return (scores / cap).apply("tanh") * cap if cap > 0 else scores
+
+
+def biased(scores: Formula, bias: Value) -> Formula:
+    """The bias broadcasts to the scores, but not they to it."""
+    b = scores.b
+    return scores + b.broadcast_to(b.cast(bias, scores.value.dtype), scores.value.shape)
+
+
+def as_bias(allowed: Formula, scores: Formula, penalty: float = -math.inf) -> Formula:
+    return allowed.choose(allowed.b.scalar(0, scores.value.dtype), penalty)
+
+
+def positions(b: GraphBuilder, scores: Formula) -> tuple[Formula, Formula]:
+    """The numbers of the queries and of the keys, on the axes that they have in `scores`."""
+    queries, keys = (Formula(b, b.iota(scores.value.shape[axis], axis, 4)) for axis in (2, 3))
+    return queries, keys
+
+
+def mix_values(b: GraphBuilder, weights: Value, values: Value) -> Value:
+    return b.matmul(weights, _for_each_query_head(b, values, weights))
+
+
+def rotate(b: GraphBuilder, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
+    """Turns pairs of leading features by the angles of tables `[batch, sequence, pairs]`."""
+    require_same_shape(b.facts, cos.shape, sin.shape, "the cosines and the sines")
+    *outer, size = x.shape
+    pairs, wide = cos.shape[-1], widened(x.dtype)
+    b.facts.require(le(2 * pairs, size), "cannot rotate more features than a head has")
+    c, s = (
+        b.broadcast_to(b.unsqueeze(b.cast(table, wide), [1]), (*outer, pairs))
+        for table in (cos, sin)
+    )
+    features = Formula(b, x).to(wide)
+    real = features.slice(3, 0, pairs, 1 + interleaved)
+    imaginary = features.slice(3, 1 if interleaved else pairs, pairs, 1 + interleaved)
+    turned = [(real * c - imaginary * s).value, (real * s + imaginary * c).value]
+    if interleaved:
+        woven = b.concat([b.unsqueeze(part, [4]) for part in turned], 4)
+        turned = [b.reshape(woven, (*outer, 2 * pairs))]
+    rest = features.slice(3, 2 * pairs, size - 2 * pairs).value
+    return b.cast(b.concat([*turned, rest], 3), x.dtype)

@@ -1,0 +1,61 @@
+"""Reading a tensor between its elements."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from anyshape.frontends.onnx.formula import Formula
+from anyshape.graph import Value
+from anyshape.graph.dtypes import INT64
+from anyshape.primitives.views import Copy
+
+
+class Tap(NamedTuple):
+    """An element next to a coordinate, and its share of the result."""
+
+    position: Formula  # a whole number, as a float
+    weight: Formula
+
+
+def stored(table: Formula) -> Formula:
+    """Computed once, rather than anew for each element that reads it."""
+    return Formula(table.b, table.b.emit(Copy(), table.value))
+
+
+def cubic_weight(distance: Formula, a: float) -> Formula:
+    """Keys' cubic convolution kernel, at a distance that is not negative."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = a * (distance - 1) * (distance - 2) * (distance - 2)
+    return (distance <= 1).choose(near, (distance < 2).choose(far, 0))
+
+
+def linear_taps(coordinate: Formula) -> list[Tap]:
+    below = coordinate.apply("floor")
+    return [Tap(below, 1 - (coordinate - below)), Tap(below + 1, coordinate - below)]
+
+
+def cubic_taps(coordinate: Formula, a: float) -> list[Tap]:
+    positions = [coordinate.apply("floor") + offset for offset in (-1, 0, 1, 2)]
+    return [Tap(place, cubic_weight(abs(place - coordinate), a)) for place in positions]
+
+
+def weighted_corners(
+    image: Formula, batch: Value, taps: Sequence[Sequence[Tap]], channels: Value
+) -> Iterator[Formula]:
+    """The terms of an interpolation in `[n, spatial..., c]`. Positions are clamped to the edge."""
+    b, lengths = image.b, image.value.shape[1:-1]
+    for corner in itertools.product(*taps):
+        indices = [
+            tap.position.to(INT64).clip(0, length - 1).value
+            for tap, length in zip(corner, lengths, strict=True)
+        ]
+        weight = functools.reduce(operator.mul, (tap.weight for tap in corner))
+        yield weight.to(image.value.dtype) * b.take(image.value, [batch, *indices, channels])
+
+
+def total(terms: Iterable[Formula]) -> Formula:
+    return functools.reduce(operator.add, terms)

@@ -1,0 +1,102 @@
+"""Normalisations of tensors that have a channel axis, and by a vector's length."""
+
+from __future__ import annotations
+
+import math
+
+from anyshape import dims
+from anyshape.dims import Size, eq
+from anyshape.frontends.onnx.context import NodeContext
+from anyshape.frontends.onnx.formula import Formula
+from anyshape.frontends.onnx.registry import Results, converter
+from anyshape.graph import Value
+from anyshape.graph.dtypes import widened
+from anyshape.primitives import GraphBuilder
+
+
+def _input(n: NodeContext) -> Formula:
+    n.expect(n[0].rank >= 2, f"the input needs batch and channel axes, not rank {n[0].rank}")
+    return Formula(n.b, n[0]).to(widened(n[0].dtype))
+
+
+def _per_channel(n: NodeContext, position: int, x: Formula) -> Formula:
+    """An input whose axes match those of `x` from the channels on."""
+    parameter, shape = n[position], x.value.shape
+    n.expect(0 < parameter.rank < len(shape), f"input {position} cannot have rank {parameter.rank}")
+    for size, wanted in zip(parameter.shape, shape[1:], strict=False):
+        n.facts.require(eq(size, wanted), f"input {position} must have a value for each channel")
+    trailing = [1] * (len(shape) - 1 - parameter.rank)
+    return Formula(n.b, parameter).to(x.value.dtype).reshape(*parameter.shape, *trailing)
+
+
+def _moments(b: GraphBuilder, x: Formula, *axes: int) -> tuple[Formula, Formula]:
+    mean = Formula(b, b.mean(x.value, axes))
+    return mean, Formula(b, b.mean(((x - mean) * (x - mean)).value, axes))
+
+
+def _inverse_deviation(n: NodeContext, variance: Formula) -> Formula:
+    return 1 / (variance + n.real("epsilon", 1e-5)).apply("sqrt")
+
+
+@converter("BatchNormalization", since=7, limits="training mode only from opset 14")
+def batch_normalization(n: NodeContext) -> Results:
+    x = _input(n)
+    scale, bias, mean, variance = (_per_channel(n, position, x) for position in range(1, 5))
+    if not n.flag("training_mode"):
+        if n.wants(1):
+            n.unsupported("a statistic as output without training_mode")
+        factor = scale * _inverse_deviation(n, variance)
+        return (x * factor + (bias - mean * factor)).to(n[0].dtype).value
+    seen_mean, seen_variance = _moments(n.b, x, 0, *range(2, n[0].rank))
+    y = (x - seen_mean) * (scale * _inverse_deviation(n, seen_variance)) + bias
+    momentum = n.real("momentum", 0.9)
+    running = [
+        (old * momentum + new * (1 - momentum)).to(n[3].dtype).reshape(*n[3].shape).value
+        for old, new in ((mean, seen_mean), (variance, seen_variance))
+    ]
+    return y.to(n[0].dtype).value, *running
+
+
+@converter("InstanceNormalization")
+def instance_normalization(n: NodeContext) -> Value:
+    x = _input(n)
+    mean, variance = _moments(n.b, x, *range(2, n[0].rank))
+    factor = _per_channel(n, 1, x) * _inverse_deviation(n, variance)
+    return ((x - mean) * factor + _per_channel(n, 2, x)).to(n[0].dtype).value
+
+
+@converter("GroupNormalization", since=18)
+def group_normalization(n: NodeContext) -> Value:
+    x, groups = _input(n), n.integer("num_groups")
+    n.expect(groups > 0, f"num_groups must be positive, not {groups}")
+    batch, channels, *lengths = n[0].shape
+    n.facts.require(eq(dims.mod(channels, groups), 0), "the groups must be of one size")
+    split: list[Size] = [batch, groups, dims.floordiv(channels, groups), *lengths]
+    grouped = x.reshape(*split)
+    mean, variance = _moments(n.b, grouped, *range(2, len(split)))
+    y = (grouped - mean) * _inverse_deviation(n, variance)
+    if n.opset >= 21:  # before, there was one scale and bias for each group
+        y = y.reshape(*n[0].shape)
+    y = y * _per_channel(n, 1, y) + _per_channel(n, 2, y)
+    return y.reshape(*n[0].shape).to(n[0].dtype).value
+
+
+@converter("LRN")
+def local_response_normalization(n: NodeContext) -> Value:
+    b, x, size = n.b, _input(n), n.integer("size")
+    n.expect(size > 0, f"size must be positive, not {size}")
+    neighbours = Formula(b, b.window(b.pad(x.value, 1, (size - 1) // 2, size // 2), 1, size))
+    energy = (neighbours * neighbours).reduce("sum", -1, keepdims=False)
+    base = energy * (n.real("alpha", 1e-4) / size) + n.real("bias", 1.0)
+    return (x * base.apply("pow", -n.real("beta", 0.75))).to(n[0].dtype).value
+
+
+@converter("LpNormalization")
+def lp_normalization(n: NodeContext) -> Value:
+    axis, p = n.integer("axis", -1), n.integer("p", 2)
+    n.expect(p in (1, 2), f"p must be 1 or 2, not {p}")
+    x = Formula(n.b, n[0]).to(widened(n[0].dtype))
+    largest = abs(x).reduce("max", axis)  # scaled by it, the sum neither overflows nor vanishes
+    x = x / ((largest > 0) & (largest < math.inf)).choose(largest, 1)
+    norm = abs(x).reduce("sum", axis) if p == 1 else (x * x).reduce("sum", axis).apply("sqrt")
+    return (x / (norm > 0).choose(norm, 1)).to(n[0].dtype).value

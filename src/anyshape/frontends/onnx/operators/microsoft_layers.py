@@ -1,0 +1,88 @@
+"""The fused norms, activations and products that onnxruntime's optimisers write into files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anyshape.dims import le
+from anyshape.frontends.onnx.context import NodeContext
+from anyshape.frontends.onnx.formula import Formula
+from anyshape.frontends.onnx.operators.activations import logistic
+from anyshape.frontends.onnx.registry import MICROSOFT, Results, converter
+from anyshape.graph import Value
+from anyshape.graph.dtypes import FLOAT32, INT32, widened
+
+
+def _normalized(
+    n: NodeContext, x: Value, axes: Sequence[int], scale: Value, shift: Value | None, epsilon: float
+) -> tuple[Value, Value, Value]:
+    """The result, the mean and the inverse deviation. A simplified norm takes the mean as 0."""
+    b, wide = n.b, widened(x.dtype)
+    centred = Formula(b, x).to(wide)
+    mean = b.mean(centred.value, axes)
+    if "Simplified" in n.op_type:
+        mean = b.full(mean.shape, 0, wide)
+    else:
+        centred = centred - mean
+    variance = Formula(b, b.mean((centred * centred).value, axes))
+    inverse = 1 / (variance + n.real("epsilon", epsilon)).apply("sqrt")
+    y = centred * inverse * b.cast(scale, wide)
+    y = y if shift is None else y + b.cast(shift, wide)
+    return y.to(scale.dtype).value, b.cast(mean, FLOAT32), inverse.to(FLOAT32).value
+
+
+@converter("SimplifiedLayerNormalization")  # onnxruntime puts it in the standard domain
+def simplified_layer_normalization(n: NodeContext) -> Results:
+    axes = range(n.b.axis(n.integer("axis", -1), n[0].rank), n[0].rank)
+    y, _, inverse = _normalized(n, n[0], axes, n[1], None, 1e-5)
+    return y, inverse
+
+
+@converter("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_layer_normalization(n: NodeContext) -> Results:
+    b = n.b
+    shift, bias = (None, n.optional(3)) if "Simplified" in n.op_type else map(n.optional, (3, 4))
+    x = b.add(_with_bias(n, n[0], bias), b.broadcast_to(n[1], n[0].shape))
+    return *_normalized(n, x, [-1], n[2], shift, 1e-12), x
+
+
+@converter("EmbedLayerNormalization", domain=MICROSOFT)
+def embed_layer_normalization(n: NodeContext) -> Results:
+    b, ids, segments, mask, places = n.b, n[0], n.optional(1), n.optional(7), n.optional(8)
+    n.expect(ids.rank == 2, f"input_ids must have rank 2, not {ids.rank}")
+    batch, length = ids.shape
+    if places is None:
+        n.facts.require(le(length, n[3].shape[0]), "each position needs an embedding")
+    x = b.add(b.gather(n[2], ids), b.gather(n[3], places or b.iota(length)))
+    if segments is not None:
+        x = b.add(x, b.gather(n[4], segments))
+    lengths = b.full([batch], 0, INT32)
+    if mask is not None:
+        lengths = b.reduce("sum", b.cast(b.apply("eq", mask, 1), INT32), [1], keepdims=False)
+    return _normalized(n, x, [-1], n[5], n[6], 1e-12)[0], lengths, x
+
+
+def _with_bias(n: NodeContext, x: Value, bias: Value | None) -> Value:
+    return x if bias is None else n.b.add(x, n.b.broadcast_to(bias, x.shape))
+
+
+@converter("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
+def gelu(n: NodeContext) -> Value:
+    approximate = "tanh" if n.op_type == "FastGelu" else "none"
+    return n.call("Gelu", _with_bias(n, n[0], n.optional(1)), approximate=approximate)
+
+
+@converter("QuickGelu", domain=MICROSOFT)
+def quick_gelu(n: NodeContext) -> Value:
+    x = Formula(n.b, n[0]).to(widened(n[0].dtype))
+    return (x * logistic(n.b, (x * n.real("alpha", 1.702)).value)).to(n[0].dtype).value
+
+
+@converter("FusedMatMul", domain=MICROSOFT)
+def fused_matmul(n: NodeContext) -> Value:
+    b, operands = n.b, []
+    for x, side in ((n[0], "A"), (n[1], "B")):
+        x = b.moveaxis(x, 0, -2) if n.flag(f"transBatch{side}") else x
+        operands.append(b.moveaxis(x, -1, -2) if n.flag(f"trans{side}") and x.rank > 1 else x)
+    y, alpha = b.matmul(*operands), n.real("alpha", 1.0)
+    return y if alpha == 1 else b.mul(y, alpha)

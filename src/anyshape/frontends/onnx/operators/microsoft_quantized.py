@@ -1,0 +1,174 @@
+"""The operators that onnxruntime's quantisers write."""
+
+from __future__ import annotations
+
+from anyshape import dims
+from anyshape.dims import Size
+from anyshape.frontends.onnx.context import NodeContext
+from anyshape.frontends.onnx.formula import Formula
+from anyshape.frontends.onnx.operators.activations import logistic
+from anyshape.frontends.onnx.operators.quantization import (
+    UINT8,
+    along,
+    as_number,
+    dequantize,
+    dequantize_linear,
+    integer_matmul,
+    quantize,
+    quantize_dynamically,
+    quantize_linear,
+    repeat_blocks,
+    requantize,
+)
+from anyshape.frontends.onnx.registry import MICROSOFT, converter
+from anyshape.graph import Value
+from anyshape.graph.dtypes import FLOAT32, widened
+from anyshape.primitives import GraphBuilder
+
+converter("QuantizeLinear", domain=MICROSOFT)(quantize_linear)
+converter("DequantizeLinear", domain=MICROSOFT)(dequantize_linear)
+
+
+def _unpack(b: GraphBuilder, packed: Value, bits: int, count: Size) -> Value:
+    """The first `count` fields of `bits` bits in the bytes of the last axis, lowest first."""
+    shifts = b.constant(range(0, 8, bits), UINT8)
+    fields = b.apply("shift_right", b.unsqueeze(packed, [-1]), shifts)
+    flat = b.reshape(fields, (*packed.shape[:-1], packed.shape[-1] * shifts.count))
+    b.facts.require(dims.le(count, flat.shape[-1]), "the packed data is too short")
+    return b.apply("bit_and", b.slice(flat, -1, 0, count), 2**bits - 1)
+
+
+def _bits(n: NodeContext) -> int:
+    bits = n.integer("bits", 4)
+    if bits not in (2, 4, 8):
+        n.unsupported(f"a width of {bits} bits")
+    return bits
+
+
+@converter("MatMulNBits", domain=MICROSOFT, limits="weights are expanded to floats when loaded")
+def matmul_n_bits(n: NodeContext) -> Value:
+    b, x, zeros, groups, bias = n.b, n[0], n.optional(3), n.optional(4), n.optional(5)
+    depth, columns, block, bits = n.integer("K"), n.integer("N"), n.integer("block_size"), _bits(n)
+    n.expect(min(depth, columns, block) > 0, "K, N and block_size must be positive")
+    if n.flag("weight_prepacked"):
+        n.unsupported("weight_prepacked")
+    blocks, wide = dims.ceildiv(depth, block), widened(x.dtype)
+
+    def rows(tensor: Value) -> Value:
+        return b.reshape(tensor, (columns, dims.floordiv(tensor.count, columns)))
+
+    def per_weight(per_block: Value) -> Value:
+        per_block = b.cast(b.reshape(per_block, (columns, blocks)), wide)
+        if groups is None:
+            return repeat_blocks(b, per_block, 1, block, depth)
+        return b.gather(per_block, groups, 1)
+
+    steps = Formula(b, _unpack(b, rows(n[1]), bits, depth)).to(wide)
+    if zeros is not None and zeros.dtype == UINT8:
+        zeros = _unpack(b, rows(zeros), bits, blocks)
+    weights = (steps - (2 ** (bits - 1) if zeros is None else per_weight(zeros))) * per_weight(n[2])
+    y = b.cast(b.matmul(b.cast(x, wide), b.transpose(weights.value, (1, 0))), x.dtype)
+    return y if bias is None else b.add(y, bias)
+
+
+@converter("GatherBlockQuantized", domain=MICROSOFT, limits="an index out of range is an error")
+def gather_block_quantized(n: NodeContext) -> Value:
+    b, data, indices, scales, zeros = n.b, n[0], n[1], n[2], n.optional(3)
+    axis, across = (
+        b.axis(n.integer(*given), data.rank) for given in (("gather_axis", 0), ("quantize_axis", 1))
+    )
+    block, offset = n.integer("block_size", 128), 0
+    n.expect(block > 0, f"block_size must be positive, not {block}")
+    if data.dtype == UINT8:
+        bits = _bits(n)
+        data, offset = _unpack(b, data, bits, data.shape[-1] * (8 // bits)), 2 ** (bits - 1)
+        zeros = zeros and _unpack(b, zeros, bits, scales.shape[-1])
+
+    def chosen(tensor: Value) -> Formula:
+        """Gathers first, so that a large table is never expanded."""
+        if tensor is not data and axis == across:
+            tensor = repeat_blocks(b, tensor, across, block, data.shape[across])
+        picked = b.gather(tensor, indices, axis)
+        if tensor is not data and axis != across:
+            moved = across + (indices.rank - 1) * (across > axis)
+            picked = repeat_blocks(b, picked, moved, block, data.shape[across])
+        return as_number(n, picked, FLOAT32)
+
+    steps = chosen(data) - (offset if zeros is None else chosen(zeros))
+    return (steps * chosen(scales)).to(scales.dtype).value
+
+
+def _scaled(n: NodeContext, sums: Formula, left: Value, right: Value, bias: Value | None) -> Value:
+    scale = as_number(n, along(n.b, left, -2), FLOAT32) * as_number(
+        n, along(n.b, right, -1), FLOAT32
+    )
+    y = (sums.to(FLOAT32) * scale).to(right.dtype)
+    return (y if bias is None else y + bias).value
+
+
+@converter("MatMulIntegerToFloat", domain=MICROSOFT)
+def matmul_integer_to_float(n: NodeContext) -> Value:
+    sums = integer_matmul(n, n[0], n.optional(4), n[1], n.optional(5))
+    return _scaled(n, sums, n[2], n[3], n.optional(6))
+
+
+@converter("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_quantize_matmul(n: NodeContext) -> Value:
+    x, scale, zero = quantize_dynamically(n, n[0])
+    return _scaled(n, integer_matmul(n, x, zero, n[1], n.optional(3)), scale, n[2], n.optional(4))
+
+
+@converter("QGemm", domain=MICROSOFT)
+def quantized_gemm(n: NodeContext) -> Value:
+    b, bias = n.b, n.optional(6)
+    left, right = (
+        b.transpose(x, (1, 0) if n.flag(f"trans{side}") else (0, 1))
+        for x, side in ((n[0], "A"), (n[3], "B"))
+    )
+    sums = integer_matmul(n, left, n[2], right, n[5])
+    sums, scale = sums if bias is None else sums + bias, b.mul(n[1], n.real("alpha", 1.0))
+    if n.optional(7) is None:
+        return _scaled(n, sums, scale, n[4], None)
+    return requantize(n, sums, b.reshape(scale, ()), along(b, n[4], -1), n[7], n[8])
+
+
+def _real(n: NodeContext, first: int) -> Formula:
+    """The tensor, scale and zero point from input `first` on, as floats."""
+    b, zero = n.b, n.optional(first + 2)
+    return dequantize(n, n[first], b.reshape(n[first + 1], ()), zero and b.reshape(zero, ()))
+
+
+def _quantized(n: NodeContext, y: Formula, first: int, like: Value) -> Value:
+    """By the scale and zero point from input `first` on."""
+    b, zero = n.b, n.optional(first + 1)
+    return quantize(n, y / b.reshape(n[first], ()), zero and b.reshape(zero, ()), like.dtype)
+
+
+@converter("QLinearAdd", "QLinearMul", domain=MICROSOFT)
+def qlinear_arithmetic(n: NodeContext) -> Value:
+    function = n.op_type.removeprefix("QLinear").lower()
+    return _quantized(n, _real(n, 0).apply(function, _real(n, 3)), 6, n[0])
+
+
+@converter("QLinearSigmoid", domain=MICROSOFT)
+def qlinear_sigmoid(n: NodeContext) -> Value:
+    return _quantized(n, Formula(n.b, logistic(n.b, _real(n, 0).value)), 3, n[0])
+
+
+@converter("QLinearLeakyRelu", domain=MICROSOFT)
+def qlinear_leaky_relu(n: NodeContext) -> Value:
+    x = _real(n, 0)
+    return _quantized(n, (x < 0).choose(x * n.real("alpha", 0.01), x), 3, n[0])
+
+
+@converter("QLinearGlobalAveragePool", domain=MICROSOFT)
+def qlinear_global_average_pool(n: NodeContext) -> Value:
+    last = n.flag("channels_last")
+    mean = n.b.mean(_real(n, 0).value, range(2 - last, n[0].rank - last))
+    return _quantized(n, Formula(n.b, mean), 3, n[0])
+
+
+@converter("QLinearConcat", domain=MICROSOFT)
+def qlinear_concat(n: NodeContext) -> Value:
+    parts = [_real(n, first).value for first in range(2, max(len(n.inputs), 3), 3)]
+    return _quantized(n, Formula(n.b, n.b.concat(parts, n.integer("axis"))), 0, n[2])
