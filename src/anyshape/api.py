@@ -122,7 +122,8 @@ class Model:
     def outputs(self) -> list[TensorInfo]:
         if self._first is None:
             raise Error(
-                f"the outputs depend on the values of {_quoted(self._pinned_names)}: call the model first"
+                f"the outputs depend on the values of {_quoted(self._pinned_names)}: "
+                "call the model first"
             )
         return list(self._first.outputs)
 

@@ -29,8 +29,7 @@ class InferenceSession:
             return self._run(input_feed)
         for name in output_names:
             if name not in self._output_names:
-                raise InputError(
-                    f"unknown output {name!r}: the model gives {', '.join(map(repr, self._output_names))}"
-                )
+                known = ", ".join(map(repr, self._output_names))
+                raise InputError(f"unknown output {name!r}: the model gives {known}")
         results = self._run(input_feed)
         return [results[self._output_names.index(name)] for name in output_names]

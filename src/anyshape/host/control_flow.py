@@ -123,7 +123,7 @@ def _lower_fallback(
     )
     scope.steps.append(CallPython(len(scope.layout.fallbacks)))
     scope.layout.fallbacks.append(PythonCall(op.name, op.function, inputs, results))
-    unbound = {symbol.size: symbol for symbol in op.learned}
+    unbound: dict[Size, Symbol] = {symbol.size: symbol for symbol in op.learned}
     expected: list[tuple[Size, int]] = []
     for declared, port in zip(op.types, results, strict=True):
         for size, cell in zip(declared.shape, port.size_cells, strict=True):

@@ -91,6 +91,8 @@ class Scope:
             if stage.requests:
                 self.layout.arenas.append(self.new_slot())
                 places = plan_places(stage.requests)
-                sizes = {p.size: self._cells[p.size] for p in places if not isinstance(p.size, int)}
+                sizes: dict[Size, int] = {
+                    p.size: self._cells[p.size] for p in places if not isinstance(p.size, int)
+                }
                 self.steps.insert(stage.position, Plan(self.layout.arenas[-1], places, sizes))
         return self.steps

@@ -81,7 +81,7 @@ class TermBuilder:
         operands: Sequence[Term],
         *fields: Hashable,
     ) -> TermT:
-        key = (kind, dtype, axes, *operands, *fields)
+        key: Any = (kind, dtype, axes, *operands, *fields)
         if key not in self._terms:
             self._terms[key] = kind(dtype, self._view(axes), tuple(operands), *fields)
         term: TermT = self._terms[key]

@@ -74,8 +74,8 @@ class _Printer:
             case Failure():
                 return f"failure{self.failures.setdefault(value, len(self.failures))}"
             case Nest():
-                ordered = tuple(axis for axis in value.axes if axis in value.ordered)
-                return f"for {self.show(value.axes)} ordered {self.show(ordered)}: {self.show(value.stores)}"
+                ordered = self.show(tuple(axis for axis in value.axes if axis in value.ordered))
+                return f"for {self.show(value.axes)} ordered {ordered}: {self.show(value.stores)}"
             case Rows():
                 return "rows" + self.show((value.buffer, value.offset, value.stride))
         return str(value)

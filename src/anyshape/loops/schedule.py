@@ -124,7 +124,11 @@ class _Scheduler:
             def inside(part: Item) -> Sequence[Item]:
                 return self._needs(part) if item.axis in self._axes(part) else ()
 
-            return [x for x in postorder(item.operands, inside) if item.axis not in self._axes(x)]
+            return [
+                x
+                for x in postorder(list[Item](item.operands), inside)
+                if item.axis not in self._axes(x)
+            ]
         sizes = item.sizes if isinstance(item, Term) else item.args
         loaded = {s for size in sizes for s in symbols_of(size) if isinstance(s, Indirect)}
         return [

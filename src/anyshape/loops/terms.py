@@ -143,7 +143,7 @@ class Reduce(Term):
 
 @dataclass(eq=False, repr=False)
 class Checked(Term):
-    """On (value, ok): the value where ok and 1 elsewhere. Not ok where `when` holds fails the run."""
+    """On (value, ok): the value where ok, else 1, and there it fails the run if `when` holds."""
 
     failure: Failure
     limit: Size

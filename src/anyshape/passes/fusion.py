@@ -172,11 +172,9 @@ class _Fuser:
         if not kernels or not value.operands:
             return ""
         computes = not _is_free_to_repeat(value)
-        if value.is_static:
-            if (computes or isinstance(op, Transpose | Pointwise)) and not all(
-                root.is_static for root in kernels
-            ):
-                return "it is the same in every call"
+        feeds_main = value.is_static and not all(root.is_static for root in kernels)
+        if feeds_main and (computes or isinstance(op, Transpose | Pointwise)):
+            return "it is the same in every call"
         if computes and len(kernels) > 1:
             return "several kernels need it"
         if computes and reread and not isinstance(op, Concat | Gather):

@@ -202,6 +202,20 @@ class AttentionGroup(Group):
         weight = elements.at(weights, (*hooks.batch_index, row.size, key.size))
         store = terms.store(scores, row.size * score_pitch + key.size, weight, (*batch, row, key))
         return AttentionKernel(
-            dtype, batch, row, key, hooks.column, depth, score_pitch, value_pitch, *staging,
-            Nest((row, key), (store,)), hooks.epilogue(self.roots[0]), queries, keys, values, scores, tile,
-        )  # fmt: skip
+            dtype,
+            batch,
+            row,
+            key,
+            hooks.column,
+            depth,
+            score_pitch,
+            value_pitch,
+            *staging,
+            Nest((row, key), (store,)),
+            hooks.epilogue(self.roots[0]),
+            queries,
+            keys,
+            values,
+            scores,
+            tile,
+        )

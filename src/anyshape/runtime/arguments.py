@@ -22,7 +22,8 @@ def as_input(name: str, given: Any, dtype: np.dtype[Any], shape: tuple[Any, ...]
     expected = f"{dtype}[{', '.join(map(str, shape))}]"
     if array.ndim != len(shape):
         raise InputError(
-            f"input {name!r} must have rank {len(shape)}, as in {expected}, but has shape {list(array.shape)}"
+            f"input {name!r} must have rank {len(shape)}, as in {expected}, "
+            f"but has shape {list(array.shape)}"
         )
     if not (_always_fits(array.dtype, dtype) or (not is_typed and _values_fit(array, dtype))):
         raise InputError(

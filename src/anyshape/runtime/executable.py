@@ -153,7 +153,7 @@ class _Context:
             self.frame[cell] = ctypes.cast(callback, ctypes.c_void_p).value or 0
 
     def _fill(self, slot: int, block: Block) -> None:
-        self.frame[slot : slot + 2] = block.address, block.array.size
+        self.frame[slot : slot + 2] = [block.address, block.array.size]
 
     def release(self, slot: int) -> Block:
         """Takes a large output's block away."""
@@ -190,7 +190,7 @@ class _Context:
         shape = [self.frame[cell] for cell in port.size_cells]
         size = math.prod(shape) * port.dtype.itemsize
         data = (ctypes.c_char * size).from_address(self.frame[port.cell]) if size else b""
-        return np.ndarray(shape, port.dtype, data)
+        return np.ndarray(shape, port.dtype, memoryview(data))
 
     def _call(self, number: int) -> None:
         call = self._fallbacks[number]
@@ -201,7 +201,8 @@ class _Context:
         for port, result in zip(call.results, map(np.asarray, results), strict=True):
             if (result.dtype, result.ndim) != (port.dtype, len(port.size_cells)):
                 raise Error(
-                    f"{call.name} gave {result.dtype}{list(result.shape)}, not {port.dtype} of rank {len(port.size_cells)}"
+                    f"{call.name} gave {result.dtype}{list(result.shape)}, "
+                    f"not {port.dtype} of rank {len(port.size_cells)}"
                 )
             for cell, size in zip(port.size_cells, result.shape, strict=True):
                 self.frame[cell] = size

@@ -29,9 +29,13 @@ def emit_attention(kernel: AttentionKernel, entry: KernelFunction, new_task: New
 def _plan(kernel: AttentionKernel, function: KernelFunction, tile: Tile) -> AttentionPlan:
     named = function.sizes.named
     return plan_attention(
-        tile, named("batch", count_of(function, kernel.batch)), named("rows", kernel.row.extent),
-        named("keys", kernel.key.extent), named("depths", kernel.depth + kernel.column.extent), function.threads,
-    )  # fmt: skip
+        tile,
+        named("batch", count_of(function, kernel.batch)),
+        named("rows", kernel.row.extent),
+        named("keys", kernel.key.extent),
+        named("depths", kernel.depth + kernel.column.extent),
+        function.threads,
+    )
 
 
 def _emit_task(kernel: AttentionKernel, task: Task, tile: Tile) -> None:

@@ -30,9 +30,15 @@ def emit_matmul(kernel: MatmulKernel, entry: KernelFunction, new_task: NewTask) 
 def _plan(kernel: MatmulKernel, function: KernelFunction, tile: Tile) -> MatmulPlan:
     named = function.sizes.named
     return plan_matmul(
-        function.target, tile, isinstance(kernel.a, Nest), named("batch", count_of(function, kernel.batch)),
-        named("rows", kernel.row.extent), named("columns", kernel.column.extent), named("inner", kernel.inner), function.threads,
-    )  # fmt: skip
+        function.target,
+        tile,
+        isinstance(kernel.a, Nest),
+        named("batch", count_of(function, kernel.batch)),
+        named("rows", kernel.row.extent),
+        named("columns", kernel.column.extent),
+        named("inner", kernel.inner),
+        function.threads,
+    )
 
 
 def _emit_task(kernel: MatmulKernel, task: Task, tile: Tile) -> None:

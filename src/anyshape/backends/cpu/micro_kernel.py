@@ -51,7 +51,7 @@ def multiply(
 
 
 def _define(module: Module, name: str, parameters: list[Type], element: Type, tile: Tile) -> None:
-    """One variant for each number of rows. They differ in nothing else, so neither do their sums."""
+    """One variant for each number of rows. A row has the same sums in all of them."""
     dispatch = module.function(name, VOID, parameters)
     for rows in range(tile.rows, 0, -1):
         variant = module.function(f"{name}_{rows}", VOID, parameters)

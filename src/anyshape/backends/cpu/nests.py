@@ -57,7 +57,8 @@ class Point:
             atoms = {
                 atom: value for atom, value in atoms.items() if axis not in ir.axes_of([atom.size])
             }
-        return Point(Sizes(self.sizes.fn, {**atoms, axis: position}), dict(self.terms), lanes)
+        terms = {term: value for term, value in self.terms.items() if axis not in term.axes}
+        return Point(Sizes(self.sizes.fn, {**atoms, axis: position}), terms, lanes)
 
 
 # The span of a loop of the nest, given the point just before it; None for its whole axis.
@@ -193,10 +194,10 @@ class NestEmitter:
         self, reduction: ir.Reduce, total: Value, point: Point, mask: Value | None
     ) -> Value:
         (body,) = reduction.operands
-        factors = [point.terms.get(x) for x in body.operands]
         is_dot = reduction.kind == "sum" and isinstance(body, ir.Apply) and body.function == "mul"
-        if is_dot and all(f is not None and f.type == total.type for f in factors):
-            updated = self.fn.multiply_add(factors[0], factors[1], total)  # type: ignore[arg-type]
+        if is_dot and all(factor in point.terms for factor in body.operands):
+            left, right = (point.terms[factor] for factor in body.operands)
+            updated = self.fn.multiply_add(left, right, total)
         else:
             updated = _combine(reduction.kind, total, point.terms[body])
         return updated if mask is None else self.fn.select(mask, updated, total)

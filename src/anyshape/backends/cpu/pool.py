@@ -67,8 +67,15 @@ def _emit_parallel(module: Module) -> None:
         fn.when((threads > 1) & (tasks < _END // 2)),
         fn.when(fn.compare_and_swap(pool.address(PoolCell.BUSY), 0, 1)),
     ):
-        job = {PoolCell.FUNCTION: function, PoolCell.FRAME: frame, PoolCell.TABLE: table, PoolCell.TASKS: tasks,
-               PoolCell.SCRATCH: scratch, PoolCell.STRIDE: stride, PoolCell.UNFINISHED: tasks}  # fmt: skip
+        job = {
+            PoolCell.FUNCTION: function,
+            PoolCell.FRAME: frame,
+            PoolCell.TABLE: table,
+            PoolCell.TASKS: tasks,
+            PoolCell.SCRATCH: scratch,
+            PoolCell.STRIDE: stride,
+            PoolCell.UNFINISHED: tasks,
+        }
         for cell, value in job.items():
             fn.store(pool.address(cell), value)
         with fn.loop(0, threads) as number:
