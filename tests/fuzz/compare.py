@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+from fences import fenced
 
 import anyshape
 from anyshape.frontends.onnx import OnnxSource
@@ -65,7 +66,9 @@ def compare(case: Case, expected: list[list[np.ndarray]], engine: Engine) -> Ver
         results = []
         for number, feed in enumerate(case.feeds):
             where = f"feed {number}"
-            copies = {name: array.copy() for name, array in feed.items()}
+            copies = {
+                name: fenced(array, (len(name) + number) % 3 > 0) for name, array in feed.items()
+            }
             results.append(run(copies))
             if any(copies[name].tobytes() != feed[name].tobytes() for name in feed):
                 return Verdict(f"{where}: an input was written to")

@@ -107,6 +107,7 @@ def main() -> int:
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as cache:
         os.environ["ANYSHAPE_CACHE_DIR"] = cache
+        os.environ["MALLOC_PERTURB_"] = "129"  # glibc fills new memory, here with huge numbers
         for seed, outcome, text in outcomes(args):
             seeds[outcome].append(seed)
             if args.verbose or outcome in (REFUSED, FAILED):
