@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -123,6 +124,16 @@ def test_a_view_keeps_its_result_and_outlives_the_model():
     del model
     gc.collect()
     np.testing.assert_array_equal(view, kept)
+
+
+def test_a_model_in_a_reference_cycle_is_collected():
+    """A kept traceback makes such a cycle. LLVM crashes if its objects go in the wrong order."""
+    cycle = [compiled()]
+    cycle.append(cycle)
+    alive = weakref.ref(cycle[0])
+    del cycle
+    gc.collect()
+    assert alive() is None
 
 
 def test_results_do_not_depend_on_the_number_of_threads(model):

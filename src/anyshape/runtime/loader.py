@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import weakref
 
 from llvmlite import binding
 
@@ -19,6 +20,12 @@ def _initialise() -> None:
         binding.load_library_permanently("libm.so.6")
 
 
+def _unload(engine: binding.ExecutionEngine, context: binding.ContextRef, code: bytes) -> None:
+    """In this order, which the cycle collector would not keep. The engine refers to `code`."""
+    engine.close()
+    context.close()
+
+
 class Library:
     """Object code, mapped for as long as this object lives."""
 
@@ -28,9 +35,12 @@ class Library:
             machine = binding.Target.from_triple(
                 binding.get_process_triple()
             ).create_target_machine()
-            empty = binding.parse_assembly("", binding.create_context())
-            self._engine = binding.create_mcjit_compiler(empty, machine)
-            self._code = code  # the object file refers to these bytes
+            context = binding.create_context()
+            self._engine = binding.create_mcjit_compiler(
+                binding.parse_assembly("", context), machine
+            )
+            # Not at exit, since worker threads still run then.
+            weakref.finalize(self, _unload, self._engine, context, code).atexit = False
             self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 
