@@ -27,6 +27,8 @@ _Callback = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, cty
 _DATA_FIELD = object.__basicsize__
 # Up to this size, copying a result out is cheaper than handing its block over.
 SMALL_OUTPUT_BYTES = 16 * 1024
+# Arenas grow by this much more than is asked, so that a growing sequence rarely moves them.
+HEADROOM = 0.125
 
 
 class Executable:
@@ -175,7 +177,7 @@ class _Context:
             block = (
                 self._recycler.take(size)
                 if slot in self.small
-                else memory.allocate(size + size // 8)
+                else memory.allocate(size + int(size * HEADROOM))
             )
         except MemoryError:
             raise InputError(

@@ -1,0 +1,169 @@
+"""Each kind of kernel against the interpreter, at sizes around every vector and tile width."""
+
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+from native import EDGES, RUNNABLE, Native, module_of, weights
+
+from anyshape.backends.cpu.assembler import disassemble
+from anyshape.backends.cpu.codegen import build_image, emit_program
+from anyshape.compiler import host_program
+from anyshape.loops import AttentionKernel, MatmulKernel
+from anyshape.loops.functions import FUNCTIONS
+from anyshape.target import resolve_target
+
+
+@pytest.fixture(params=RUNNABLE)
+def target(request):
+    return request.param
+
+
+def norm(b, x, axis=-1):
+    centred = b.sub(x, b.mean(x, [axis]))
+    return b.div(centred, b.apply("sqrt", b.add(b.mean(b.mul(centred, centred), [axis]), 0.1)))
+
+
+def attention(b, q, k, v, mask):
+    scores = b.mul(b.matmul(q, b.transpose(k, (0, 2, 1))), 0.25)
+    shares = b.softmax(b.where(mask, scores, -np.inf), [-1])
+    return b.matmul(b.where(b.apply("ne", shares, shares), 0, shares), v)
+
+
+def kinds(native):
+    return [type(kernel) for kernel, _ in native.program.kernels]
+
+
+LOOPS = {
+    "pointwise": lambda b, x, y: b.mul(b.apply("tanh", x), y),
+    "row reductions": lambda b, x, y: [b.reduce(k, b.add(x, y), [1]) for k in ("sum", "max")],
+    "column reductions": lambda b, x, y: [b.reduce(k, b.add(x, y), [0]) for k in ("sum", "min")],
+    "softmax of a norm": lambda b, x, y: b.softmax(norm(b, b.add(x, y)), [1]),
+    "norm of columns": lambda b, x, y: norm(b, b.mul(x, y), 0),
+    "transposed": lambda b, x, y: b.apply("exp", b.transpose(b.add(x, y), (1, 0))),
+    "joined rows": lambda b, x, y: b.apply("abs", b.concat([x, b.unsqueeze(y, [0])], 0)),
+    "padded columns": lambda b, x, y: b.apply("abs", b.pad(b.flip(b.add(x, y), 1), 1, 3, 18, 7)),
+    "running sums": lambda b, x, y: [b.cumulative("sum", b.add(x, y), axis) for axis in (0, 1)],
+    "sort": lambda b, x, y: [b.argsort(x, 1), b.argsort(x, 0, descending=True)],
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_loop_kernels(target, name):
+    native = Native(LOOPS[name], ("m", "n"), ("n",), target=target)
+    for m, n in [
+        *itertools.product((0, 1, 3), EDGES),
+        *zip(EDGES, EDGES[::-1], strict=True),
+        (301, 257),
+    ]:
+        native.check(m=m, n=n, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("n", [1, 3, 8, 15, 16, 17, 48, 64, 65, 130])
+def test_rows_of_fixed_length(target, n):
+    native = Native(LOOPS["softmax of a norm"], ("m", n), (n,), target=target)
+    for m in (0, 1, 5, 1000):
+        native.check(m=m)
+
+
+def test_broadcast_decided_at_run_time(target):
+    native = Native(lambda b, x, y: b.sub(x, y), ("a", "b"), ("c", "d"), target=target)
+    for n in EDGES:
+        for a, b, c, d in ((3, n, 3, n), (1, n, 3, 1), (3, 1, 1, n)):
+            native.check(a=a, b=b, c=c, d=d)
+
+
+def test_gather_and_scatter(target):
+    def build(b, table, rows):
+        columns = b.iota(table.shape[1], 1, 2)
+        picked = b.gather(table, rows)
+        return (
+            picked,
+            b.gather(b.transpose(table, (1, 0)), rows, 1),
+            b.scatter(table, [b.unsqueeze(rows, [1]), columns], picked, "add"),
+        )
+
+    native = Native(build, (256, "n"), (np.int64, "m"), target=target)
+    for m, n in [*zip(EDGES, EDGES[::-1], strict=True), (2000, 130)]:
+        native.check(m=m, n=n)
+
+
+@pytest.mark.parametrize("n", [2, 16, 17, 33, 48, 64, 65, 130])
+def test_matmul_with_packed_weights_and_epilogue(target, n):
+    def build(b, x, residual):
+        return b.add(b.apply("erf", b.add(b.matmul(x, weights(b, 19, n)), weights(b, n))), residual)
+
+    native = Native(build, ("m", 19), ("m", n), target=target)
+    assert kinds(native).count(MatmulKernel) == 1 and native.program.launches == 1
+    for m in (*EDGES, 287, 288, 289, 600):
+        native.check(m=m)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.int64])
+@pytest.mark.parametrize("staged", [False, True])
+def test_matmul_of_any_sizes(target, dtype, staged):
+    def build(b, x, y):
+        return b.matmul(b.transpose(x, (0, 2, 1)) if staged else x, y)
+
+    left = ("g", "k", "m") if staged else ("g", "m", "k")
+    native = Native(build, (dtype, *left), (dtype, "g", "k", "n"), target=target)
+    for edge in EDGES:
+        for m, k, n in ((edge, 5, 65), (7, edge, 17), (13, 3, edge)):
+            native.check(g=2, m=m, k=k, n=n)
+    native.check(g=0, m=3, k=3, n=3)
+    native.check(g=1, m=100, k=3500, n=70, tolerance=1e-3)  # several blocks of the inner axis
+
+
+def test_attention(target):
+    specs = ("h", "m", "d"), ("h", "t", "d"), ("h", "t", "e"), (bool, "m", "t")
+    native = Native(attention, *specs, target=target)
+    assert kinds(native) == [AttentionKernel]
+    for edge in EDGES:
+        for m, t, d, e in ((edge, 9, 8, 8), (7, edge, 5, 33), (13, 33, edge, 4), (1, 3, 17, edge)):
+            native.check(h=2, m=m, t=t, d=d, e=e)
+    native.check(h=3, m=200, t=130, d=64, e=64)
+
+
+def test_results_do_not_depend_on_the_threads(target):
+    def build(b, x, mask):
+        y = norm(b, b.matmul(x, weights(b, 40, 72)))
+        return attention(b, y, y, y, mask), b.reduce("sum", y, [1])
+
+    natives = [
+        Native(build, ("h", "m", 40), (bool, "m", "m"), target=target, threads=n) for n in (1, 2, 5)
+    ]
+    arrays = natives[0].inputs(h=5, m=333)
+    first, *others = (native.run(arrays) for native in natives)
+    for results in others:
+        assert all(np.array_equal(a, b) for a, b in zip(first, results, strict=True))
+
+
+@pytest.mark.parametrize(
+    "dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16, np.int8, np.uint16, np.int64]
+)
+def test_every_function_and_conversion(target, dtype):
+    dtype = np.dtype(dtype)
+
+    def build(b, x, y):
+        names = [name for name, f in FUNCTIONS.items() if f.takes(dtype) and f.arity < 3]
+        results = [b.apply(name, *(x, y)[: FUNCTIONS[name].arity]) for name in names]
+        return results + [b.cast(x, np.dtype(to)) for to in (bool, np.uint8, np.int64, np.float16)]
+
+    numbers = [0, 1, -1, 2, -3, 7, 64, -128, 127]
+    if dtype.kind not in "iu":
+        numbers += [-0.0, 0.5, -2.5, 1e-6, np.inf, -np.inf, np.nan]
+    x, y = np.meshgrid(np.array(numbers).astype(dtype), np.array(numbers[1:]).astype(dtype))
+    native = Native(build, (dtype, "n"), (dtype, "n"), target=target)
+    native.check([x.ravel(), y.ravel()], tolerance=8e-3 if dtype.itemsize == 2 else 1e-6)
+
+
+def test_neon_code_compiles():
+    def build(b, x, mask):
+        y = norm(b, b.apply("erf", b.matmul(x, weights(b, 40, 72))))
+        return attention(b, y, y, y, mask), b.argsort(y, -1), b.cumulative("sum", y, 1)
+
+    neon = resolve_target("cpu:neoverse-n1")
+    program = host_program(module_of(build, ("h", "m", 40), (bool, "m", "m")), neon)
+    assert "fmla" in disassemble(emit_program(program, neon), neon)
+    assert build_image(program, neon).pool_code

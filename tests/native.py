@@ -1,0 +1,90 @@
+"""Builds graphs of primitives, compiles them, and compares them with the interpreter."""
+
+from unittest import mock
+
+import numpy as np
+from fences import fenced
+
+from anyshape import dims
+from anyshape.compiler import host_program, load_program
+from anyshape.graph import Module, TensorType
+from anyshape.primitives import GraphBuilder, interpret
+from anyshape.runtime import executable, memory
+from anyshape.target import host_target, resolve_target
+
+# Either side of every vector width and of every tile's rows and columns.
+EDGES = sorted({0, 1, 2, *(n + d for n in (4, 6, 8, 12, 16, 24, 32, 48, 64) for d in (-1, 0, 1))})
+RUNNABLE = [n for n in ("cpu", "cpu:haswell", "cpu:x86-64") if resolve_target(n).runs_here]
+
+
+def module_of(build, *specs):
+    """A spec is a shape, of numbers and names, with an optional dtype in front."""
+    types = []
+    for spec in specs:
+        has_dtype = spec and isinstance(spec[0], type | np.dtype)
+        dtype, *shape = spec if has_dtype else (np.float32, *spec)
+        sizes = tuple(dims.symbol(size) if isinstance(size, str) else size for size in shape)
+        types.append(TensorType(np.dtype(dtype), sizes))
+    names = tuple(f"x{n}" for n in range(len(types)))
+    b = GraphBuilder(dims.Facts())
+    results = build(b, *map(b.input, types, names))
+    results = list(results) if isinstance(results, list | tuple) else [results]
+    outputs = tuple(f"y{n}" for n in range(len(results)))
+    return Module(b.finish(results), names, tuple(types), outputs)
+
+
+def program_of(build, *specs):
+    return host_program(module_of(build, *specs), host_target())
+
+
+def weights(b, *shape):
+    """Scaled so that a product with them keeps numbers near 1."""
+    rng = np.random.default_rng(len(b.graph.nodes))
+    return b.constant((rng.standard_normal(shape) / shape[0] ** 0.5).astype(np.float32))
+
+
+def fenced_block(size):
+    array = fenced(np.full(size, 0xFF, np.uint8))  # all NaN
+    return memory.Block(array.ctypes.data, array)
+
+
+class Native:
+    """One compilation. Inputs, outputs, weights, arena and scratch all end at a protected page."""
+
+    def __init__(self, build, *specs, target="cpu", threads=2):
+        self.module, self.rng = module_of(build, *specs), np.random.default_rng(0)
+        self.program = host_program(self.module, resolve_target(target))
+        with mock.patch.object(memory, "allocate", fenced_block):
+            self.executable = load_program(self.program, resolve_target(target), threads)
+
+    def inputs(self, **sizes):
+        values = {dims.Symbol.named(name): size for name, size in sizes.items()}
+        arrays = []
+        for declared in self.module.input_types:
+            shape = [dims.evaluate(size, values) for size in declared.shape]
+            if declared.dtype.kind in "iub":
+                array = self.rng.integers(0, 2 if declared.dtype == bool else 256, shape)
+            else:
+                array = self.rng.standard_normal(shape)
+            arrays.append(np.asarray(array).astype(declared.dtype))
+        return arrays
+
+    def run(self, arrays):
+        self.executable._idle.clear()  # so that all memory is allocated for these sizes
+        with (
+            mock.patch.object(memory, "allocate", fenced_block),
+            mock.patch.object(memory.Recycler, "take", lambda _, size: fenced_block(size)),
+            mock.patch.object(executable, "SMALL_OUTPUT_BYTES", 0),
+            mock.patch.object(executable, "HEADROOM", 0),
+        ):
+            return self.executable.run([fenced(array) for array in arrays])
+
+    def check(self, arrays=None, tolerance=2e-5, **sizes):
+        arrays = self.inputs(**sizes) if arrays is None else arrays
+        for got, want in zip(self.run(arrays), interpret(self.module, arrays), strict=True):
+            assert (got.dtype, got.shape) == (want.dtype, want.shape), sizes
+            if want.dtype.kind in "iub":
+                np.testing.assert_array_equal(got, want, err_msg=str(sizes))
+            else:
+                got, want = got.astype(float), want.astype(float)
+                np.testing.assert_allclose(got, want, tolerance, tolerance, err_msg=str(sizes))
