@@ -1,5 +1,6 @@
 """Model files, good and bad, and the types of their inputs."""
 
+import mmap
 import re
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import onnx
 import pytest
 from frontends.text_models import Interpreted, counting, parse
 
+import anyshape
 from anyshape import InputError, ModelError
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.onnx import NeedsValuesError, OnnxSource, reference_page
@@ -31,6 +33,25 @@ def test_external_weights_are_mapped_through_links(tmp_path):
     weight = OnnxSource(path).convert().values["w"].constant
     np.testing.assert_array_equal(weight, WEIGHT)
     assert not weight.flags.owndata and not weight.flags.writeable
+
+
+def test_weights_inside_a_large_file_are_mapped(tmp_path):
+    table = counting(2100, 2100)
+    model = parse("g (int64[n] x) => (float[n, ?] y) { rows = Gather(t, x)  y = Add(rows, w) }")
+    for name, array in {"t": table, "w": table[1]}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+        model.graph.initializer[-1].data_location = onnx.TensorProto.DEFAULT
+    onnx.save(model, path := tmp_path / "model.onnx")
+    source = OnnxSource(path)
+    owner = source.convert().values["t"].constant
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    assert isinstance(owner.obj, mmap.mmap)
+    assert source.load() == model
+    np.testing.assert_array_equal(anyshape.compile(path)([5, 0])["y"], table[[5, 0]] + table[1])
+    (cut := tmp_path / "cut.onnx").write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ModelError, match="cut short"):
+        OnnxSource(cut)
 
 
 @pytest.mark.parametrize("location", ["../weights", "inner/../../weights", "{folder}/weights"])

@@ -83,8 +83,8 @@ class GraphBuilder(Emitter):
             return self.facts.simplify(size)
         scalar = self.reshape(x, ())
         if scalar.contents is not None:
-            size = as_sizes(scalar.contents)[()]
-        elif (size := self._known_item(scalar)) is None:
+            return self.items(scalar)[0]
+        if (size := self._known_item(scalar)) is None:
             symbol = self.facts.fresh(*((0, 1) if x.dtype == BOOL else (lower, upper)))
             self.emit_control(Item((), (symbol,)), self.cast(scalar, INT64))
             size = self._items[x] = self._items[scalar] = symbol.size
@@ -179,8 +179,8 @@ class GraphBuilder(Emitter):
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         op = Transpose(tuple(self.axis(axis, x.rank) for axis in order))
         op.infer(self.facts, x.type)
-        if isinstance(x.op, Transpose):
-            x, op = x.operands[0], Transpose(tuple(x.op.order[axis] for axis in op.order))
+        if isinstance(inner := x.op, Transpose):
+            x, op = x.operands[0], Transpose(tuple(inner.order[axis] for axis in op.order))
         return x if op.order == tuple(range(x.rank)) else self.emit(op, x)
 
     def moveaxis(self, x: Value, source: int, destination: int) -> Value:

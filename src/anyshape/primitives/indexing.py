@@ -22,6 +22,7 @@ from anyshape.primitives.base import (
     Site,
     Standalone,
     expect,
+    numbers,
     replaced,
     require_same_dtype,
     require_same_shape,
@@ -84,7 +85,7 @@ class Gather(Fusible):
         params, indices = operands
         positions = _valid_positions(indices, params.shape[self.axis])
         shape = replaced(params.shape, self.axis, *indices.shape[self.batch_dims :])
-        result = np.empty(shape, params.dtype)  # type: ignore[arg-type]
+        result = np.empty(numbers(shape), params.dtype)
         for batch in np.ndindex(params.shape[: self.batch_dims]) if result.size else ():
             result[batch] = np.take(params[batch], positions[batch], self.axis - self.batch_dims)
         return result

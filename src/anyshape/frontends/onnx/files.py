@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import mmap
+import os
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from anyshape.errors import ModelError
+from anyshape.frontends.onnx import wire
 
 _HUB_SCHEME = "hf://"
+# A mapped file must not be overwritten while it is in use, so a small one is copied instead.
+_SMALLEST_MAPPED_FILE = 16 << 20
 
 
 def locate(source: str) -> Path:
@@ -21,8 +26,9 @@ def fetch_external_data(source: str, model: onnx.ModelProto) -> None:
     """Downloads the files that a model on the Hugging Face Hub keeps its weights in."""
     if source.startswith(_HUB_SCHEME):
         entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
-        for location in {entry.value for entry in entries if entry.key == "location"}:
-            _download(f"{source.rpartition('/')[0]}/{location}")
+        folder, _, own_name = source.rpartition("/")
+        for location in {entry.value for entry in entries if entry.key == "location"} - {own_name}:
+            _download(f"{folder}/{location}")
 
 
 def _download(address: str) -> Path:
@@ -39,14 +45,30 @@ def _download(address: str) -> Path:
         raise ModelError(f"cannot download '{address}': {reason}") from error
 
 
-def read_model(path: Path) -> onnx.ModelProto:
+def read_model(path: Path, maps_weights: bool = False) -> onnx.ModelProto:
+    """With `maps_weights`, the weights of a large file become external data in that same file."""
     try:
-        data = path.read_bytes()
+        maps_weights = maps_weights and path.stat().st_size >= _SMALLEST_MAPPED_FILE
+        data = _without_weights(path) if maps_weights else path.read_bytes()
     except OSError as error:
         raise ModelError(f"cannot read '{path}': {error.strerror}") from None
     if data.startswith(b"version https://git-lfs"):
         raise ModelError(f"'{path}' is a Git LFS pointer, not an ONNX model: run git lfs pull")
     return parse_model(data, f"'{path}'")
+
+
+def _without_weights(path: Path) -> bytes:
+    try:
+        return wire.without_weights(map_file(path), path.name)
+    except ValueError:
+        raise ModelError(f"'{path}' is not an ONNX model, or is cut short") from None
+
+
+def map_file(path: Path) -> memoryview:
+    with path.open("rb") as file:
+        if not os.fstat(file.fileno()).st_size:
+            return memoryview(b"")
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def parse_model(data: bytes, label: str) -> onnx.ModelProto:

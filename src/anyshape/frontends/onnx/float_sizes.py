@@ -27,8 +27,8 @@ _MOST_ELEMENTS = 16
 _MOST_STEPS = 24
 _MOST_ROUNDINGS = 4
 _SPARE_BITS = 3
-# A bound is assumed only if sizes this many times the typical one still keep it.
-_HEADROOM = 64
+# A bound is only worth assuming if it admits sizes this large.
+_ROOMY = 1024
 
 
 class _NotExactError(Exception):
@@ -66,6 +66,11 @@ def _is_power_of_two(size: Size) -> bool:
     return isinstance(size, int) and size.bit_count() == 1
 
 
+def _is_tiny(ratio: _Ratio) -> bool:
+    """Whether a float may lose precision as a denormal."""
+    return any(factor > 2**64 for _, factor in dims.terms_of(ratio.denominator))
+
+
 class _Tracer:
     def __init__(self, facts: Facts) -> None:
         self._facts, self._steps = facts, 0
@@ -94,18 +99,16 @@ class _Tracer:
         return self._each(x, [self._stored(ratio, x.dtype) for ratio in ratios])
 
     def _each(self, x: Value, ratios: Sequence[_Ratio]) -> Array:
-        return np.array(ratios, object).reshape(x.shape)  # type: ignore[arg-type]
+        return np.array(ratios, object).reshape(x.shape)
 
     def _stored(self, ratio: _Ratio, dtype: DType) -> _Ratio:
         """`ratio` after rounding to `dtype`."""
         roundings = ratio.roundings + (not _is_power_of_two(ratio.denominator))
         limit = 2 ** (np.finfo(dtype).nmant + 1 - (_SPARE_BITS if roundings else 0))
         numerator = self._facts.simplify(ratio.numerator)
-        headroom = 1 if isinstance(numerator, int) else _HEADROOM
-        typical = max(
-            abs(dims.estimate(numerator)) * headroom, dims.estimate(ratio.denominator) >> 64
-        )
-        if roundings > _MOST_ROUNDINGS or typical > limit:
+        terms = dims.terms_of(numerator)
+        reach = sum(abs(factor) * _ROOMY ** len(monomial) for monomial, factor in terms)
+        if roundings > _MOST_ROUNDINGS or reach > limit or _is_tiny(ratio):
             raise _NotExactError
         self._assume(le(-limit, numerator), le(numerator, limit))
         return _Ratio(numerator, ratio.denominator, roundings)

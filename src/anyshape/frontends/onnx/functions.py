@@ -54,7 +54,7 @@ def standard_body(
         )
     else:
         data = schema.get_function_with_opset_version(closest(schema.function_opset_versions))  # type: ignore[attr-defined]
-    body = onnx.FunctionProto.FromString(data)
+    body: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
     defaults = (attribute.default_value for attribute in schema.attributes.values())
     body.attribute_proto.extend(default for default in defaults if default.name)
     return body

@@ -6,6 +6,7 @@ Each element takes one byte, with its code in the low bits.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +16,11 @@ from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, is_float
 from anyshape.primitives import GraphBuilder
 
 BYTE: DType = np.dtype(np.uint8)
+
+
+def _limits(dtype: DType) -> Any:
+    describe: Any = ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo
+    return describe(dtype)
 
 
 def _values(dtype: DType) -> Array:
@@ -42,14 +48,14 @@ def encode(
     reference gives 0.
     """
     if "int" in dtype.name:
-        limits, whole = ml_dtypes.iinfo(dtype), b.cast(x, INT64)
+        limits, whole = _limits(dtype), b.cast(x, INT64)
         if is_float(x.dtype):
             inside = b.apply(
                 "and", b.apply("le", limits.min, whole), b.apply("le", whole, limits.max)
             )
             whole = b.where(inside, whole, 0)
         codes = b.apply("bit_and", whole, 2**limits.bits - 1)
-    elif ml_dtypes.finfo(dtype).nmant == 0:
+    elif _limits(dtype).nmant == 0:
         codes = _power_of_two_codes(b, b.cast(x, FLOAT32), saturate, rounding)
     else:
         codes = _float_codes(b, b.cast(x, FLOAT64), dtype, saturate)
@@ -57,7 +63,7 @@ def encode(
 
 
 def _float_codes(b: GraphBuilder, x: Value, dtype: DType, saturate: bool) -> Value:
-    info = ml_dtypes.finfo(dtype)
+    info = _limits(dtype)
     digits, bias, lowest = np.finfo(FLOAT64).nmant, 1023, int(info.minexp)
     magnitude = b.apply("min", b.apply("abs", x), 2 * float(info.max))
     exponent = b.sub(b.apply("shift_right", b.bitcast(magnitude, INT64), digits), bias)

@@ -14,8 +14,8 @@ from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.functions import canonical_domain, opset_versions
 from anyshape.frontends.onnx.ordering import describe, in_run_order
 from anyshape.frontends.onnx.registry import Convert, Entry, Results, TensorList, find_converter
-from anyshape.frontends.onnx.tensors import TensorReader
-from anyshape.graph import Value
+from anyshape.frontends.onnx.tensors import TensorReader, numpy_dtype
+from anyshape.graph import TensorType, Value
 from anyshape.primitives import GraphBuilder, build_if
 from anyshape.primitives.regions import RanksDifferError
 
@@ -107,10 +107,17 @@ class Scope:
         ]
         for name, tensor in stored:
             if name not in self.values.maps[0]:
-                self.values[name] = value = self.builder.constant(self.model.read(tensor))
+                self.values[name] = value = self._stored(tensor)
                 value.name = value.name or name
         self._convert_nodes(graph.node, [info.name for info in graph.output])
         return [self._look_up(info.name, f"graph '{graph.name}'") for info in graph.output]
+
+    def _stored(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
+        if isinstance(tensor, onnx.TensorProto) and self.model.read.skips(tensor):
+            dtype = numpy_dtype(tensor.data_type, f"tensor '{tensor.name}'")
+            *_, outermost = self.builder.lineage()
+            return outermost.input(TensorType(dtype, tuple(tensor.dims)), tensor.name)
+        return self.builder.constant(self.model.read(tensor))
 
     def subgraph(
         self, graph: onnx.GraphProto, builder: GraphBuilder, inputs: Sequence[Entry | None] = ()

@@ -37,8 +37,8 @@ def declared_input(info: onnx.ValueInfoProto, default: onnx.TensorProto | None) 
     owner = f"input '{info.name}'"
     kind = info.type.WhichOneof("value")
     if kind != "tensor_type":
-        what = (kind or "missing type").replace("_", " ")
-        raise UnsupportedError(f"{owner} has a {what}, but only tensors are supported")
+        what = (kind or "unknown").removesuffix("_type").replace("_", " ")
+        raise UnsupportedError(f"{owner} is of kind {what}, but only tensors are supported")
     tensor = info.type.tensor_type
     dtype = numpy_dtype(tensor.elem_type, owner)
     if not tensor.HasField("shape"):

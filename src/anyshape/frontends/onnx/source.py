@@ -49,7 +49,7 @@ class OnnxSource:
             model = files.parse_model(bytes(source), "the given data")
         elif isinstance(source, str | os.PathLike):
             self.path = files.locate(os.fspath(source))
-            model = files.read_model(self.path)
+            model = files.read_model(self.path, maps_weights=True)
             self._stamp = self._current_stamp()
             files.fetch_external_data(os.fspath(source), model)
         else:
@@ -72,15 +72,19 @@ class OnnxSource:
         return status.st_size, status.st_mtime_ns
 
     def load(self) -> onnx.ModelProto:
-        """The model, without its external data."""
-        model = self._model
+        """The model as it is stored, without its external data."""
         if self.path is not None:
-            self._model = None
-            if model is None:
-                model = files.read_model(self.path)
-                if self._current_stamp() != self._stamp:
-                    raise ModelError(f"'{self.path}' has changed since it was opened")
-        assert model is not None
+            return files.read_model(self.path)
+        assert self._model is not None
+        return self._model
+
+    def _take_model(self) -> onnx.ModelProto:
+        if self.path is None:
+            return self.load()
+        model, self._model = self._model, None
+        model = model or files.read_model(self.path, maps_weights=True)
+        if self._current_stamp() != self._stamp:
+            raise ModelError(f"'{self.path}' has changed since it was opened")
         return model
 
     def signature(self, shapes: ShapesOption | None = None) -> dict[str, TensorType]:
@@ -112,11 +116,11 @@ class OnnxSource:
         """Decomposes the model into primitives.
 
         A `general` module assumes nothing, not even that axes of one name agree. Optional inputs
-        are constants unless `overridden`. `pinned` inputs become the given constants. Where only
-        shapes are of interest, external weights can go unread.
+        are constants unless `overridden`. `pinned` inputs become the given constants. Unless
+        `weights_are_needed`, weights may go unread, and the result only serves to look at shapes.
         """
         pinned = pinned or {}
-        proto = self.load()
+        proto = self._take_model()
         folder = self.path.parent if self.path else None
         model = ModelContext(proto, TensorReader(folder, weights_are_needed))
         check_support(model)

@@ -1,9 +1,8 @@
-"""Element types and stored tensors. Weights in external files are mapped, never copied."""
+"""Element types and stored tensors. Weights in files are mapped, and may be unaligned."""
 
 from __future__ import annotations
 
 import math
-import mmap
 import os
 from pathlib import Path
 
@@ -12,11 +11,11 @@ import onnx
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from anyshape.errors import ModelError, UnsupportedError
+from anyshape.frontends.onnx.files import map_file
 from anyshape.graph import Array, DType
 from anyshape.graph.dtypes import is_computable
-from anyshape.primitives.sources import SMALL_CONSTANT
 
-_MOST_SCALES = 8
+_LARGEST_SHAPE_TABLE = 4096
 
 
 def numpy_dtype(code: int, owner: str) -> DType:
@@ -25,7 +24,7 @@ def numpy_dtype(code: int, owner: str) -> DType:
     except KeyError:
         raise ModelError(f"{owner}: {code} is not an ONNX element type") from None
     if dtype.kind in "Oc":
-        name = TensorProto.DataType.Name(code).lower()  # type: ignore[arg-type]
+        name = TensorProto.DataType.Name(code).lower()
         raise UnsupportedError(f"{owner}: {name} tensors are not supported")
     return dtype
 
@@ -34,18 +33,20 @@ def onnx_dtype(dtype: DType) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
 
-def _is_weight(tensor: TensorProto, dtype: DType) -> bool:
-    """Whether no shape can be computed from the elements: lists of sizes are short vectors."""
-    count = math.prod(tensor.dims)
-    return count > SMALL_CONSTANT if dtype.kind == "i" else count > _MOST_SCALES
-
-
 class TensorReader:
     """Reads the tensors of one model. `folder` holds its external data, if it came from a file."""
 
     def __init__(self, folder: Path | None, weights_are_needed: bool = True) -> None:
         self._folder, self._weights_are_needed = folder, weights_are_needed
         self._files: dict[str, memoryview] = {}
+
+    def skips(self, tensor: TensorProto) -> bool:
+        """Whether only the type of `tensor` is of interest: it is large, or out of reach."""
+        if self._weights_are_needed:
+            return False
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return self._folder is None
+        return math.prod(tensor.dims) > _LARGEST_SHAPE_TABLE
 
     def __call__(self, tensor: TensorProto | SparseTensorProto) -> Array:
         if isinstance(tensor, SparseTensorProto):
@@ -56,11 +57,9 @@ class TensorReader:
                 raise ValueError("a size is negative")
             if tensor.data_location != TensorProto.EXTERNAL:
                 return numpy_helper.to_array(tensor)
-            if not self._weights_are_needed and _is_weight(tensor, dtype):
-                return np.broadcast_to(np.zeros((), dtype), tuple(tensor.dims))
             data = self._external(tensor, dtype)
             if is_computable(dtype):
-                return np.require(np.frombuffer(data, dtype).reshape(tensor.dims), None, "A")
+                return np.frombuffer(data, dtype).reshape(tensor.dims)
             packed = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(data))
             return numpy_helper.to_array(packed)
         except (ValueError, OSError) as error:
@@ -82,13 +81,10 @@ class TensorReader:
     def _map(self, location: str) -> memoryview:
         if self._folder is None:
             raise ValueError(f"its data is in '{location}', so give the model by its path")
-        for part in (path := Path(os.path.normpath(location))).parts[:1]:
-            if path.is_absolute() or part == os.pardir:
-                raise ValueError(f"'{location}' is outside the model's folder")
-        with (self._folder / path).open("rb") as file:
-            if not os.fstat(file.fileno()).st_size:
-                return memoryview(b"")
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        path = Path(os.path.normpath(location))
+        if path.is_absolute() or os.pardir in path.parts:
+            raise ValueError(f"'{location}' is outside the model's folder")
+        return map_file(self._folder / path)
 
     def _densified(self, tensor: SparseTensorProto) -> Array:
         values, indices = self(tensor.values), self(tensor.indices)

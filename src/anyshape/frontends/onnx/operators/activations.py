@@ -127,11 +127,11 @@ def mish(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
 @_activation("Gelu")
 def gelu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
     if n.choice("approximate", "none", "tanh") == "none":
-        odd = b.apply("erf", b.mul(x, math.sqrt(0.5)))
-    else:
-        scale = math.sqrt(2 / math.pi)
-        odd = b.apply("tanh", b.mul(x, b.add(b.mul(b.mul(x, x), 0.044715 * scale), scale)))
-    return b.mul(b.mul(x, 0.5), b.add(odd, 1))
+        return b.mul(b.mul(x, 0.5), b.add(b.apply("erf", b.mul(x, math.sqrt(0.5))), 1))
+    # (1 + tanh(u))/2 is 1/(1 + exp(-2u)), which does not cancel for negative u.
+    scale = -2 * math.sqrt(2 / math.pi)
+    exponent = b.mul(x, b.add(b.mul(b.mul(x, x), 0.044715 * scale), scale))
+    return b.div(x, b.add(1, b.apply("exp", exponent)))
 
 
 def _row_axes(n: NodeContext, x: Value) -> Sequence[int]:
