@@ -15,7 +15,17 @@ from fuzz.sketch import MOST_ELEMENTS, Sketch, declared, names_read
 from fuzz.steps import STEPS, apply
 from fuzz.tensors import BOOL, FEEDS, FLOAT32, FLOAT64, INT32, INT64, Tensor, count
 
-_FIRST_DTYPES = (*[FLOAT32] * 14, FLOAT64, FLOAT64, INT64, INT32, np.dtype(np.uint8), BOOL)
+_FIRST_DTYPES = (
+    *[FLOAT32] * 16,
+    FLOAT64,
+    FLOAT64,
+    INT64,
+    INT32,
+    BOOL,
+    np.uint8,
+    np.int8,
+    np.float16,
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,30 @@ def case_of(g: Sketch, outputs: list[Tensor]) -> Case:
     return Case(oracle.model_of(graph, g.opset), feeds, outputs)
 
 
+def disturbed(case: Case, g: Sketch) -> oracle.Feed:
+    """One of the feeds with another size or another integer. Often it is no longer valid."""
+    feed = dict(g.pick(*case.feeds))
+    dims = {x.name: x.type.tensor_type.shape.dim for x in case.model.graph.input}
+    free = [
+        (name, axis, dim.dim_param or (name, axis))
+        for name in feed
+        for axis, dim in enumerate(dims[name])
+        if not dim.HasField("dim_value")
+    ]
+    integers = [name for name, x in feed.items() if x.dtype in (INT32, INT64) and x.size]
+    if integers and g.chance(0.5):
+        name = g.pick(*integers)
+        feed[name] = feed[name].copy()
+        feed[name].flat[g.random.randrange(feed[name].size)] = g.pick(0, -1, 9, -70, 70)
+    elif free:
+        name, axis, chosen = g.pick(*free)
+        size = g.pick(0, 0, 1, feed[name].shape[axis] + 1, feed[name].shape[axis] // 2)
+        for name, axis, _ in (each for each in free if each[2] == chosen):
+            shape = feed[name].shape
+            feed[name] = np.resize(feed[name], (*shape[:axis], size, *shape[axis + 1 :]))
+    return feed
+
+
 def generate(seed: int, families: Collection[str] = ()) -> tuple[Sketch, list[Tensor], list[str]]:
     """A graph, its outputs and the names of its steps. `families` are made much more likely."""
     g = Sketch(seed)
@@ -52,10 +86,10 @@ def generate(seed: int, families: Collection[str] = ()) -> tuple[Sketch, list[Te
     weights = [each.weight * (8 if each.family in favoured else 1) for each in STEPS]
     shapes = iter(lambda: g.shape(g.pick(1, 2, 2, 2, 3, 3, 3, 4, 4, 5)), None)
     shape = next(shape for shape in shapes if count(shape).max() <= MOST_ELEMENTS // 2)
-    g.pool.append(g.input(shape, g.pick(*_FIRST_DTYPES)))
+    g.pool.append((g.weights if g.chance(0.2) else g.input)(shape, g.pick(*_FIRST_DTYPES)))
     results: list[Tensor] = []
     taken: list[str] = []
-    length = g.random.randint(2, 9)
+    length = g.random.randint(2, 30 if g.chance(0.05) else 9)
     while len(taken) < length:
         (chosen,) = g.random.choices(STEPS, weights)
         x = g.pool[-1] if g.chance(0.65) else g.pick(*g.pool)
@@ -67,4 +101,6 @@ def generate(seed: int, families: Collection[str] = ()) -> tuple[Sketch, list[Te
     outputs = [x for x in results if x.name not in read or g.chance(0.1)]
     if g.chance(0.25):  # a value from the middle of a pattern must survive its fusion
         outputs.append(g.tensors[g.pick(*g.nodes).output[0]])
+    if g.chance(0.05):
+        outputs.append(g.pool[0])
     return g, list(dict.fromkeys(outputs)), taken

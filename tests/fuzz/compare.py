@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 from fences import fenced
+from onnx import helper
 
 import anyshape
 from anyshape.frontends.onnx import OnnxSource
@@ -16,16 +18,21 @@ from anyshape.primitives import BrokenAssumptionError, interpret
 from fuzz import oracle
 from fuzz.cases import Case, case_of
 from fuzz.precision import difference
-from fuzz.sketch import Sketch
+from fuzz.sketch import Sketch, onnx_type
 from fuzz.tensors import Tensor
 
 
 class Native:
-    def __init__(self, model: onnx.ModelProto, target: str) -> None:
+    def __init__(self, model: onnx.ModelProto, target: str = "cpu", general: bool = False) -> None:
+        # Two unequal axes of one name send every call to the general program.
+        self._extra = {"one": np.zeros(1, bool), "two": np.zeros(2, bool)} if general else {}
+        model = copy.deepcopy(model)
+        for name in self._extra:
+            model.graph.input.append(helper.make_tensor_value_info(name, onnx_type(bool), ["same"]))
         self._model = anyshape.compile(model, target=target, threads=2)
 
     def __call__(self, feed: oracle.Feed) -> list[np.ndarray]:
-        return list(self._model(feed).values())
+        return list(self._model(feed | self._extra).values())
 
     @property
     def compilations(self) -> int:
@@ -35,9 +42,9 @@ class Native:
 class Interpreter:
     """The front end and the NumPy interpreter alone: what fails here is no back-end fault."""
 
-    def __init__(self, model: onnx.ModelProto, target: str) -> None:
+    def __init__(self, model: onnx.ModelProto, target: str = "cpu", general: bool = False) -> None:
         self._source = OnnxSource(model)
-        self._module = self._source.to_module()
+        self._module = self._source.to_module(general=general)
         self.compilations = 1
 
     def __call__(self, feed: oracle.Feed) -> list[np.ndarray]:
@@ -59,19 +66,34 @@ class Verdict:
     compilations: int = 0
 
 
-def compare(case: Case, expected: list[list[np.ndarray]], engine: Engine) -> Verdict:
+def compare(
+    case: Case,
+    expected: list[list[np.ndarray]],
+    engine: Engine,
+    doubtful: Sequence[oracle.Feed] = (),
+) -> Verdict:
+    """A `doubtful` feed must give the interpreter's shapes, unless the interpreter refuses it.
+
+    Compiled code may accept more, since it never reads an index whose element nothing uses.
+    """
     where = "compiling"
     try:
         run = engine(case.model)
         results = []
         for number, feed in enumerate(case.feeds):
             where = f"feed {number}"
-            copies = {
-                name: fenced(array, (len(name) + number) % 3 > 0) for name, array in feed.items()
-            }
+            copies = {name: fenced(x, (len(name) + number) % 3 > 0) for name, x in feed.items()}
             results.append(run(copies))
             if any(copies[name].tobytes() != feed[name].tobytes() for name in feed):
                 return Verdict(f"{where}: an input was written to")
+        compilations = run.compilations
+        reference = Interpreter(case.model) if doubtful else None
+        for whole in doubtful:
+            feed = {name: fenced(whole[name]) for name in case.feeds[0]}
+            where = "with " + ", ".join(f"{name}{list(x.shape)}" for name, x in feed.items())
+            got, want = _shapes_or_refusal(run, feed), _shapes_or_refusal(reference, feed)
+            if isinstance(want, list) and got != want:
+                return Verdict(f"{where}: {got}, not {want}")
     except Exception:
         return Verdict(f"{where}: {traceback.format_exc(limit=-6).strip()}")
     # Only now, so that a call that overwrites an earlier result is caught too.
@@ -79,15 +101,24 @@ def compare(case: Case, expected: list[list[np.ndarray]], engine: Engine) -> Ver
         for x, got, want in zip(case.outputs, gots, wants, strict=True):
             if how := difference(got, want, x, number):
                 return Verdict(f"feed {number}: {x.name} {how}")
-    return Verdict(None, run.compilations)
+    return Verdict(None, compilations)
 
 
-def shrink(g: Sketch, outputs: list[Tensor], engine: Engine) -> tuple[Case, str]:
+def _shapes_or_refusal(run, feed: oracle.Feed) -> list[tuple[int, ...]] | anyshape.InputError:
+    try:
+        return [y.shape for y in run(feed)]
+    except anyshape.InputError as error:
+        return error
+
+
+def shrink(
+    g: Sketch, outputs: list[Tensor], engine: Engine, doubtful: Sequence[oracle.Feed] = ()
+) -> tuple[Case, str]:
     """The graph up to the first node that differs or, failing that, with the fewest outputs."""
 
     def fault(outputs: list[Tensor]) -> str | None:
         expected = list(map(list, zip(*(x.values for x in outputs), strict=True)))
-        return compare(case_of(g, outputs), expected, engine).fault
+        return compare(case_of(g, outputs), expected, engine, doubtful).fault
 
     for node in case_of(g, outputs).model.graph.node:
         results = [g.tensors[name] for name in node.output]

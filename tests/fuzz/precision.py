@@ -34,6 +34,11 @@ def _is_short(array: np.ndarray) -> bool:
     return peak(array) <= 64 and bool((np.round(array * 64.0) == array * 64.0).all())
 
 
+def fits_half(array: np.ndarray) -> bool:
+    """No float16 value may be rounded: onnxruntime leaves out the roundings between its nodes."""
+    return bool(((np.abs(array) < 16) & (array * 8 % 1 == 0)).all())
+
+
 def is_exact(op_type: str, operands: list[Tensor], values: list[np.ndarray]) -> bool:
     if values[0].dtype.kind != "f":
         return True

@@ -18,7 +18,7 @@ import numpy as np
 import onnx
 
 from fuzz import oracle
-from fuzz.cases import case_of, generate
+from fuzz.cases import case_of, disturbed, generate
 from fuzz.compare import ENGINES, compare, describe, shrink
 from fuzz.steps import STEPS
 
@@ -37,13 +37,14 @@ def try_seed(seed: int, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
         yield REFUSED, str(error)
         return
     yield FAILED, describe(g, case)
-    engine = functools.partial(ENGINES[args.engine], target=args.target)
-    verdict = compare(case, expected, engine)
+    engine = functools.partial(ENGINES[args.engine], target=args.target, general=args.general)
+    doubtful = [disturbed(case, g) for _ in range(args.disturb)]
+    verdict = compare(case, expected, engine, doubtful)
     if not verdict.fault:
         yield AGREED if verdict.compilations == 1 else RECOMPILED, describe(g, case)
         return
     yield FAILED, f"{describe(g, case)}\n{verdict.fault}"
-    case, fault = shrink(g, outputs, engine)
+    case, fault = shrink(g, outputs, engine, doubtful)
     if args.save:
         args.save.mkdir(parents=True, exist_ok=True)
         onnx.save(case.model, args.save / f"{seed}.onnx")
@@ -99,6 +100,8 @@ def main() -> int:
     parser.add_argument("--engine", choices=ENGINES, default="native")
     parser.add_argument("--target", default="cpu", help="such as cpu:haswell")
     parser.add_argument("--family", choices=families, action="append", default=[], help="favour it")
+    parser.add_argument("--general", action="store_true", help="the program that assumes nothing")
+    parser.add_argument("--disturb", type=int, default=0, help="doubtful feeds for each graph")
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one graph")
     parser.add_argument("--save", type=Path, help="a folder for failing models and their feeds")
     parser.add_argument("--verbose", action="store_true", help="print every graph")

@@ -15,7 +15,21 @@ import onnx
 from onnx import helper, numpy_helper
 
 from fuzz import oracle, precision
-from fuzz.tensors import BOOL, FEEDS, INT64, ONE, Dim, Shape, Tensor, count, fixed, is_fixed, peak
+from fuzz.tensors import (
+    BOOL,
+    FEEDS,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    ONE,
+    Dim,
+    Shape,
+    Tensor,
+    count,
+    fixed,
+    is_fixed,
+    peak,
+)
 
 OPSETS = (9, 11, 13, 14, 17, 17, 18, 18, 20, 21, 23, 23)
 EDGES = (
@@ -45,7 +59,7 @@ EDGES = (
     64,
     65,
 )
-LARGE = (96, 127, 128, 129, 200, 257, 385, 515, 1025)
+LARGE = (96, 127, 128, 129, 200, 257, 385, 515, 1025, 2051, 4500)
 MOST_ELEMENTS = 600_000
 
 
@@ -84,6 +98,7 @@ class Sketch:
         self.tensors: dict[str, Tensor] = {}
         self._serial = itertools.count()
         self._dim_names: dict[Dim, str] = {}
+        self._share_fixed = self.pick(0.1, 0.3, 0.3, 0.3, 0.3, 0.6, 0.6, 1)
         large = self.chance(0.3)
         tiny = (0, 0, 1, 2, 5) if self.chance(0.6) else (1, 2, 3)
         self._sizes = (
@@ -116,7 +131,9 @@ class Sketch:
         chosen = self.random.sample(range(rank), self.random.randint(1, min(rank, 3)))
         return [self.spelled(axis, rank) for axis in chosen]
 
-    def fixed_dim(self, beside: Shape = (), options=(1, 2, *EDGES, 96, 130)) -> Dim:
+    def fixed_dim(
+        self, beside: Shape = (), options=(1, 1, 1, 2, *EDGES, 96, 130, 192, 2100)
+    ) -> Dim:
         room = (4 * self._room // np.maximum(count(beside), 1)).min()
         return fixed(self.pick(*([n for n in options if n <= room] or [min(options)])))
 
@@ -130,7 +147,7 @@ class Sketch:
         return tuple(self.pick(*([n for n in ns if n <= most] or [1, 2, 3])) for ns, most in limits)
 
     def dim(self, beside: Shape = ()) -> Dim:
-        return self.fixed_dim(beside) if self.chance(0.3) else self.free_dim(beside)
+        return self.fixed_dim(beside) if self.chance(self._share_fixed) else self.free_dim(beside)
 
     def shape(self, rank: int, beside: Shape = ()) -> Shape:
         dims: list[Dim] = []
@@ -208,7 +225,9 @@ class Sketch:
         if not all(map(is_fixed, shape)):
             return self.input(shape, dtype)
         value = self.draw([dim[0] for dim in shape], dtype)
-        if value.dtype.kind == "f" and self.chance(0.5):  # also numbers that need all their bits
+        if value.dtype in (FLOAT32, FLOAT64) and self.chance(
+            0.5
+        ):  # also numbers that need all their bits
             value = self.numbers.standard_normal(value.shape)
         return self.constant(value * gain, dtype)
 
@@ -270,6 +289,8 @@ class Sketch:
             with np.errstate(all="ignore"):
                 exact = precision.is_exact(node.op_type, operands, values)
                 scale = precision.scale_of(node.op_type, operands, values)
+            if values[0].dtype == np.float16:
+                require(exact and all(map(precision.fits_half, values)))
             self.tensors[name] = Tensor(name, values, exact, scale)
         self.nodes.append(node)
         return [self.tensors[name] for name in node.output]

@@ -5,9 +5,10 @@ import numpy as np
 from fuzz.families.elementwise import either_order
 from fuzz.families.matmuls import linear, with_features
 from fuzz.sketch import require
-from fuzz.steps import step
+from fuzz.steps import step, wander
 from fuzz.tensors import BOOL, FLOAT32, ONE, count, fixed
 
+_NEAR_MISSES = ("axis", "squashed", "returned", "reweighted", "log", "folded", "before", "after")
 _HEAD_WIDTHS = (1, 3, 4, 8, 15, 16, 17, 24, 32, 33, 64, 80)
 
 
@@ -55,7 +56,7 @@ def masked(g, scores):
 def attend(g, q, keys, v):
     """`keys` is already transposed. The results after the first are a near miss's by-products."""
     require(count((*q.shape[:-1], keys.shape[-1])).max() <= 400_000)
-    miss = g.pick("axis", "squashed", "returned", "reweighted", "log") if g.chance(0.25) else None
+    miss = g.pick(*_NEAR_MISSES) if g.chance(0.4) else None
     factor, style = q.shape[-1][0] ** -0.5 / 2, g.random.randrange(4)
     if style == 0:
         q, keys = g.op("Mul", q, factor**0.5), g.op("Mul", keys, factor**0.5)
@@ -64,16 +65,23 @@ def attend(g, q, keys, v):
     scores = g.op("MatMul", q, keys)
     if style >= 2:
         scores = g.op("Mul", scores, factor) if style == 2 else g.op("Div", scores, 1 / factor)
+    if miss == "before":
+        scores = g.tamed(wander(g, scores, 2, keep_shape=True))
     require(scores.peaks.max() < 30)  # beside -1e9, a larger score would round up or down
     if miss == "squashed":
         scores = g.op("Mul", g.op("Tanh", scores), 3)
     axis = g.spelled(-2 if miss == "axis" else -1, scores.rank)
     if miss == "log":
         weights = g.op("LogSoftmax", scores, axis=axis)
+    elif miss == "folded":
+        rows = g.reshape(masked(g, scores), -1, g.size(scores, -1))
+        weights = g.reshape(g.op("Softmax", rows, axis=1), g.op("Shape", scores))
     else:
         weights = g.op("Softmax", masked(g, scores), axis=axis)
     if g.chance(0.4):
         weights = g.op("Where", g.op("IsNaN", weights), g.constant(0, FLOAT32), weights)
+    if miss == "after" and weights.is_ordinary:
+        weights = g.tamed(wander(g, weights, 2, keep_shape=True))
     if miss == "reweighted":
         weights = g.op("Mul", weights, g.input(g.broadcastable(weights.shape), FLOAT32))
     return [g.op("MatMul", weights, v), *[weights] * (miss == "returned")]
@@ -120,7 +128,6 @@ def bare_attention(g, x):
     require(min(q.shape[-1]))
     batch = q.shape[:-2] if g.chance(0.7) else g.broadcastable(q.shape[:-2])
     length = g.dim((*q.shape[:-2], max(q.shape[-2:], key=max)))
-    length = tuple(max(size, 1) for size in length)  # as in `require_depth`
     k = g.tamed(g.operand((*batch, length, q.shape[-1]), FLOAT32))
     width = q.shape[-1] if g.chance(0.6) else g.dim((*batch, length))
     v = g.operand((*batch, length, width), FLOAT32)

@@ -81,6 +81,20 @@ def growing_loop(g, x):
 
 
 @step()
+def rotating_loop(g, x):
+    """States that trade places, and so shapes. The body may return what it captured."""
+    require(x.rank and count(x.shape).max() < 20_000)
+    firsts = [x, *(g.operand(g.shape(x.rank), x.dtype) for _ in range(g.pick(1, 2)))]
+    turn, go_on = g.placeholder([0] * FEEDS), g.placeholder([True] * FEEDS)
+    states = [g.placeholder(first.values) for first in firsts]
+    nexts = [*states[1:], g.pick(states[0], states[0], states[1], x)]
+    graph, _ = g.subgraph([turn, go_on, *states], lambda: [go_on, *nexts])
+    trips = g.fed(g.random.randint(0, _MOST_TRIPS) for _ in range(FEEDS))
+    results = g.ops(len(states), "Loop", trips, g.constant(True, BOOL), *firsts, body=graph)
+    return inheriting(results, firsts)
+
+
+@step()
 def scan(g, x):
     require(x.is_float and x.rank and count(x.shape).all())
     axis = g.random.randrange(x.rank)

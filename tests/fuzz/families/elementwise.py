@@ -3,14 +3,14 @@
 import numpy as np
 
 from fuzz.sketch import require
-from fuzz.steps import step
-from fuzz.tensors import BOOL, FLOAT32, FLOAT64, INT32, INT64
+from fuzz.steps import step, wander
+from fuzz.tensors import BOOL, FLOAT32, FLOAT64, INT32, INT64, is_fixed
 
 _SMOOTH = """
     Abs Atan Asinh Celu Cos Elu Erf Gelu HardSigmoid HardSwish LeakyRelu Mish Neg Relu Relu Selu
     Sigmoid Sigmoid Sin Softplus Softsign Tanh Tanh
 """.split()
-_NARROW = (np.int8, np.uint8, np.int16, np.uint16, np.uint32, np.uint64)
+_NARROW = (np.float16, np.float16, np.int8, np.uint8, np.int16, np.uint16, np.uint32, np.uint64)
 
 
 def either_order(g, x, y):
@@ -159,12 +159,14 @@ def cast(g, x):
 
 
 @step()
-def half_precision(g, x):
-    """Numbers that float16 holds exactly: onnxruntime leaves out roundings between its nodes."""
-    require(x.is_float and x.exact and all((value * 8 % 1 == 0).all() for value in x.values))
-    half = g.cast(x, np.float16)
-    half = g.op(g.pick("Add", "Sub", "Max"), half, g.input(g.broadcastable(x.shape), half.dtype))
-    return g.cast(g.op("Transpose", half) if g.chance(0.3) else half, x.dtype)
+def with_constant_subgraph(g, x):
+    """Work on constants alone, which is folded or else done once at load."""
+    require(x.rank and is_fixed(x.shape[-1]))
+    rows = x.shape[-2] if x.rank > 1 and is_fixed(x.shape[-2]) else g.fixed_dim(x.shape[-1:])
+    y = g.tamed(wander(g, g.weights((rows, x.shape[-1]), x.dtype), g.pick(1, 2, 3), True))
+    if x.rank > 1 and rows == x.shape[-2]:
+        return g.op("Add" if x.is_number else "Xor", x, y)
+    return g.op("MatMul", x, g.op("Transpose", y))
 
 
 @step(0.7)

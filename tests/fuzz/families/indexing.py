@@ -64,7 +64,6 @@ def gather_nd(g, x):
     require(x.rank)
     batch = g.random.randrange(x.rank) if g.opset >= 12 and g.chance(0.4) else 0
     depth = g.random.randint(1, x.rank - batch)
-    require(count(x.shape[:batch]).all())  # onnxruntime divides by the number of batches
     dims = x.shape[batch : batch + depth]
     rows = where_filled(g.dim(x.shape[:batch] + x.shape[batch + depth :]), count(dims))
     return g.op(

@@ -4,7 +4,7 @@ import numpy as np
 
 from fuzz.families.elementwise import either_order
 from fuzz.sketch import require
-from fuzz.steps import step
+from fuzz.steps import step, wander
 from fuzz.tensors import ONE, count, fixed, is_fixed
 
 
@@ -40,16 +40,13 @@ def activation(g, x):
 
 
 def epilogue(g, y):
+    if g.chance(0.15):
+        y = g.tamed(wander(g, y, 1))
     if g.chance(0.4):
         y = activation(g, g.tamed(y))
     if g.chance(0.4):
         y = g.op(g.pick("Add", "Add", "Mul"), *either_order(g, y, g.tamed(g.partner(y))))
     return y
-
-
-def require_depth(a, b):
-    """onnxruntime leaves some products over an empty inner axis unwritten."""
-    require(min(a.shape[-1]) or (a.rank >= 2 and b.rank == 2))
 
 
 @step(5)
@@ -95,7 +92,6 @@ def product(g, x):
     else:
         other = g.operand((*batch, *matrix), x.dtype)
     a, b = (x, g.tamed(other)) if on_left else (g.tamed(other), x)
-    require_depth(a, b)
     y = g.op("MatMul", a, b)
     return epilogue(g, y) if y.is_float else y
 
@@ -106,7 +102,6 @@ def gram(g, x):
     require((count(x.shape) * np.maximum(x.shape[-1], x.shape[-2])).max() < 10**7)
     flipped = g.op("Transpose", x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
     a, b = either_order(g, x, flipped)
-    require_depth(a, b)
     return g.op("MatMul", a, b)
 
 
@@ -115,7 +110,6 @@ def gemm(g, x):
     require(x.is_float and x.rank == 2)
     flip_a, flip_b = g.pick(0, 0, 1), g.pick(0, 1)
     rows, depth = x.shape[::-1] if flip_a else x.shape
-    require(min(depth))  # onnxruntime forgets beta where there is nothing to multiply
     columns = g.dim((max(rows, depth, key=max),))
     b = g.operand((columns, depth) if flip_b else (depth, columns), x.dtype)
     shape = g.pick((columns,), (columns,), (rows, columns), (rows, ONE), (ONE, columns), ())

@@ -16,8 +16,6 @@ def require_filled(x, axes):
 
 
 def reduce_over(g, op_type, x, axes, keepdims=1):
-    if not count(x.shape).all():  # onnxruntime ignores a negative axis of an empty tensor
-        axes = [axis % x.rank for axis in axes]
     return g.op(op_type, x, axes=axes, keepdims=keepdims)
 
 

@@ -128,8 +128,6 @@ def pad(g, x):
         pads = np.where(least >= 2, pads, np.abs(pads))
     else:
         pads = np.minimum(pads, np.maximum(least - (mode == "reflect"), 0))
-    # onnxruntime does not pad an empty tensor as ONNX defines, unless the result stays empty.
-    require(mode == "constant" or least.min())
     fill = {"constant_value" if g.opset >= 11 else "value": g.pick(None, 1.0)}
     return g.op("Pad", x, pads=pads.ravel().tolist(), mode=mode, **fill)
 
