@@ -43,6 +43,10 @@ class Target:
     def vector_registers(self) -> int:
         return 32 if self.features & {"avx512f", "neon"} else 16
 
+    @property
+    def converts_halves(self) -> bool:
+        return not self.features.isdisjoint(["f16c", "neon"])
+
     def lanes(self, element_bytes: int) -> int:
         return self.vector_bytes // element_bytes
 

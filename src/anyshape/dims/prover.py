@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from anyshape.dims.expr import Atom, Call, Size, Symbol, atoms_of, split_linear, terms_of
 from anyshape.dims.functions import exact_quotient, mod
+from anyshape.dims.samples import Sample
 
 # Proofs are searches. One that runs out of steps answers "unknown", which is always safe.
 _STEPS_PER_PROOF = 200
+_SAMPLES = [(0, 1000), (-1, 1000), (1, 37), (2, 0), (3, 211)]
 
 
 class Interval(NamedTuple):
@@ -42,6 +44,7 @@ class Prover:
         self._intervals: dict[Atom, Interval] = {}
         self._proofs: dict[Size, bool] = {}
         self._steps = 0
+        self._samples = [Sample(self.atom_interval, seed, far) for seed, far in _SAMPLES]
 
     def interval(self, size: Size) -> Interval:
         low: int | float = 0
@@ -96,6 +99,8 @@ class Prover:
         self._steps -= 1
         if low >= 0 or high < 0 or self._steps < 0:
             return low >= 0
+        if self._has_counterexample(size):
+            return False
         atoms = set(atoms_of(size))
         for known in self._nonnegative:
             if not atoms.isdisjoint(atoms_of(known)) and self.interval(size - known).low >= 0:
@@ -107,6 +112,14 @@ class Prover:
                     return True
                 if options and isinstance(atom, Symbol):
                     return False  # symbols are independent: another order ends in the same goal
+        return False
+
+    def _has_counterexample(self, size: Size) -> bool:
+        for sample in self._samples:
+            if (sample.value(size) or 0) < 0:
+                facts = (sample.value(known) for known in self._nonnegative)
+                if all(value is not None and value >= 0 for value in facts):
+                    return True
         return False
 
     def _eliminate(self, atom: Atom, slope: Size, rest: Size) -> Iterator[list[Size]]:

@@ -8,7 +8,7 @@ from anyshape import dims
 from anyshape.dims import Guard, Size, Symbol
 from anyshape.graph import Graph, Module, Node, Value
 from anyshape.host.control_flow import lower_control
-from anyshape.host.program import Launch, Move, Program, Read, Reserve
+from anyshape.host.program import Launch, Move, Program, Progress, Read, Reserve
 from anyshape.host.scope import Scope
 from anyshape.loops.listing import listing_of
 from anyshape.passes.fusion import Fused, fuse
@@ -175,6 +175,8 @@ class _GraphLowering:
 
     def _allocate(self, root: Value, scope: Scope) -> int:
         size = root.type.bytes
+        if donor := self.fused.storage.donor(root):
+            return self.addresses[donor]
         if root in self.slots:
             scope.steps.append(Reserve(self.slots[root], scope.cell(size)))
             return self.slots[root]
@@ -210,6 +212,9 @@ class _GraphLowering:
         scope.steps.append(
             Launch(shared.kernels[listing.text], (*buffers, *sizes, *statuses), tuple(origins))
         )
+
+        if scope is shared.init:
+            scope.steps.append(Progress())
 
     def _control(self, node: Node) -> None:
         op, scope = node.op, self.scope

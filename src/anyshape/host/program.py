@@ -101,6 +101,11 @@ class CallPython:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """Lets the runtime drop the pages of the weights that init has packed so far."""
+
+
+@dataclass(frozen=True)
 class Branch:
     test: int
     then: list[Step]
@@ -128,6 +133,7 @@ Step: TypeAlias = (
     | Plan
     | Launch
     | CallPython
+    | Progress
     | Branch
     | Repeat
 )

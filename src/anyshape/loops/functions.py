@@ -102,6 +102,11 @@ FUNCTIONS: dict[str, Function] = {
 REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "max_number": "max"}
 
 
+def conversion_type(integer: DType) -> DType:
+    """The type that floats pass through on their way to `integer`."""
+    return np.dtype(np.uint64 if integer == np.uint64 else np.promote_types(integer, np.int32))
+
+
 def identity_of(reduction: str, dtype: DType) -> int | float:
     """What `reduction` gives over no elements."""
     if reduction in ("sum", "prod"):

@@ -39,6 +39,7 @@ from anyshape.target import Target
 _DEEPEST_INLINING = 40
 _MOST_INLINED_PIECES = 4
 _MOST_SIBLINGS = 4
+_SIBLING_DISTANCE = 4
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,17 @@ def fuse(graph: Graph, target: Target) -> FusedGraph:
     return _Fuser(graph, target).run()
 
 
+def _is_short_chain(value: Value, steps: int = 2) -> bool:
+    """Whether `value` follows from inputs and constants in so many steps."""
+    return not value.operands or (
+        steps > 0 and all(_is_short_chain(x, steps - 1) for x in value.operands)
+    )
+
+
 def _is_free_to_repeat(value: Value) -> bool:
     op = value.op
     if isinstance(op, Pointwise):
-        return isinstance(op, Cast | Bitcast) or value.count == 1
+        return isinstance(op, Cast | Bitcast) or (value.count == 1 and _is_short_chain(value))
     return not value.operands or (
         isinstance(op, Fusible) and op.is_view and not isinstance(op, Concat)
     )
@@ -212,13 +220,19 @@ class _Fuser:
         return self._lowered[group, members]
 
     def _append(self, steps: list[Fused | Node], step: Fused) -> None:
-        """Joins the step to the one before if they run over one shape and share what they read."""
-        last = steps[-1] if steps else None
-        if isinstance(last, Fused) and self._are_siblings(last, step):
-            both, wasted = self._lower(LoopGroup(last.roots + step.roots))
-            if not wasted:
-                steps[-1] = both
-                return
+        """Joins the step to a recent one if they run over one shape and share what they read."""
+        needs = {operand for member in step.members for operand in member.operands}
+        for position in reversed(range(len(steps))[-_SIBLING_DISTANCE:]):
+            other = steps[position]
+            if not isinstance(other, Fused) or isinstance(other.roots[0].op, Standalone):
+                break
+            if self._are_siblings(other, step):
+                both, wasted = self._lower(LoopGroup(other.roots + step.roots))
+                if not wasted:
+                    steps[position] = both
+                    return
+            if not needs.isdisjoint(other.roots):
+                break
         steps.append(step)
 
     def _are_siblings(self, first: Fused, second: Fused) -> bool:

@@ -137,12 +137,12 @@ class MatmulGroup(Group):
 
     def kernel(self, elements: Elements, target: Target) -> Kernel:
         left, packed = self.product.operands
-        dtype, (inner, width) = left.dtype, packed.shape[-2:]
+        dtype, inner, width = self.product.dtype, left.shape[-1], packed.shape[-2]
         assert isinstance(width, int)
         hooks = _Template(elements, self.product.shape)
-        staged, tile = Buffer(dtype, "staged"), Buffer(dtype, "tile")
+        staged, tile = Buffer(left.dtype, "staged"), Buffer(dtype, "tile")
         a = _rows_in_place(hooks, left) or hooks.staging(left, hooks.row, staged, inner)
-        first = elements.at(packed, (*hooks.batch_index, 0, 0, 0))
+        first = elements.at(packed, (*hooks.batch_index, 0, 0, 0, 0))
         assert isinstance(first, Load)
         panels = Rows(first.buffer, first.offset, inner * width)
         hooks.give(self.product, tile, width)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from anyshape.dims import total
 from anyshape.graph import Graph, Node, Value
+from anyshape.graph.dtypes import is_float
 from anyshape.passes.rewrite import Rule, rewrite
 from anyshape.passes.simplify import unbroadcast
 from anyshape.primitives import GraphBuilder
@@ -32,7 +33,7 @@ def merge_products(graph: Graph) -> Graph:
 def _linear(product: Value, users: dict[Value, list[Node]]) -> _Linear | None:
     """None also if more than a bias follows: that is better off as the product's own epilogue."""
     weights, bias, result = product.operands[1], None, product
-    if not weights.is_static or product.rank != 2:
+    if not weights.is_static or product.rank != 2 or not is_float(product.dtype):
         return None
     if len(users[product]) == 1 and users[product][0].op == Elementwise("add"):
         add = users[product][0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from anyshape.graph import Graph, Node, Value, verify_graph
+from anyshape.passes.byte_products import multiply_bytes
 from anyshape.passes.layout import pack_products
 from anyshape.passes.merge_products import merge_products
 from anyshape.passes.simplify import simplify
@@ -19,6 +20,7 @@ def stages(graph: Graph, target: Target) -> Iterator[tuple[str, Graph]]:
     """The graph after each pass, verified. The last is ready for fusion."""
     passes: dict[str, Callable[[Graph], Graph]] = {
         "simplify": simplify,
+        "multiply bytes": multiply_bytes,
         "sink views": sink_views,
         "merge products": merge_products,
         "pack products": lambda graph: pack_products(graph, target),

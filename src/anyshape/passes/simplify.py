@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.dims import Size, product
+from anyshape.dims import Size, estimate, product
 from anyshape.graph import Graph, Value
 from anyshape.graph.dtypes import BOOL, is_computable, is_float, widened
 from anyshape.passes.rewrite import rewrite
@@ -20,10 +20,13 @@ from anyshape.primitives.base import Primitive
 from anyshape.primitives.indexing import Take
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Elementwise, Pointwise
+from anyshape.primitives.reductions import Reduce
 from anyshape.primitives.sources import SMALL_CONSTANT, Iota
-from anyshape.primitives.views import Broadcast, Reshape, Transpose, reshape_groups
+from anyshape.primitives.views import Broadcast, Copy, Reshape, Transpose, reshape_groups
 
 Simplification = Callable[[GraphBuilder, Any, Sequence[Value]], Value | None]
+
+_WORTH_TWO_STAGES = 16_384
 
 
 def simplify(graph: Graph) -> Graph:
@@ -137,6 +140,19 @@ def _widen_product(b: GraphBuilder, op: MatMul, operands: Sequence[Value]) -> Va
     return b.cast(b.emit(op, *(b.cast(x, wide) for x in operands)), dtype)
 
 
+def _reduce_rows_first(b: GraphBuilder, op: Reduce, operands: Sequence[Value]) -> Value | None:
+    """A reduction of a whole tensor has no axis to share between threads; that of its rows has."""
+    (x,) = operands
+    long_axes = [axis for axis, size in enumerate(x.shape) if size != 1]
+    if len(long_axes) < 2 or not set(long_axes) <= set(op.axes) or x.dtype != widened(x.dtype):
+        return None
+    if estimate(x.count) < _WORTH_TWO_STAGES:
+        return None
+    rows = b.emit(Copy(), b.emit(Reduce(op.kind, tuple(long_axes[-1:])), x))
+    flat = b.reduce(op.kind, b.reshape(rows, (rows.count,)), [0])
+    return b.reshape(flat, (1,) * x.rank)
+
+
 _RULES: list[tuple[type[Primitive], Simplification]] = [
     (Elementwise, _drop_neutral_operand),
     (Elementwise, _compare_positions_with_zero),
@@ -146,4 +162,5 @@ _RULES: list[tuple[type[Primitive], Simplification]] = [
     (Transpose, _transpose_early),
     (Reshape, _reshape_early),
     (MatMul, _widen_product),
+    (Reduce, _reduce_rows_first),
 ]

@@ -7,6 +7,7 @@ from anyshape.graph import Graph, Node, Value
 from anyshape.loops import Buffer
 from anyshape.primitives.base import Standalone
 from anyshape.primitives.control import Control
+from anyshape.primitives.indexing import Scatter
 from anyshape.primitives.views import Copy, Reshape, Transpose
 
 
@@ -26,6 +27,7 @@ class Storage:
         self._buffers: dict[Value, Buffer] = {}
         self._users = users
         self._outputs = set(graph.outputs)
+        self._leaving = set(map(behind_reshapes, graph.outputs))
         self._graph = graph
         self._sources: dict[Value, tuple[str, ...]] = {}
 
@@ -35,7 +37,18 @@ class Storage:
     def is_stored(self, value: Value) -> bool:
         return value in self.reasons or value.op is None or isinstance(value.op, Control)
 
+    def donor(self, value: Value) -> Value | None:
+        """The temporary whose memory a scatter takes over, since nothing else needs it."""
+        if not isinstance(value.op, Scatter) or value in self._leaving:
+            return None
+        data = value.operands[0]
+        is_spare = len(self._users[data]) == 1 and value.operands.count(data) == 1
+        is_temporary = data in self.reasons and data not in self._leaving and not data.is_static
+        return data if is_spare and is_temporary else None
+
     def buffer(self, value: Value) -> Buffer:
+        while donor := self.donor(value):
+            value = donor
         if value not in self._buffers:
             self._buffers[value] = Buffer(value.dtype, value.name)
             self.values[self._buffers[value]] = value

@@ -161,9 +161,9 @@ class Scatter(Standalone):
         x, updates = site.operands[:2]
         strides = dense_strides(x.shape)
         axes, index = terms.domain(x.shape)
-        copy = Nest(
-            axes, (terms.store(result, flatten(index, strides), site.read(0, index), axes),)
-        )
+        offset, value = flatten(index, strides), site.read(0, index)
+        in_place = value is terms.load(result, offset)
+        copy = () if in_place else (Nest(axes, (terms.store(result, offset, value, axes),)),)
 
         axes, index = terms.domain(updates.shape)
         positions = [_position(site, 2 + axis, index, size) for axis, size in enumerate(x.shape)]
@@ -174,4 +174,4 @@ class Scatter(Standalone):
         store: Store = terms.store(result, offset, value, axes, when)
         # Updates cannot collide along an axis that is itself one of the positions.
         ordered = frozenset(axis for axis in axes if axis.size not in positions)
-        return LoopKernel((copy, Nest(axes, (store,), ordered)))
+        return LoopKernel((*copy, Nest(axes, (store,), ordered)))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from anyshape.dims import Facts, Shape, Size, eq
-from anyshape.graph import Array, TensorType
+from anyshape.graph import Array, DType, TensorType
 from anyshape.graph.dtypes import widened
 from anyshape.loops.functions import FUNCTIONS
 from anyshape.primitives.base import (
@@ -59,20 +59,22 @@ class MatMul(Fusible):
 
 @dataclass(frozen=True)
 class PanelMatMul(Primitive):
-    """`[..., m, k]` times a matrix of `columns` columns, cut into `[..., panels, k, width]`.
+    """`[..., m, k]` times a matrix of `columns` columns, cut into `[..., panels, k/g, width, g]`.
 
-    Fusion lowers it to the matmul template, together with its neighbours.
+    Either operand may be stored in a narrower type than `dtype`. Fusion lowers the product to
+    the matmul template, together with its neighbours.
     """
 
     columns: Size
+    dtype: DType
 
     def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
         a = operands[0]
-        return TensorType(a.dtype, (*a.shape[:-1], self.columns))
+        return TensorType(self.dtype, (*a.shape[:-1], self.columns))
 
     def evaluate(self, *operands: Array) -> Array:
         a, panels = operands
-        *batch, count, inner, width = panels.shape
+        *batch, count, steps, width, group = panels.shape
         (columns,) = numbers([self.columns])
-        b = panels.swapaxes(-3, -2).reshape(*batch, inner, count * width)[..., :columns]
-        return _multiply(a, b.astype(a.dtype, copy=False))
+        b = np.moveaxis(panels, (-4, -2), (-2, -1)).reshape(*batch, steps * group, count * width)
+        return _multiply(a.astype(self.dtype), b[..., :columns].astype(self.dtype))

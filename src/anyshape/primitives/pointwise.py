@@ -11,7 +11,7 @@ import numpy as np
 from anyshape.dims import Facts, Shape, le, ne
 from anyshape.graph import Array, DType, TensorType
 from anyshape.graph.dtypes import BOOL, INT32, INT64, is_computable, is_float, is_integer, widened
-from anyshape.loops.functions import FUNCTIONS
+from anyshape.loops.functions import FUNCTIONS, conversion_type
 from anyshape.primitives.base import (
     DataError,
     Fusible,
@@ -94,7 +94,7 @@ def _fits(facts: Facts, sizes: Array, dtype: DType) -> bool:
 
 @dataclass(frozen=True)
 class Cast(Pointwise):
-    """Integers wrap. Floats become integers by truncating to int64, saturated, then wrapping."""
+    """Integers wrap. Floats truncate, saturate in `conversion_type`, and then wrap. NaN gives 0."""
 
     dtype: DType
 
@@ -106,9 +106,9 @@ class Cast(Pointwise):
     def evaluate(self, *operands: Array) -> Array:
         (x,) = operands
         if is_float(x.dtype) and is_integer(self.dtype):
-            wide = np.dtype(np.uint64) if self.dtype == np.uint64 else INT64
+            wide = conversion_type(self.dtype)
             limits, real = np.iinfo(wide), np.nan_to_num(x.astype(np.float64))
-            inside = np.clip(real, limits.min, np.nextafter(float(limits.max), 0)).astype(wide)
+            inside = np.clip(real, limits.min, np.nextafter(limits.max + 1.0, 0)).astype(wide)
             x = np.where(real >= float(limits.max), wide.type(limits.max), inside)
         return x.astype(self.dtype)
 

@@ -20,8 +20,9 @@ class Header(IntEnum):
     PARALLEL = 5  # void (pool, frame, task function, table, tasks, threads, scratch, stride)
     GROW = 6  # int64 (slot, bytes, bytes to keep); not 0 on failure
     CALL = 7  # int64 (number of the fallback, 0, 0); not 0 on failure
-    SCRATCH = 8  # a slot
-    END = 10
+    PROGRESS = 8  # int64 (0, 0, 0), after each kernel of init; not 0 to stop
+    SCRATCH = 9  # a slot
+    END = 11
 
 
 class Status(IntEnum):

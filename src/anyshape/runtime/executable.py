@@ -60,6 +60,7 @@ class Executable:
         self._kept = [memory.aligned_copy(array) for array in layout.constants.values()]
         for cell, block in zip(layout.constants, self._kept, strict=True):
             self.blank_frame[cell] = block.address
+        memory.MappedPages(layout.constants.values()).drop()
         self._reserve_persistent(layout.persistent)
         self._init(layout.init_constants)
 
@@ -72,7 +73,7 @@ class Executable:
             address += size + -size % ALIGNMENT
 
     def _init(self, constants: dict[int, Array]) -> None:
-        context = _Context(self)
+        context = _Context(self, memory.MappedPages(constants.values()).drop)
         arrays = [np.ascontiguousarray(array) for array in constants.values()]
         for cell, array in zip(constants, arrays, strict=True):
             context.frame[cell] = array.ctypes.data
@@ -137,7 +138,9 @@ _INPUTS_OFFSET = 8 * int(Header.END)
 class _Context:
     """A frame, and the memory behind its slots."""
 
-    def __init__(self, executable: Executable) -> None:
+    def __init__(
+        self, executable: Executable, on_progress: Callable[[], None] = lambda: None
+    ) -> None:
         self.frame = (ctypes.c_int64 * len(executable.blank_frame))(*executable.blank_frame)
         self.address = ctypes.addressof(self.frame)
         self.raised: BaseException | None = None
@@ -150,8 +153,11 @@ class _Context:
         self._callbacks = (
             _Callback(lambda slot, size, keep: this._guarded(this._grow, slot, size, keep)),
             _Callback(lambda number, *_: this._guarded(this._call, number)),
+            _Callback(lambda *_: this._guarded(on_progress)),
         )
-        for cell, callback in zip((Header.GROW, Header.CALL), self._callbacks, strict=True):
+        for cell, callback in zip(
+            (Header.GROW, Header.CALL, Header.PROGRESS), self._callbacks, strict=True
+        ):
             self.frame[cell] = ctypes.cast(callback, ctypes.c_void_p).value or 0
 
     def _fill(self, slot: int, block: Block) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import mmap
 import threading
 from collections import deque
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +43,24 @@ def aligned_copy(array: Array) -> Block:
     block = allocate(array.nbytes)
     np.ndarray(array.shape, array.dtype, block.array)[...] = array
     return block
+
+
+class MappedPages:
+    """The read-only file mappings behind some arrays. Their pages can always be read again."""
+
+    def __init__(self, arrays: Iterable[Array]) -> None:
+        self._mappings: set[mmap.mmap] = set()
+        for array in arrays:
+            owner: Any = array
+            while isinstance(owner, np.ndarray | memoryview):
+                owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+            if isinstance(owner, mmap.mmap) and memoryview(owner).readonly:
+                self._mappings.add(owner)
+
+    def drop(self) -> None:
+        for mapping in self._mappings:
+            with contextlib.suppress(AttributeError, OSError):
+                mapping.madvise(mmap.MADV_DONTNEED)
 
 
 class Recycler:

@@ -31,6 +31,11 @@ class Tile(NamedTuple):
         return self.vectors * self.lanes
 
 
+def terms_per_step(right_bytes: int) -> int:
+    """Bytes are multiplied four at a time, so a panel keeps four of its rows together."""
+    return 4 if right_bytes == 1 else 1
+
+
 def tile_of_width(target: Target, element_bytes: int, width: int) -> Tile:
     lanes = target.lanes(element_bytes)
     vectors = width // lanes
@@ -82,7 +87,7 @@ def plan_matmul(
     inner: Size,
     threads: Size,
 ) -> MatmulPlan:
-    """`staged` says that each thread copies its block of the left operand first."""
+    """`inner` is in steps. `staged` says that each thread first copies its block of rows."""
     panels = ceildiv(columns, tile.width)
     # The panel in use and the one being prefetched share the cache with the rows.
     most_inner = target.cache_bytes // 5 // (tile.vectors * target.vector_bytes)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.llvm import I64, PTR, VOID, Module, Type, Value
-from anyshape.backends.cpu.micro_kernel import Matrix, multiply
+from anyshape.backends.cpu.micro_kernel import Matrix, MicroKernel
 from anyshape.backends.cpu.nests import Span, emit_nest
 from anyshape.backends.cpu.templates import bind_flat, count_of, row_tiles
 from anyshape.loops import AttentionKernel
@@ -45,7 +45,7 @@ def _emit_task(kernel: AttentionKernel, task: Task, tile: Tile) -> None:
         sizes, (kernel.depth, kernel.key.extent, kernel.score_pitch, kernel.value_pitch)
     )
     row_blocks, block_rows = sizes(plan.row_blocks), sizes(plan.block_rows)
-    head = task.number / row_blocks
+    head, micro = task.number / row_blocks, MicroKernel(tile, kernel.dtype, kernel.dtype)
     bind_flat(sizes, kernel.batch, head)
     queries = task.scratch(tile.rows * kernel.depth * element.bytes)
     scores = task.scratch(tile.rows * kernel.score_pitch * element.bytes)
@@ -77,10 +77,7 @@ def _emit_task(kernel: AttentionKernel, task: Task, tile: Tile) -> None:
             emit_nest(task, sizes, kernel.q, rows)
         with fn.loop(0, keys, tile.width) as key:
             panel, part = fn.at(panels, key * depth, element), fn.at(scores, key, element)
-            multiply(
-                fn,
-                element,
-                tile,
+            micro.call(
                 end - first,
                 depth,
                 Matrix(queries, depth),
@@ -91,10 +88,7 @@ def _emit_task(kernel: AttentionKernel, task: Task, tile: Tile) -> None:
             emit_nest(task, sizes, kernel.weigh, rows)
         with fn.loop(0, value_pitch, tile.width) as column:
             panel, part = fn.at(values, column, element), fn.at(sums, column, element)
-            multiply(
-                fn,
-                element,
-                tile,
+            micro.call(
                 end - first,
                 keys,
                 Matrix(scores, score_pitch),

@@ -88,6 +88,8 @@ class _StepEmitter:
                 self._call(kernel_name(step.kernel), fn.address_of(fn.module.table(step.arguments)))
             case host.CallPython():
                 call_python(frame, Header.CALL, [step.number, 0, 0])
+            case host.Progress():
+                call_python(frame, Header.PROGRESS, [0, 0, 0])
             case host.Branch():
                 for taken in fn.either(frame[step.test].ne(0)):
                     self.run(step.then if taken else step.otherwise)

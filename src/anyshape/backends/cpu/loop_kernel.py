@@ -28,18 +28,21 @@ def emit_loop_kernel(kernel: LoopKernel, entry: KernelFunction, new_task: NewTas
         sizes = entry.sizes.inner()
         work = sizes.named("work", _work(steps, entry))
         threads = sizes(useful_threads(work, entry.threads))
-        tasks = fn.min(fn.select(threads > 1, threads * _TASKS_PER_THREAD, 1), units)
+        # Every task runs through all of an ordered axis, so there should be few.
+        each = 1 if nest.ordered else _TASKS_PER_THREAD
+        tasks = fn.min(fn.select(threads > 1, threads * each, 1), units)
         is_empty = math.prod((entry.sizes(axis.extent) for axis in nest.axes), start=one) <= 0
         task.launch(entry, fn.select(is_empty, 0, tasks), threads)
 
 
 def _shared_loops(nest: Nest, steps: Sequence[Step]) -> list[Loop]:
-    """The outer loops that tasks may split: up to one that is ordered or that follows a pass."""
+    """The loops that tasks may split: those that are not ordered, up to one after a pass."""
     shared: list[Loop] = []
     for loop in nest_loops(steps):
-        if loop.axis in nest.ordered or any(isinstance(step, Loop) for step in steps[:-1]):
+        if any(isinstance(step, Loop) for step in steps[:-1]):
             break
-        shared.append(loop)
+        if loop.axis not in nest.ordered:
+            shared.append(loop)
         steps = loop.steps
     return shared
 

@@ -11,107 +11,78 @@ import math
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.llvm import I64, Value
-from anyshape.backends.cpu.micro_kernel import Matrix, Prefetch, lines_per_row, multiply
+from anyshape.backends.cpu.micro_kernel import LINE_BYTES, Matrix, MicroKernel, Prefetch
 from anyshape.backends.cpu.nests import Span, emit_nest
 from anyshape.backends.cpu.templates import bind_flat, ceil_div, count_of, row_tiles
-from anyshape.dims import Size
+from anyshape.dims import Size, floordiv
 from anyshape.loops import MatmulKernel, Nest
-from anyshape.tiling.matmul import MatmulPlan, Tile, plan_matmul, tile_of_width
+from anyshape.tiling.matmul import MatmulPlan, plan_matmul, tile_of_width
 
 
 def emit_matmul(kernel: MatmulKernel, entry: KernelFunction, new_task: NewTask) -> None:
     tile, task = tile_of_width(entry.target, kernel.dtype.itemsize, kernel.width), new_task()
-    _emit_task(kernel, task, tile)
-    plan = _plan(kernel, entry, tile)
+    micro = MicroKernel(tile, kernel.dtype, kernel.panels.buffer.dtype)
+    _emit_task(kernel, task, micro)
+    plan = _plan(kernel, entry, micro)
     tasks = count_of(entry, kernel.batch) * entry.sizes(plan.row_blocks * plan.panels)
     task.launch(entry, tasks, entry.sizes(plan.threads))
 
 
-def _plan(kernel: MatmulKernel, function: KernelFunction, tile: Tile) -> MatmulPlan:
-    named = function.sizes.named
+def _plan(kernel: MatmulKernel, function: KernelFunction, micro: MicroKernel) -> MatmulPlan:
+    named, is_staged = function.sizes.named, isinstance(kernel.a, Nest)
+    batch = named("batch", count_of(function, kernel.batch))
+    rows, columns = named("rows", kernel.row.extent), named("columns", kernel.column.extent)
+    steps = floordiv(named("inner", kernel.inner), micro.group)
     return plan_matmul(
-        function.target,
-        tile,
-        isinstance(kernel.a, Nest),
-        named("batch", count_of(function, kernel.batch)),
-        named("rows", kernel.row.extent),
-        named("columns", kernel.column.extent),
-        named("inner", kernel.inner),
-        function.threads,
+        function.target, micro.tile, is_staged, batch, rows, columns, steps, function.threads
     )
 
 
-def _emit_task(kernel: MatmulKernel, task: Task, tile: Tile) -> None:
-    fn, sizes, plan = task.fn, task.sizes, _plan(kernel, task, tile)
-    element, width = scalars.memory_type(kernel.dtype), tile.width
-    panels, row_blocks, block_rows, block_inner = map(
-        sizes, (plan.panels, plan.row_blocks, plan.block_rows, plan.block_inner)
-    )
-    inner, block, panel = sizes(kernel.inner), task.number / panels, task.number % panels
+def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel) -> None:
+    fn, sizes, plan = task.fn, task.sizes, _plan(kernel, task, micro)
+    element, width = micro.element, kernel.width
+    a_element, b_element = map(scalars.memory_type, (kernel.staged.dtype, micro.right))
+    panels, row_blocks, block_rows = map(sizes, (plan.panels, plan.row_blocks, plan.block_rows))
+    inner, block_inner = sizes(kernel.inner), sizes(plan.block_inner * micro.group)
+    block, panel = task.number / panels, task.number % panels
     bind_flat(sizes, kernel.batch, block / row_blocks)
-    top = block % row_blocks * block_rows
+    top, left = block % row_blocks * block_rows, panel * width
     bottom = fn.min(top + block_rows, sizes(kernel.row.extent))
     a = _left_operand(kernel, task, plan.block_rows, Span(top, bottom), panels)
-    b = fn.at(
-        task.pointers[kernel.panels.buffer],
-        sizes(kernel.panels.offset) + panel * inner * width,
-        element,
-    )
+    b_offset = sizes(kernel.panels.offset) + left * inner
+    b = fn.at(task.pointers[kernel.panels.buffer], b_offset, b_element)
     sums = task.scratch(plan.block_rows * width * element.bytes)
     whole = Span.over(kernel.column, sizes)
-    left = panel * width
-    columns = Span(
-        left,
-        fn.min(left + width, whole.stop),
-        math.gcd(width, whole.granule),
-        min(width, whole.most or width),
-    )
+    granule, most = math.gcd(width, whole.granule), min(width, whole.most or width)
+    columns = Span(left, fn.min(left + width, whole.stop), granule, most)
 
-    # Each row tile prefetches its share of the next block of the panels.
-    tiles = ceil_div(bottom - top, tile.rows)
-    step = ceil_div(fn.constant(width * element.bytes // lines_per_row(tile, element), I64), tiles)
+    tiles = ceil_div(bottom - top, micro.tile.rows)
+    prefetch_step = ceil_div(fn.constant(LINE_BYTES, I64), tiles)
     with fn.loop(0, fn.max(inner, 1), block_inner) as k:
         count = fn.min(block_inner, inner - k)
-        b_block = fn.at(b, k * width, element)
-        with row_tiles(fn, top, bottom, tile.rows) as (number, first, end):
+        b_block = Matrix(fn.at(b, k * width, b_element), width)
+        with row_tiles(fn, top, bottom, micro.tile.rows) as (number, first, end):
+            rows = Matrix(fn.at(a.pointer, first * a.stride + k, a_element), a.stride)
             # Sums that are finished at once can all use the same lines of the cache.
             c = fn.at(sums, fn.select(inner > block_inner, (first - top) * width, 0), element)
-            rows = Matrix(fn.at(a.pointer, first * a.stride + k, element), a.stride)
-            ahead = Prefetch(
-                fn.at(b_block, count * width + number * count * width / tiles, element), step
-            )
-            multiply(
-                fn,
-                element,
-                tile,
-                end - first,
-                count,
-                rows,
-                Matrix(b_block, width),
-                Matrix(c, width),
-                k,
-                ahead,
-            )
+            # Each row tile prefetches its share of the next block of the panels.
+            share = count * width + number * count * width / tiles
+            ahead = Prefetch(fn.at(b_block.pointer, share, b_element), prefetch_step)
+            micro.call(end - first, count, rows, b_block, Matrix(c, width), k, ahead)
             with fn.when(k + count >= inner):
                 task.pointers[kernel.tile] = fn.at(c, -(first * width + left), element)
-                emit_nest(
-                    task,
-                    sizes,
-                    kernel.epilogue,
-                    {kernel.row: Span(first, end), kernel.column: columns},
-                )
+                spans = {kernel.row: Span(first, end), kernel.column: columns}
+                emit_nest(task, sizes, kernel.epilogue, spans)
 
 
 def _left_operand(
     kernel: MatmulKernel, task: Task, block_rows: Size, rows: Span, panels: Value
 ) -> Matrix:
     """With its pointer at row 0, wherever the rows at hand are."""
-    fn, sizes, element = task.fn, task.sizes, scalars.memory_type(kernel.dtype)
+    fn, sizes, element = task.fn, task.sizes, scalars.memory_type(kernel.staged.dtype)
     if not isinstance(kernel.a, Nest):
-        return Matrix(
-            fn.at(task.pointers[kernel.a.buffer], sizes(kernel.a.offset), element),
-            sizes(kernel.a.stride),
-        )
+        start = fn.at(task.pointers[kernel.a.buffer], sizes(kernel.a.offset), element)
+        return Matrix(start, sizes(kernel.a.stride))
     inner = sizes(kernel.inner)
     staged = task.scratch(block_rows * kernel.inner * element.bytes)
     task.pointers[kernel.staged] = fn.at(staged, -(rows.start * inner), element)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from anyshape.backends.cpu import scalars
+from anyshape.backends.cpu.byte_products import add_byte_products
 from anyshape.backends.cpu.llvm import I64, U8, VOID, Function, Module, Operand, Type, Value
-from anyshape.tiling.matmul import Tile
+from anyshape.graph import DType
+from anyshape.tiling.matmul import Tile, terms_per_step
 
-_LINE = 64
+LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -20,74 +23,94 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """While multiplying, fetch from `pointer` on, `step` bytes further for each vector read."""
+    """While multiplying, fetch from `pointer` on, `step` bytes further for each line read."""
 
     pointer: Value
     step: Value
 
 
-def multiply(
-    fn: Function,
-    element: Type,
-    tile: Tile,
-    rows: Value,
-    inner: Value,
-    a: Matrix,
-    b: Matrix,
-    c: Matrix,
-    adds: Operand = 0,
-    prefetch: Prefetch | None = None,
-) -> None:
-    """Emits `c = a @ b`, or `c += a @ b` if `adds`, for 1 to `tile.rows` rows of `tile.width`."""
-    name = f"multiply_{element.suffix}_{tile.rows}x{tile.width}" + "_prefetching" * bool(prefetch)
-    operands = [rows, inner, fn.operand(adds, I64)]
-    for matrix in (a, b, c):
-        operands += [matrix.pointer, fn.operand(matrix.stride, I64)]
-    if prefetch:
-        operands += [prefetch.pointer, prefetch.step]
-    if name not in fn.module.functions:
-        _define(fn.module, name, [operand.type for operand in operands], element, tile)
-    fn.call(name, VOID, operands)
+@dataclass(frozen=True)
+class MicroKernel:
+    """Sums in `dtype`. The right operand is stored as `right`: the same, 16-bit floats, or int8.
 
+    With int8 the left operand is uint8, and each step takes four terms of every sum at once.
+    """
 
-def _define(module: Module, name: str, parameters: list[Type], element: Type, tile: Tile) -> None:
-    """One variant for each number of rows. A row has the same sums in all of them."""
-    dispatch = module.function(name, VOID, parameters)
-    for rows in range(tile.rows, 0, -1):
-        variant = module.function(f"{name}_{rows}", VOID, parameters)
-        _emit_variant(variant, element, tile._replace(rows=rows))
-        with dispatch.when(dispatch.parameters[0].eq(rows)):
-            dispatch.call(variant.name, VOID, dispatch.parameters)
-            dispatch.ret()
+    tile: Tile
+    dtype: DType
+    right: DType
 
+    @property
+    def element(self) -> Type:
+        return scalars.memory_type(self.dtype)
 
-def _emit_variant(fn: Function, element: Type, tile: Tile) -> None:
-    _, inner, adds, a, a_stride, b, b_stride, c, c_stride, *prefetch = fn.parameters
-    vector = element.times(tile.lanes)
-    sums = [[fn.variable(0, vector) for _ in range(tile.vectors)] for _ in range(tile.rows)]
-    starts = [fn.at(a, a_stride * row, element) for row in range(tile.rows)]
-    b_row = fn.variable(b)
-    ahead = fn.variable(prefetch[0]) if prefetch else None
-    with fn.loop(0, inner) as k:
-        right = [
-            fn.load(fn.at(b_row.get(), n * tile.lanes, element), vector)
-            for n in range(tile.vectors)
-        ]
-        b_row.set(fn.at(b_row.get(), b_stride, element))
-        for _ in range(lines_per_row(tile, element) if ahead else 0):
-            assert ahead
-            fn.prefetch(ahead.get(), level=2)
-            ahead.set(fn.at(ahead.get(), prefetch[1], U8))
-        for start, row in zip(starts, sums, strict=True):
-            left = fn.splat(fn.load(fn.at(start, k, element), element), tile.lanes)
-            for total, factor in zip(row, right, strict=True):
-                total.set(fn.multiply_add(left, factor, total.get()))
-    for is_adding in fn.either(adds.ne(0)):
-        for number, row in enumerate(sums):
-            for n, total in enumerate(row):
-                place = fn.at(fn.at(c, c_stride * number, element), n * tile.lanes, element)
-                fn.store(place, total.get() + fn.load(place, vector) if is_adding else total.get())
+    @property
+    def group(self) -> int:
+        return terms_per_step(self.right.itemsize)
 
+    def call(
+        self,
+        rows: Value,
+        inner: Value,
+        a: Matrix,
+        b: Matrix,
+        c: Matrix,
+        adds: Operand = 0,
+        prefetch: Prefetch | None = None,
+    ) -> None:
+        """Emits `c = a @ b`, or `c += a @ b` if `adds`, for 1 to `tile.rows` rows."""
+        fn, tile = rows.fn, self.tile
+        name = f"multiply_{self.dtype}_{self.right}_{tile.rows}x{tile.width}"
+        operands = [rows, inner, fn.operand(adds, I64)]
+        for matrix in (a, b, c):
+            operands += [matrix.pointer, fn.operand(matrix.stride, I64)]
+        if prefetch:
+            name += "_prefetching"
+            operands += [prefetch.pointer, prefetch.step]
+        if name not in fn.module.functions:
+            self._define(fn.module, name, [operand.type for operand in operands])
+        fn.call(name, VOID, operands)
 
-def lines_per_row(tile: Tile, element: Type) -> int:
-    return -(-tile.width * element.bytes // _LINE)
+    def _define(self, module: Module, name: str, parameters: list[Type]) -> None:
+        """One variant for each number of rows. A row has the same sums in all of them."""
+        dispatch = module.function(name, VOID, parameters)
+        for rows in range(self.tile.rows, 0, -1):
+            variant = module.function(f"{name}_{rows}", VOID, parameters)
+            self._emit_variant(variant, rows)
+            with dispatch.when(dispatch.parameters[0].eq(rows)):
+                dispatch.call(variant.name, VOID, dispatch.parameters)
+                dispatch.ret()
+
+    def _emit_variant(self, fn: Function, rows: int) -> None:
+        _, inner, adds, a, a_stride, b, b_stride, c, c_stride, *prefetch = fn.parameters
+        tile, element, group = self.tile, self.element, self.group
+        vector, a_element = element.times(tile.lanes), element if group == 1 else U8
+        sums = [[fn.variable(0, vector) for _ in range(tile.vectors)] for _ in range(rows)]
+        starts = [fn.at(a, a_stride * row, a_element) for row in range(rows)]
+        b_row = fn.variable(b)
+        ahead = fn.variable(prefetch[0]) if prefetch else None
+        with fn.loop(0, inner, group) as k:
+            right = self._load_right(b_row.get())
+            b_row.set(fn.at(b_row.get(), b_stride * group, scalars.memory_type(self.right)))
+            if ahead:
+                for _ in range(0, tile.width * group * self.right.itemsize, LINE_BYTES):
+                    fn.prefetch(ahead.get(), level=2)
+                    ahead.set(fn.at(ahead.get(), prefetch[1], U8))
+            for start, row in zip(starts, sums, strict=True):
+                left = fn.splat(fn.load(fn.at(start, k, a_element), element), tile.lanes)
+                for total, factor in zip(row, right, strict=True):
+                    multiply_add = fn.multiply_add if group == 1 else add_byte_products
+                    total.set(multiply_add(left, factor, total.get()))
+        for is_adding in fn.either(adds.ne(0)):
+            for number, row in enumerate(sums):
+                for n, total in enumerate(row):
+                    place = fn.at(fn.at(c, c_stride * number, element), n * tile.lanes, element)
+                    result = total.get() + fn.load(place, vector) if is_adding else total.get()
+                    fn.store(place, result)
+
+    def _load_right(self, pointer: Value) -> list[Value]:
+        fn, tile = pointer.fn, self.tile
+        stored = self.right if self.group == 1 else self.dtype  # four bytes to a word
+        vector = scalars.memory_type(stored).times(tile.lanes)
+        places = [fn.at(pointer, n * tile.lanes, vector) for n in range(tile.vectors)]
+        return [scalars.from_memory(fn.load(place, vector), stored) for place in places]

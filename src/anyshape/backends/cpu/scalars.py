@@ -9,8 +9,9 @@ from collections.abc import Callable
 import numpy as np
 
 from anyshape.backends.cpu import vector_math
-from anyshape.backends.cpu.llvm import BIT, F16, F32, F64, I64, U8, U16, U32, U64, Type, Value
+from anyshape.backends.cpu.llvm import BIT, F16, F32, F64, U8, U16, U32, Type, Value
 from anyshape.graph.dtypes import BOOL, DType, is_float
+from anyshape.loops.functions import conversion_type
 
 
 def memory_type(dtype: DType) -> Type:
@@ -70,8 +71,8 @@ def convert(value: Value, dtype: DType) -> Value:
     if dtype == BOOL:
         return value.ne(0)
     if value.type.is_float and not target.is_float:
-        wide = U64 if target == U64 else I64
-        low, high = (0.0, 2.0**64) if target == U64 else (-(2.0**63), 2.0**63)
+        limits = np.iinfo(conversion_type(dtype))
+        wide, low, high = memory_type(limits.dtype), float(limits.min), limits.max + 1.0
         inside = fn.select(value < high, fn.max(value, low), 0.0).to(wide)  # NaN becomes 0
         return fn.select(value >= high, int(high) - 1, inside).to(target)
     return from_memory(to_memory(value.to(target), dtype), dtype)
