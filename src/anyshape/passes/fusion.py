@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from anyshape.dims import estimate
 from anyshape.graph import Graph, Node, Value
 from anyshape.loops import Kernel
 from anyshape.loops.broadcasts import broadcast_scalars
@@ -33,7 +34,7 @@ from anyshape.primitives.indexing import Gather, Take
 from anyshape.primitives.matmul import PanelMatMul
 from anyshape.primitives.pointwise import Bitcast, Cast, Pointwise
 from anyshape.primitives.sources import Constant
-from anyshape.primitives.views import Concat, Copy, Transpose
+from anyshape.primitives.views import Broadcast, Concat, Copy, Transpose, Window
 from anyshape.target import Target
 
 _DEEPEST_INLINING = 40
@@ -73,7 +74,11 @@ def _is_short_chain(value: Value, steps: int = 2) -> bool:
 def _is_free_to_repeat(value: Value) -> bool:
     op = value.op
     if isinstance(op, Pointwise):
-        return isinstance(op, Cast | Bitcast) or (value.count == 1 and _is_short_chain(value))
+        widens = (
+            isinstance(op, Cast | Bitcast)
+            and value.operands[0].dtype.itemsize <= value.dtype.itemsize
+        )
+        return widens or (value.count == 1 and _is_short_chain(value))
     return not value.operands or (
         isinstance(op, Fusible) and op.is_view and not isinstance(op, Concat)
     )
@@ -103,7 +108,8 @@ class _Fuser:
                 for root in order
                 if root in self.storage.reasons
             }
-            wasted = [value for _, values in lowered.values() for value in values]
+            # A root may look wasteful too, by poor estimates. Each round must store something new.
+            wasted = [x for _, values in lowered.values() for x in values if x not in lowered]
             if not wasted:
                 break
             for value in wasted:
@@ -187,9 +193,24 @@ class _Fuser:
             return "several kernels need it"
         if computes and reread and not isinstance(op, Concat | Gather):
             return "a matrix product or a gather reads it many times"
+        if self._is_awkward_for_windows(value):
+            return "windows would read it piecemeal"
         if isinstance(op, Concat) and len(value.operands) > _MOST_INLINED_PIECES:
             return "it joins many pieces"
         return "the kernel is large enough" if depth > _DEEPEST_INLINING else ""
+
+    def _is_awkward_for_windows(self, value: Value) -> bool:
+        """Padded rows that are shorter than a vector, or rows that lie across memory."""
+        windows = [user.op for user in self.users[value] if isinstance(user.op, Window)]
+        if isinstance(value.op, Window) or all(window.size == 1 for window in windows):
+            return False
+        source = value
+        while isinstance(source.op, Concat):
+            source = max(source.operands, key=lambda piece: not isinstance(piece.op, Broadcast))
+        is_across = isinstance(source.op, Transpose) and source.op.order[-1] != source.rank - 1
+        return is_across or (
+            source is not value and estimate(value.shape[-1]) < self.target.lanes(4)
+        )
 
     def _group(self, root: Value) -> Group:
         if isinstance(root.op, Standalone):

@@ -1,0 +1,36 @@
+"""Faults that the fuzzer has found, cut down. A seed would change with the generators."""
+
+import numpy as np
+import onnx.parser
+import pytest
+from fences import fenced
+
+import anyshape
+from fuzz import oracle
+
+# The graph, and the shapes of its float inputs in each call.
+FOUND = {
+    "fusion ends where a result is empty at the estimated sizes": (
+        """(float[n, m] x) => (float[?, ?] y) <int64[1] last = {-1}, int64[1] one = {1}> {
+            first = Slice(x, last, one, one)
+            y = Erf(first)
+        }""",
+        [[(3, 1)], [(3, 2)], [(0, 1)]],
+    ),
+}
+
+
+@pytest.mark.parametrize(("graph", "calls"), FOUND.values(), ids=FOUND)
+def test_it_agrees_with_onnxruntime(graph, calls):
+    proto = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 20]> found {graph}')
+    model, generator = anyshape.compile(proto), np.random.default_rng(0)
+    feeds = [
+        {
+            info.name: fenced(generator.standard_normal(shape, np.float32))
+            for info, shape in zip(model.inputs, shapes, strict=True)
+        }
+        for shapes in calls
+    ]
+    for feed, wants in zip(feeds, oracle.answers(proto, feeds), strict=True):
+        for got, want in zip(model(feed).values(), wants, strict=True):
+            np.testing.assert_allclose(got, want, 1e-5, 1e-5, strict=True)
