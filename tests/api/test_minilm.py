@@ -1,8 +1,10 @@
 """A real model from the Hugging Face Hub, on real sentences."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -59,3 +61,11 @@ def test_the_command_runs_it_with_no_other_argument():
     (output,) = json.loads(result.stdout)["outputs"]
     assert output["shape"] == [1, 16, 384]
     assert output["min"] < 0 < output["max"]
+
+
+def test_the_example_in_the_readme_runs():
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    names = {}
+    exec(example, names)
+    assert np.isfinite(names["outputs"]["last_hidden_state"]).all()

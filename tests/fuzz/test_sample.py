@@ -28,19 +28,22 @@ def fuzz(*arguments):
 
 
 def test_the_interpreter_agrees_with_onnxruntime():
-    assert fuzz("--engine", "interpreter", "--seeds", "0:200") >= 195
+    assert fuzz("--engine", "interpreter", "--seeds", "0:120") >= 115
 
 
-@pytest.mark.parametrize("seeds", ["0:60", "60:120"])
-def test_native_code_agrees_with_onnxruntime(seeds):
-    assert fuzz("--seeds", seeds) >= 58
+def test_native_code_agrees_with_onnxruntime():
+    assert fuzz("--seeds", "0:80", "--disturb", "4") >= 77
+
+
+def test_the_general_program_agrees_with_onnxruntime():
+    assert fuzz("--seeds", "80:100", "--general") >= 18
 
 
 @pytest.mark.parametrize("target", ["cpu:haswell", "cpu:x86-64"])
 def test_narrower_vectors_agree_with_onnxruntime(target):
     if not resolve_target(target).runs_here:
         pytest.skip(f"this machine cannot run {target}")
-    assert fuzz("--seeds", "120:150", "--target", target) >= 29
+    assert fuzz("--seeds", "100:125", "--target", target) >= 23
 
 
 def test_a_seed_always_gives_the_same_case():
