@@ -273,7 +273,7 @@ class Model:
             except ModelError:
                 raise error from None
         facts = module.graph.facts
-        constraints = [str(guard.condition) for guard in facts.guards if not guard.is_assumption]
+        constraints = [str(condition) for condition in facts.constraints]
         outputs = [
             _info(name, value.dtype, [facts.simplify(size) for size in value.shape])
             for name, value in zip(module.output_names, module.graph.outputs, strict=True)

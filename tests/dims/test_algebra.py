@@ -35,6 +35,8 @@ OPERATIONS = [
     (2, dims.floordiv, operator.floordiv),
     (2, dims.floordiv, operator.floordiv),
     (2, dims.mod, operator.mod),
+    (2, dims.remainder, operator.mod),
+    (1, dims.without_remainders, operator.pos),
     (2, dims.truncdiv, lambda x, y: math.trunc(x / y)),
     (2, dims.minimum, min),
     (2, dims.maximum, max),
@@ -161,6 +163,7 @@ def test_a_broadcast_with_a_clamped_size_is_solved():
         le(dims.minimum(a, b), dims.maximum(a, c)),
         lt(dims.mod(a, b + 1), b + 1),
         le(K.size * b, a * b),
+        eq(a + dims.remainder(7 - dims.mod(a, 7), 7), 7 * dims.ceildiv(a, 7)),
         ne(2 * a, 4 * b + 1),
         eq(dims.floordiv(dims.floordiv(a + 1, 2) + 1, 2), dims.ceildiv(a, 4)),
     ],
@@ -168,6 +171,14 @@ def test_a_broadcast_with_a_clamped_size_is_solved():
 )
 def test_everyday_claims_are_proved(claim):
     assert Facts().proves(claim)
+
+
+def test_constraints_are_plain_and_not_redundant():
+    facts = Facts()
+    facts.require(le(0, a - 1), "")
+    facts.require(le(0, dims.ceildiv(a, 4) - 8), "")
+    facts.require(le(dims.floordiv(2 * b, 3), 10), "")
+    assert list(map(str, facts.constraints)) == ["a >= 29", "b <= 16"]
 
 
 def test_a_branch_learns_from_its_test_and_keeps_it():

@@ -46,7 +46,7 @@ def shapes(
     ]
     reasons: dict[str, str] = {}
     for guard in facts.guards:
-        if not guard.is_assumption:
+        if guard.condition in facts.constraints:
             reasons.setdefault(str(guard.condition), f"{guard.origin}: {guard.reason}")
     if as_json:
         constraints = [{"condition": text, "reason": reason} for text, reason in reasons.items()]

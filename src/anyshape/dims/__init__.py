@@ -29,8 +29,10 @@ from anyshape.dims.functions import (
     minimum,
     mod,
     recombine,
+    remainder,
     substitute,
     truncdiv,
+    without_remainders,
 )
 from anyshape.dims.shapes import Shape, dense_strides, estimate, flatten, unflatten
 
@@ -38,6 +40,6 @@ __all__ = [
     "Atom", "Call", "Condition", "Expr", "Facts", "Guard", "Shape", "Size", "Symbol", "as_atom",
     "atoms_of", "bcast", "ceildiv", "dense_strides", "eq", "estimate", "evaluate",
     "exact_quotient", "flatten", "floordiv", "if_nonnegative", "if_zero", "le", "lt", "maximum",
-    "minimum", "mod", "ne", "product", "recombine", "split_linear", "substitute", "symbol",
-    "symbols_of", "terms_of", "total", "truncdiv", "unflatten",
+    "minimum", "mod", "ne", "product", "recombine", "remainder", "split_linear", "substitute",
+    "symbol", "symbols_of", "terms_of", "total", "truncdiv", "unflatten", "without_remainders",
 ]  # fmt: skip

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from anyshape.dims.expr import Size, Symbol, symbols_of
-from anyshape.dims.functions import if_nonnegative, if_zero
+from anyshape.dims.expr import Call, Size, Symbol, atoms_of, product, symbols_of, terms_of
+from anyshape.dims.functions import if_nonnegative, if_zero, map_atoms
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,46 @@ def le(left: Size, right: Size) -> Condition:
 
 def lt(left: Size, right: Size) -> Condition:
     return Condition(left, "<=", right - 1)
+
+
+def deciding_test(condition: Condition) -> Condition | None:
+    """For a condition on a choice between two numbers, the test that selects the right one."""
+    atoms = {*atoms_of(condition.left), *atoms_of(condition.right)}
+    choice = atoms.pop()
+    if atoms or not isinstance(choice, Call) or not choice.function.startswith("if_"):
+        return None
+    test, *arms = choice.args
+
+    def truth(arm: Size) -> Size:
+        left, right = (map_atoms(side, lambda _: arm) for side in (condition.left, condition.right))
+        return Condition(left, condition.relation, right).truth
+
+    outcomes = tuple(map(truth, arms))
+    if outcomes not in ((1, 0), (0, 1)):
+        return None
+    if choice.function == "if_nonnegative":
+        return le(0, test) if outcomes[0] else le(test, -1)
+    constant = dict(terms_of(test)).get((), 0)
+    return Condition(test - constant, "==" if outcomes[0] else "!=", -constant)
+
+
+def plain_bound(condition: Condition) -> Condition | None:
+    """A bound on one atom in a plainer form, if it has one: `n // 4 - 8 >= 0` is `n >= 32`."""
+    terms = dict(terms_of(condition.right - condition.left))
+    constant = terms.pop((), 0)
+    if condition.relation != "<=" or len(terms) != 1:
+        return None
+    ((atoms, slope),) = terms.items()
+    size, unit = product(atom.size for atom in atoms), 1
+    match atoms:
+        case [Call(function="floordiv", args=(dividend, int(divisor)))]:
+            if len(list(atoms_of(dividend))) == 1:
+                size, unit = dividend, divisor
+    if slope > 0:
+        plain = le(-(constant // slope) * unit, size)
+    else:
+        plain = le(size, (constant // -slope + 1) * unit - 1)
+    return None if plain == condition else plain
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from anyshape.dims.conditions import Condition, Guard, eq, le
+from anyshape.dims.conditions import Condition, Guard, deciding_test, eq, le, plain_bound
 from anyshape.dims.expr import (
     Atom,
     Call,
@@ -69,6 +69,15 @@ class Facts:
         """A symbol for a number that only the run can tell. The bounds are trusted."""
         birth = next(n for n in self._births if f"u{n}" not in self.reserved_names)
         return Symbol.named(f"u{birth}", lower, upper, born=birth + 1)
+
+    @property
+    def constraints(self) -> list[Condition]:
+        """What every call must meet, without the bounds that a later one tightens."""
+        kept: dict[object, Condition] = {}
+        for condition in (guard.condition for guard in self.guards if not guard.is_assumption):
+            sides = [None if isinstance(s, int) else s for s in (condition.left, condition.right)]
+            kept[tuple(sides) if condition.relation == "<=" else condition] = condition
+        return list(kept.values())
 
     def interval(self, size: Size) -> Interval:
         return self._prover.interval(self.simplify(size))
@@ -170,8 +179,8 @@ class Facts:
     def _solve(self, condition: Condition) -> list[Condition]:
         """Plainer conditions with the same meaning: `min(n, 512) == n` is `n <= 512`."""
         left, right = condition.left, condition.right
-        if test := _deciding_test(condition):
-            return [test]
+        if plainer := deciding_test(condition) or plain_bound(condition):
+            return [plainer]
         if condition.relation == "!=":
             for low, high in ((left, right), (right, left)):
                 if self.proves(le(low, high)):
@@ -187,6 +196,9 @@ class Facts:
                 beyond = le(other + 1, b) if is_min else le(b + 1, other)
                 if condition.relation == "==" and self.proves(beyond):
                     return [eq(a, other)]
+                bounded = condition.relation == "<=" and is_min == (side is left)
+                if bounded and self.proves(beyond):
+                    return [le(a, other) if is_min else le(other, a)]
             if condition.relation == "<=" and is_min == (side is right):
                 return [le(other, arg) if is_min else le(arg, other) for arg in atom.args]
         return []
@@ -285,27 +297,6 @@ class Facts:
                     quotient, rest = self.divide(high, fewer)
                     return quotient, rest * unit + low
         return floordiv(size, divisor), mod(size, divisor)
-
-
-def _deciding_test(condition: Condition) -> Condition | None:
-    """For a condition on a choice between two numbers, the test that selects the right one."""
-    atoms = {*atoms_of(condition.left), *atoms_of(condition.right)}
-    choice = atoms.pop()
-    if atoms or not isinstance(choice, Call) or not choice.function.startswith("if_"):
-        return None
-    test, *arms = choice.args
-
-    def truth(arm: Size) -> Size:
-        left, right = (map_atoms(side, lambda _: arm) for side in (condition.left, condition.right))
-        return Condition(left, condition.relation, right).truth
-
-    outcomes = tuple(map(truth, arms))
-    if outcomes not in ((1, 0), (0, 1)):
-        return None
-    if choice.function == "if_nonnegative":
-        return le(0, test) if outcomes[0] else le(test, -1)
-    constant = dict(terms_of(test)).get((), 0)
-    return Condition(test - constant, "==" if outcomes[0] else "!=", -constant)
 
 
 def _units(size: Size, divisor: Size) -> list[Size]:

@@ -208,6 +208,33 @@ def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
     return result
 
 
+def remainder(size: Size, divisor: Size) -> Size:
+    """`mod` as shapes need it: `n + (7 - n % 7) % 7` comes out as `7*((n + 6) // 7)`."""
+    if isinstance(divisor, int) and divisor > 1:
+        plain = _expand_remainders(size, lambda by: isinstance(by, int) and by % divisor == 0)
+        factors = [factor for atoms, factor in terms_of(plain) if atoms and factor % divisor]
+        if factors and max(factors) < 0:
+            return plain + divisor * ceildiv(-plain, divisor)
+        size = plain
+    return mod(size, divisor)
+
+
+def without_remainders(size: Size) -> Size:
+    """Turns `n - n % 7` into `7*(n // 7)`, where that leaves fewer terms."""
+    expanded = _expand_remainders(size, lambda by: isinstance(by, int))
+    return expanded if len(terms_of(expanded)) < len(terms_of(size)) else size
+
+
+def _expand_remainders(size: Size, wanted: Callable[[Size], bool]) -> Size:
+    def expand(atom: Atom) -> Size:
+        if isinstance(atom, Call) and atom.function == "mod" and wanted(atom.args[1]):
+            dividend, divisor = atom.args
+            return dividend - divisor * floordiv(dividend, divisor)
+        return atom.size
+
+    return map_atoms(size, expand)
+
+
 def recombine(size: Size) -> Size:
     """Turns `n*(x // n) + x % n` back into `x`: what a reshape leaves in a flat offset."""
     for atom in sorted(set(atoms_of(size)), key=lambda atom: atom.order, reverse=True):

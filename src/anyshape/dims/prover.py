@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from anyshape.dims.expr import Atom, Call, Size, Symbol, atoms_of, split_linear, terms_of
-from anyshape.dims.functions import exact_quotient, mod
+from anyshape.dims.functions import exact_quotient, mod, split_multiple
 from anyshape.dims.samples import Sample
 
 # Proofs are searches. One that runs out of steps answers "unknown", which is always safe.
@@ -112,6 +112,10 @@ class Prover:
                     return True
                 if options and isinstance(atom, Symbol):
                     return False  # symbols are independent: another order ends in the same goal
+            elif self.atom_interval(atom).low >= 0:  # a power: 2*n*n - n is n times 2*n - 1
+                quotient, rest = split_multiple(size, atom.size)
+                if self._search(quotient) and self._search(rest):
+                    return True
         return False
 
     def _has_counterexample(self, size: Size) -> bool:

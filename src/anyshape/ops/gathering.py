@@ -41,7 +41,7 @@ def gather(params: Any, indices: Any, axis: int = 0, batch_dims: int = 0) -> Arr
         raise InputError(f"axis and batch_dims must be integers: {error}") from None
     places = as_input("indices", indices, INT32 if places.dtype == INT32 else INT64, places.shape)
     # Elements are only moved, so one program serves all types of a width.
-    bits = np.require(table, requirements="CA").view(f"u{table.itemsize}")
+    bits = np.require(table, requirements=["C", "A"]).view(f"u{table.itemsize}")
     program = _compiled(bits.dtype, bits.ndim, places.dtype, places.ndim, axis, batch_dims)
     return program.run([bits, places])[0].view(table.dtype)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from anyshape.dims import Facts, Shape, le, ne
+from anyshape.dims import Facts, Shape, le, ne, remainder, without_remainders
 from anyshape.graph import Array, DType, TensorType
 from anyshape.graph.dtypes import BOOL, INT32, INT64, is_computable, is_float, is_integer, widened
 from anyshape.loops.functions import FUNCTIONS, conversion_type
@@ -67,7 +67,9 @@ class Elementwise(Pointwise):
         if self.function in _DIVISIONS:
             for divisor in sizes[1].flat:
                 facts.require(ne(divisor, 0), _ZERO_DIVISOR)
-        result = np.asarray(np.frompyfunc(function.on_sizes, function.arity, 1)(*sizes), object)
+        on_sizes = remainder if self.function == "mod" else function.on_sizes
+        each = np.frompyfunc(lambda *row: without_remainders(on_sizes(*row)), function.arity, 1)
+        result = np.asarray(each(*sizes), object)
         return result if function.compares or _fits(facts, result, types[-1].dtype) else None
 
     def lower(self, site: Site, index: Shape) -> Term:
