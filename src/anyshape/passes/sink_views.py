@@ -7,18 +7,43 @@ part can then be the product's epilogue, and the views meet their inverses in th
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.passes.rewrite import Rule, rewrite
 from anyshape.passes.simplify import SimplifyingBuilder
 from anyshape.primitives import GraphBuilder
+from anyshape.primitives.indexing import Gather
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Pointwise
-from anyshape.primitives.views import Reshape, Transpose
+from anyshape.primitives.views import Broadcast, Concat, Reshape, Slice, Transpose, Window
 
 
 def sink_views(graph: Graph) -> Graph:
     return rewrite(graph, _rule_for, SimplifyingBuilder)
+
+
+def _has_own_layout(x: Value) -> bool:
+    """Whether `x` is computed in each call, along its last axis. That of a window is short."""
+    return x.op is not None and not x.is_static and not isinstance(x.op, Window)
+
+
+def _along_transposed_axis(
+    b: GraphBuilder, op: Concat | Slice | Gather, operands: Sequence[Value]
+) -> Value | None:
+    """Joins, splits and pads channels-last tensors without turning them channels-first."""
+    moved, indices = (operands[:1], operands[1:]) if isinstance(op, Gather) else (operands, ())
+    if isinstance(op, Gather) and (op.batch_dims or indices[0].rank != 1):
+        return None
+    tensors = [x for x in moved if not isinstance(x.op, Broadcast)]
+    view = tensors[0].op if tensors else None
+    if not isinstance(view, Transpose) or view.order[-1] == len(view.order) - 1:
+        return None
+    if not all(x.op == view and _has_own_layout(x.operands[0]) for x in tensors):
+        return None
+    sources = [b.transpose(x, view.inverse) for x in moved]
+    result = b.emit(replace(op, axis=view.order[op.axis]), *sources, *indices)
+    return b.transpose(result, view.order)
 
 
 def _rule_for(graph: Graph) -> Rule:
@@ -42,9 +67,11 @@ def _rule_for(graph: Graph) -> Rule:
         moves_last_axis = any(
             isinstance(v.op, Transpose) and v.op.order[-1] != v.rank - 1 for v in views
         )
-        return views if follows_product(x) or (moves_last_axis and x.op and not x.is_static) else []
+        return views if follows_product(x) or (moves_last_axis and _has_own_layout(x)) else []
 
     def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
+        if isinstance(node.op, Concat | Slice | Gather):
+            return _along_transposed_axis(b, node.op, operands)
         if not isinstance(node.op, Pointwise):
             return None
         views = (

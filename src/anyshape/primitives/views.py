@@ -206,8 +206,9 @@ class Concat(View):
                 when = [bound for bound, known in zip(bounds, verdicts, strict=True) if not known]
                 pieces.append((when, site.read(position, replaced(index, self.axis, place), when)))
             place = place - length
-        result = pieces.pop()[1] if pieces else site.terms.literal(0, site.result.dtype)
-        for when, piece in reversed(pieces):
+        # Where no test holds, the last piece is meant. Padding is the same on both sides.
+        result = pieces[-1][1] if pieces else site.terms.literal(0, site.result.dtype)
+        for when, piece in reversed([entry for entry in pieces if entry[1] is not result]):
             result = site.terms.choose(when, piece, result)
         return result
 
