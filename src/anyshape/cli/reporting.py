@@ -8,7 +8,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ParamSpec
+from typing import Any
 
 import typer
 from rich.console import Console
@@ -16,8 +16,6 @@ from rich.table import Table
 from rich.text import Text
 
 from anyshape.errors import Error
-
-P = ParamSpec("P")
 
 _PIPE_WIDTH = 10_000  # a program that reads the table wants each row on one line
 
@@ -30,13 +28,13 @@ def warn(message: object, *_: object) -> None:
     _tell("warning", message)
 
 
-def reporting_errors(command: Callable[P, None]) -> Callable[P, None]:
+def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
-    def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
+    def guarded(**kwargs: Any) -> None:
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = warn  # type: ignore[assignment]
-                command(*args, **kwargs)
+                command(**kwargs)
         except BrokenPipeError:
             raise  # typer ends quietly
         except (Error, OSError, MemoryError) as error:
@@ -55,7 +53,7 @@ def print_json(report: Mapping[str, Any]) -> None:
 
 def finite(number: float) -> float | None:
     """JSON has neither NaN nor infinities."""
-    return float(number) if math.isfinite(number) else None
+    return number if math.isfinite(number) else None
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

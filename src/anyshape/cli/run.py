@@ -52,7 +52,7 @@ def _summary(name: str, array: Array) -> dict[str, Any]:
     numbers = array.astype(np.float64)
     with np.errstate(all="ignore"):
         figures = {
-            statistic.__name__: finite(statistic(numbers)) if array.size else None
+            statistic.__name__: finite(float(statistic(numbers))) if array.size else None
             for statistic in (np.min, np.mean, np.max)
         }
     return {"name": name, "dtype": str(array.dtype), "shape": list(array.shape), **figures}
@@ -62,7 +62,7 @@ def _save(results: feeds.Feed, path: Path) -> None:
     if path.suffix == ".npy":
         if len(results) > 1:
             raise Error(f"an .npy file holds one array, and there are {len(results)}: use .npz")
-        np.save(path, *results.values())
+        np.save(path, next(iter(results.values())))
         return
     with zipfile.ZipFile(path, "w") as archive:  # np.savez would take some names as its options
         for name, array in results.items():
