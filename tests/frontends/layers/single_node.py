@@ -91,9 +91,12 @@ def feed_of(operands, sizes):
 
 
 def check(op_type, operands, sizes, *, tolerance=2e-5, steps=0, peer=oracle.answers, **options):
-    """Floats may differ by `tolerance` of the largest one, and integers by `steps`."""
-    model = model_of(op_type, operands, **options)
     feeds = [feed_of(operands, each) for each in sizes]
+    compare(model_of(op_type, operands, **options), feeds, tolerance, steps, peer)
+
+
+def compare(model, feeds, tolerance=2e-5, steps=0, peer=oracle.answers):
+    """Floats may differ by `tolerance` of the largest one, and integers by `steps`."""
     compiled = anyshape.compile(model)
     for feed, wanted in zip(feeds, peer(model, feeds), strict=True):
         for got, want in zip(compiled(feed).values(), wanted, strict=True):

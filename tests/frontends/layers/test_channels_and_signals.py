@@ -1,8 +1,9 @@
 """Norms, Einsum, recurrent layers and Fourier transforms."""
 
 import numpy as np
+import onnx
 import pytest
-from frontends.layers.single_node import between, calls, check, fed, model_of, random
+from frontends.layers.single_node import between, calls, check, compare, fed, model_of, random
 
 import anyshape
 
@@ -115,3 +116,36 @@ def test_dft(parts, length, options):
 def test_stft():
     operands = [fed("n", "t", 1), np.array(5), random(16), np.array(16)]
     check("STFT", operands, calls("n t", (1, 16), (3, 45), (2, 203)))
+
+
+def numpy_dft(function):
+    def answers(_, feeds):
+        results = [function(x[..., 0] + 1j * x[..., 1]) for feed in feeds for x in feed.values()]
+        parts = [np.stack([y.real, y.imag][: 1 + np.iscomplexobj(y)], -1) for y in results]
+        return [[y.astype(np.float32)] for y in parts]
+
+    return answers
+
+
+@pytest.mark.parametrize(
+    ("function", "options"), [(np.fft.fft, {}), (np.fft.irfft, {"inverse": 1, "onesided": 1})]
+)
+@pytest.mark.parametrize("length", ["t", 9])
+def test_dft_of_long_and_fixed_lengths(function, options, length):
+    """A matrix for the longest would take 40 GB."""
+    sizes = calls("n t", (2, 2), (0, 5), (1, 50_021))
+    check("DFT", [fed("n", length, 2)], sizes, peer=numpy_dft(function), **options)
+
+
+def test_group_norm_as_exporters_write_it():
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["" : 17]>
+        norm (float[n, 6, h, w] x) => (float[n, 6, h, w] y)
+        <int64[3] groups = {0, 2, -1}, float[2] scale = {2, 3}, float[2] bias = {-1, 1}> {
+            grouped = Reshape(x, groups)
+            normal = InstanceNormalization(grouped, scale, bias)
+            shape = Shape(x)
+            y = Reshape(normal, shape)
+        }
+    """)
+    compare(model, [{"x": IMAGE.draw(sizes)} for sizes in IMAGES])

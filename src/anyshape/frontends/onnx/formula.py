@@ -8,6 +8,7 @@ from typing import TypeAlias
 from anyshape.dims import Size
 from anyshape.graph import DType, Value
 from anyshape.primitives import GraphBuilder
+from anyshape.primitives.views import Copy
 
 Term: TypeAlias = "Formula | Value | Size | float"
 
@@ -94,6 +95,10 @@ class Formula:
 
     def to(self, dtype: DType) -> Formula:
         return Formula(self.b, self.b.cast(self.value, dtype))
+
+    def stored(self) -> Formula:
+        """Computed once, rather than anew for each element that reads it."""
+        return Formula(self.b, self.b.emit(Copy(), self.value))
 
     def reshape(self, *shape: Size) -> Formula:
         return Formula(self.b, self.b.reshape(self.value, shape))

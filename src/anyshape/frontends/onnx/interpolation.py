@@ -11,7 +11,6 @@ from typing import NamedTuple
 from anyshape.frontends.onnx.formula import Formula
 from anyshape.graph import Value
 from anyshape.graph.dtypes import INT64
-from anyshape.primitives.views import Copy
 
 
 class Tap(NamedTuple):
@@ -19,11 +18,6 @@ class Tap(NamedTuple):
 
     position: Formula  # a whole number, as a float
     weight: Formula
-
-
-def stored(table: Formula) -> Formula:
-    """Computed once, rather than anew for each element that reads it."""
-    return Formula(table.b, table.b.emit(Copy(), table.value))
 
 
 def cubic_weight(distance: Formula, a: float) -> Formula:

@@ -12,6 +12,7 @@ from anyshape.frontends.onnx.registry import Results, converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import widened
 from anyshape.primitives import GraphBuilder
+from anyshape.primitives.views import Reshape
 
 
 def _input(n: NodeContext) -> Formula:
@@ -59,26 +60,51 @@ def batch_normalization(n: NodeContext) -> Results:
 
 @converter("InstanceNormalization")
 def instance_normalization(n: NodeContext) -> Value:
-    x = _input(n)
-    mean, variance = _moments(n.b, x, *range(2, n[0].rank))
-    factor = _per_channel(n, 1, x) * _inverse_deviation(n, variance)
-    return ((x - mean) * factor + _per_channel(n, 2, x)).to(n[0].dtype).value
+    """Exporters write a group norm as this, on a tensor reshaped to `[n, groups, rest]`."""
+    x, groups = n[0], _input(n).value.shape[1]
+    if isinstance(x.op, Reshape) and _holds_groups(n, x.operands[0], x):
+        x = x.operands[0]
+    return n.b.reshape(_normalize_groups(n, x, groups, groups), n[0].shape)
+
+
+def _holds_groups(n: NodeContext, source: Value, grouped: Value) -> bool:
+    batch, groups = grouped.shape[:2]
+    same_batch = source.rank > 2 and n.facts.same(source.shape[0], batch)
+    return same_batch and dims.exact_quotient(source.shape[1], groups) is not None
 
 
 @converter("GroupNormalization", since=18)
 def group_normalization(n: NodeContext) -> Value:
-    x, groups = _input(n), n.integer("num_groups")
+    channels, groups = _input(n).value.shape[1], n.integer("num_groups")
     n.expect(groups > 0, f"num_groups must be positive, not {groups}")
-    batch, channels, *lengths = n[0].shape
     n.facts.require(eq(dims.mod(channels, groups), 0), "the groups must be of one size")
-    split: list[Size] = [batch, groups, dims.floordiv(channels, groups), *lengths]
-    grouped = x.reshape(*split)
-    mean, variance = _moments(n.b, grouped, *range(2, len(split)))
-    y = (grouped - mean) * _inverse_deviation(n, variance)
-    if n.opset >= 21:  # before, there was one scale and bias for each group
-        y = y.reshape(*n[0].shape)
-    y = y * _per_channel(n, 1, y) + _per_channel(n, 2, y)
-    return y.reshape(*n[0].shape).to(n[0].dtype).value
+    return _normalize_groups(n, n[0], groups, channels if n.opset >= 21 else groups)
+
+
+def _normalize_groups(n: NodeContext, tensor: Value, groups: Size, scales: Size) -> Value:
+    """Reduces each channel, then each group. The tensor keeps its shape, so any layout is fast."""
+    b, x = n.b, Formula(n.b, tensor).to(widened(tensor.dtype))
+    batch, channels, *lengths = tensor.shape
+
+    def spread(values: Value) -> Formula:
+        """`[rows, count, 1]` as `[rows, channels, 1...]`."""
+        rows, count, _ = values.shape
+        copies = b.broadcast_to(values, (rows, count, dims.floordiv(channels, count)))
+        return Formula(b, copies).reshape(rows, channels, *[1] * len(lengths))
+
+    def group_mean(y: Formula) -> Formula:
+        means = Formula(b, b.mean(y.value, range(2, tensor.rank))).stored()
+        grouped = means.reshape(batch, groups, dims.floordiv(channels, groups))
+        return spread(b.mean(grouped.value, [2]))
+
+    for position in (1, 2):
+        n.facts.require(
+            eq(n[position].count, scales), f"input {position} must have {scales} values"
+        )
+    scale, bias = (spread(b.reshape(b.cast(n[i], x.value.dtype), (1, scales, 1))) for i in (1, 2))
+    centred = x - group_mean(x).stored()
+    factor = scale * _inverse_deviation(n, group_mean(centred * centred))
+    return (centred * factor.stored() + bias.stored()).to(tensor.dtype).value
 
 
 @converter("LRN")

@@ -15,7 +15,7 @@ from anyshape.dims import Size, le
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.float_sizes import truncated
 from anyshape.frontends.onnx.formula import Formula
-from anyshape.frontends.onnx.interpolation import cubic_weight, stored
+from anyshape.frontends.onnx.interpolation import cubic_weight
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT64, is_float, is_integer, widened
@@ -146,7 +146,7 @@ def _resize(n: NodeContext, method: _Method, plan: dict[int, _Axis]) -> Value:
         source = _source(b, method.transformation, how, regions[axis])
         if method.mode == "nearest":
             index = _nearest(source, method.rounding, how.scale).to(INT64).clip(0, how.length - 1)
-            y = b.gather(y, stored(index).value, place)
+            y = b.gather(y, index.stored().value, place)
         else:
             y = _interpolate(n, y, place, method.mode, how, source)
         if crops:
@@ -222,6 +222,8 @@ def _interpolate(
     if antialias or n.flag("exclude_outside"):
         total = weights.reduce("sum", 1)
         weights = weights / total.apply("eq", 0).choose(1, total)
-    samples = b.gather(x, stored(taps.to(INT64).clip(0, axis.length - 1)).value, place)
-    weights = stored(weights.to(x.dtype)).reshape(*replaced([1] * x.rank, place, *taps.value.shape))
+    samples = b.gather(x, taps.to(INT64).clip(0, axis.length - 1).stored().value, place)
+    weights = (
+        weights.to(x.dtype).stored().reshape(*replaced([1] * x.rank, place, *taps.value.shape))
+    )
     return (weights * samples).reduce("sum", place + 1, keepdims=False).value

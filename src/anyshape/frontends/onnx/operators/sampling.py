@@ -13,7 +13,6 @@ from anyshape.frontends.onnx.interpolation import (
     Tap,
     cubic_taps,
     linear_taps,
-    stored,
     total,
     weighted_corners,
 )
@@ -36,7 +35,7 @@ def _image(b: GraphBuilder, x: Value, margin: int = 0) -> Formula:
     image = b.cast(channels_last(b, x), widened(x.dtype) if is_float(x.dtype) else FLOAT64)
     for axis in range(1, x.rank - 1):
         image = b.pad(image, axis, margin, margin)
-    return stored(Formula(b, image))
+    return Formula(b, image).stored()
 
 
 @converter("GridSample")
