@@ -53,9 +53,10 @@ class Native:
 
     def __init__(self, build, *specs, target="cpu", threads=2):
         self.module, self.rng = module_of(build, *specs), np.random.default_rng(0)
-        self.program = host_program(self.module, resolve_target(target))
+        target = resolve_target(target) if isinstance(target, str) else target
+        self.program = host_program(self.module, target)
         with mock.patch.object(memory, "allocate", fenced_block):
-            self.executable = load_program(self.program, resolve_target(target), threads)
+            self.executable = load_program(self.program, target, threads)
 
     def inputs(self, **sizes):
         values = {dims.Symbol.named(name): size for name, size in sizes.items()}

@@ -233,12 +233,14 @@ class Model:
         """None if it turns out that more inputs must be pinned."""
         if compiled := self._programs.get(variant):
             return compiled
+        from anyshape.compiler import without_collections
         from anyshape.frontends.onnx import NeedsValuesError
 
         with self._compiling:
             if variant not in self._programs:
                 try:
-                    compiled = self._compile(variant)
+                    with without_collections():
+                        compiled = self._compile(variant)
                 except NeedsValuesError as error:
                     assert not {name for name, _, _ in variant.pinned}.issuperset(error.names)
                     self._pinned_names = tuple(dict.fromkeys((*self._pinned_names, *error.names)))

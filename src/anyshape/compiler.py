@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import gc
+from collections.abc import Iterator
 
 from anyshape.backends.cpu.codegen import build_image
 from anyshape.graph import Module
@@ -11,6 +14,18 @@ from anyshape.host.program import Program
 from anyshape.passes.pipeline import optimise
 from anyshape.runtime.executable import Executable
 from anyshape.target import Target
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """A compilation makes many objects that live to its end, so scanning them is wasted."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def host_program(module: Module, target: Target) -> Program:

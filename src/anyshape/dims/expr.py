@@ -105,11 +105,12 @@ class Call(Atom):
 class Expr:
     """A polynomial with at least one atom; arithmetic that cancels them all returns `int`."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "_symbols", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self._hash = hash(terms)
+        self._symbols: frozenset[Symbol] | None = None
 
     def __hash__(self) -> int:
         return self._hash
@@ -121,7 +122,7 @@ class Expr:
         raise TypeError(f"the size {self} is symbolic and has no truth value")
 
     def __add__(self, other: Size) -> Size:
-        return total((self, other))
+        return self if type(other) is int and not other else total((self, other))
 
     __radd__ = __add__
 
@@ -137,6 +138,8 @@ class Expr:
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, Expr):
             scale = other.__index__()
+            if scale == 1:
+                return self
             return Expr(tuple((m, factor * scale) for m, factor in self.terms)) if scale else 0
         return from_terms(
             (tuple(sorted(left + right, key=_atom_order)), a * b)
@@ -229,7 +232,11 @@ def atoms_of(size: Size) -> Iterator[Atom]:
 
 
 def symbols_of(size: Size) -> frozenset[Symbol]:
-    return frozenset().union(*(atom.symbols for atom in atoms_of(size)))
+    if not isinstance(size, Expr):
+        return frozenset()
+    if size._symbols is None:
+        size._symbols = frozenset().union(*(atom.symbols for atom in atoms_of(size)))
+    return size._symbols
 
 
 def split_linear(size: Size, atom: Atom) -> tuple[Size, Size] | None:

@@ -52,7 +52,8 @@ class Facts:
 
     def _forget_answers(self) -> None:
         self._prover = Prover(self._ranges, [size for size, _ in self._inequalities])
-        self._simplified: dict[Atom, Size] = {}
+        self._simplified: dict[Atom | Expr, Size] = {}
+        self._verdicts: dict[Condition, bool | None] = {}
 
     def branch(self) -> Facts:
         """A nested scope: it knows all that this one does, and what it learns stays in it."""
@@ -84,6 +85,11 @@ class Facts:
 
     def prove(self, condition: Condition) -> bool | None:
         """True or False where that is certain, else None."""
+        if condition not in self._verdicts:
+            self._verdicts[condition] = self._decide(condition)
+        return self._verdicts[condition]
+
+    def _decide(self, condition: Condition) -> bool | None:
         left, right = self.simplify(condition.left), self.simplify(condition.right)
         if Condition(left, condition.relation, right) in self._recorded:
             return True
@@ -110,7 +116,8 @@ class Facts:
 
     def require(self, condition: Condition, reason: str) -> None:
         """Refuses every call that breaks `condition`; refuses the model if all calls would."""
-        self._record(Guard(condition, self.origin, reason))
+        if not self.proves(condition):
+            self._record(Guard(condition, self.origin, reason))
 
     def assume(self, condition: Condition, reason: str) -> bool:
         """Whether the caller may rely on a condition that holds in all but freak calls.
@@ -167,6 +174,7 @@ class Facts:
         guard = replace(guard, condition=condition)
         self.guards.append(guard)
         self._recorded.add(condition)
+        self._verdicts = {}
         if condition.relation == "<=":
             self._learn_nonnegative(right - left, guard)
         elif condition.relation == "==" and not self._learn_substitution(right - left, guard):
@@ -247,7 +255,11 @@ class Facts:
         return True
 
     def simplify(self, size: Size) -> Size:
-        return map_atoms(size, self._simplify_atom) if isinstance(size, Expr) else size
+        if not isinstance(size, Expr):
+            return size
+        if size not in self._simplified:
+            self._simplified[size] = map_atoms(size, self._simplify_atom)
+        return self._simplified[size]
 
     def _simplify_atom(self, atom: Atom) -> Size:
         if atom not in self._simplified:

@@ -87,12 +87,19 @@ class Scope:
             self._requests[cell].last = len(self.steps)
 
     def finish(self) -> list[Step]:
-        for stage in reversed(self._stages):
+        """Puts in the plans. A stage takes over the arena of one whose buffers are all dead."""
+        busy_until: dict[int, int] = {}
+        plans: list[tuple[int, Plan]] = []
+        for stage in self._stages:
             if stage.requests:
-                self.layout.arenas.append(self.new_slot())
+                free = (slot for slot, end in busy_until.items() if end < stage.position)
+                slot = next(free, None) or self.new_slot()
+                busy_until[slot] = max(request.last for request in stage.requests)
                 places = plan_places(stage.requests)
-                sizes: dict[Size, int] = {
-                    p.size: self._cells[p.size] for p in places if not isinstance(p.size, int)
-                }
-                self.steps.insert(stage.position, Plan(self.layout.arenas[-1], places, sizes))
+                symbolic = [place.size for place in places if not isinstance(place.size, int)]
+                cells: dict[Size, int] = {size: self._cells[size] for size in symbolic}
+                plans.append((stage.position, Plan(slot, places, cells)))
+        self.layout.arenas += busy_until
+        for position, plan in reversed(plans):
+            self.steps.insert(position, plan)
         return self.steps

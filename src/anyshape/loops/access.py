@@ -23,6 +23,11 @@ def local_calls(size: Size) -> Iterator[Call]:
             yield atom
 
 
+def is_plain(size: Size) -> bool:
+    """Whether `size` is a polynomial in the axes: it divides none of them, and loads nothing."""
+    return all(isinstance(atom, Axis) or not is_local(atom) for atom in atoms_of(size))
+
+
 def linear_in(size: Size, axis: Axis) -> tuple[Size, Size] | None:
     """`(stride, base)` with `size == stride*axis + base`, if neither depends on `axis`."""
     parts = split_linear(size, axis)

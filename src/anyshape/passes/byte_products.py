@@ -12,7 +12,7 @@ import numpy as np
 
 from anyshape.graph import DType, Graph, Node, Value
 from anyshape.graph.dtypes import INT8, INT32, UINT8
-from anyshape.passes.rewrite import rewrite
+from anyshape.passes.rewrite import Rule, rewrite
 from anyshape.passes.simplify import SimplifyingBuilder, unbroadcast
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.matmul import MatMul
@@ -21,11 +21,18 @@ from anyshape.primitives.views import Broadcast, Reshape, Transpose
 
 
 def multiply_bytes(graph: Graph) -> Graph:
-    return rewrite(graph, lambda _: _rule, SimplifyingBuilder)
+    def rule_for(region: Graph) -> Rule | None:
+        return _rule if any(map(_is_integer_product, region.nodes)) else None
+
+    return rewrite(graph, rule_for, SimplifyingBuilder)
+
+
+def _is_integer_product(node: Node) -> bool:
+    return isinstance(node.op, MatMul) and node.results[0].dtype == INT32
 
 
 def _rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
-    if not isinstance(node.op, MatMul) or operands[0].dtype != INT32:
+    if not _is_integer_product(node):
         return None
     left, right = _as_bytes(b, operands[0], UINT8, -1), _as_bytes(b, operands[1], INT8, -2)
     if left is None or right is None:

@@ -34,7 +34,7 @@ from anyshape.primitives.indexing import Gather, Take
 from anyshape.primitives.matmul import PanelMatMul
 from anyshape.primitives.pointwise import Bitcast, Cast, Pointwise
 from anyshape.primitives.sources import Constant
-from anyshape.primitives.views import Broadcast, Concat, Copy, Transpose, Window
+from anyshape.primitives.views import Broadcast, Concat, Copy, Transpose, View, Window
 from anyshape.target import Target
 
 _DEEPEST_INLINING = 40
@@ -69,6 +69,13 @@ def _is_short_chain(value: Value, steps: int = 2) -> bool:
     return not value.operands or (
         steps > 0 and all(_is_short_chain(x, steps - 1) for x in value.operands)
     )
+
+
+def _shows_a_copy(value: Value) -> bool:
+    """A copy has its layout on purpose, so its views are not stored a second time."""
+    while isinstance(value.op, View) and len(value.operands) == 1:
+        value = value.operands[0]
+    return isinstance(value.op, Copy)
 
 
 def _is_free_to_repeat(value: Value) -> bool:
@@ -187,7 +194,11 @@ class _Fuser:
             return ""
         computes = not _is_free_to_repeat(value)
         feeds_main = value.is_static and not all(root.is_static for root in kernels)
-        if feeds_main and (computes or isinstance(op, Transpose | Pointwise)):
+        if (
+            feeds_main
+            and (computes or isinstance(op, Transpose | Pointwise))
+            and not _shows_a_copy(value)
+        ):
             return "it is the same in every call"
         if computes and len(kernels) > 1:
             return "several kernels need it"
@@ -252,7 +263,10 @@ class _Fuser:
                 if not wasted:
                     steps[position] = both
                     return
-            if not needs.isdisjoint(other.roots):
+            if (
+                not needs.isdisjoint(other.roots)
+                and other.roots[0].is_static == step.roots[0].is_static
+            ):
                 break
         steps.append(step)
 

@@ -8,62 +8,93 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anyshape.dims import ceildiv
+from anyshape.dims import Shape, ceildiv
 from anyshape.graph import DType, Graph, Node, Value
-from anyshape.graph.dtypes import INT8, INT32, UINT8
+from anyshape.graph.dtypes import INT8, INT32, UINT8, is_float
 from anyshape.passes.narrow_weights import exact_storage
 from anyshape.passes.patterns import Patterns
-from anyshape.passes.rewrite import Rule, rewrite
+from anyshape.passes.rewrite import remade, rewrite
 from anyshape.passes.simplify import unbroadcast
 from anyshape.primitives import GraphBuilder
+from anyshape.primitives.indexing import Gather
 from anyshape.primitives.matmul import MatMul, PanelMatMul
 from anyshape.primitives.pointwise import Cast
-from anyshape.primitives.views import Copy
+from anyshape.primitives.views import Copy, Transpose
 from anyshape.target import Target
 from anyshape.tiling.matmul import matmul_tile, terms_per_step
 
 
 def pack_products(graph: Graph, target: Target) -> Graph:
-    def rule_for(region: Graph) -> Rule:
-        attentions = Patterns(region).attentions()
-        in_attention = {value for match in attentions for value in (match.scores, match.result)}
+    return rewrite(graph, lambda region: _Packer(region, target).rule)
 
-        def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
-            if not isinstance(node.op, MatMul) or node.results[0] in in_attention:
-                return None
-            left, right = operands
-            return None if _is_plain_reduction(left, right) else _packed(b, left, right, target)
 
-        return rule
+class _Packer:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._target = target
+        self._storage: dict[Value, DType] = {}
+        matches = Patterns(graph).attentions()
+        in_attention = {value for match in matches for value in (match.scores, match.result)}
+        self._products = {
+            node
+            for node in graph.nodes
+            if isinstance(node.op, MatMul)
+            and node.results[0] not in in_attention
+            and not _is_plain_reduction(*node.operands)
+        }
+        # A language model's embeddings are often also, transposed, the weights of its last layer.
+        self._tied = {
+            right.operands[0]: right
+            for right in (node.operands[1] for node in graph.nodes if node in self._products)
+            if right.is_static and right.op == Transpose((1, 0)) and is_float(right.dtype)
+        }
 
-    return rewrite(graph, rule_for)
+    def rule(self, b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
+        if node in self._products:
+            return self._product(b, *operands)
+        if isinstance(node.op, Gather) and node.operands[0] in self._tied:
+            weights = remade(b, self._tied[node.operands[0]])
+            table = b.transpose(_unpacked(b, self._panels(b, weights), weights.shape), (1, 0))
+            return b.cast(b.emit(node.op, table, operands[1]), weights.dtype)
+        return None
+
+    def _product(self, b: GraphBuilder, left: Value, right: Value) -> Value:
+        dtype, (*batch, inner, columns) = left.dtype, right.shape
+        if unbroadcast(right).shape[-2:] == (inner, columns):
+            right = unbroadcast(right)
+        left_bytes, right_bytes = _bytes_of(b, left, UINT8), _bytes_of(b, right, INT8)
+        if left_bytes and right_bytes:
+            left, right = left_bytes, right_bytes
+        panels = self._panels(b, right)
+        _, steps, _, group = panels.shape[-4:]
+        left = b.pad(left, -1, 0, b.facts.simplify(steps * group - inner))
+        spread = b.broadcast_to(panels, (*batch, *panels.shape[-4:]))
+        return b.emit(PanelMatMul(columns, dtype), left, spread)
+
+    def _panels(self, b: GraphBuilder, right: Value) -> Value:
+        *batch, inner, columns = right.shape
+        width = matmul_tile(self._target, max(right.dtype.itemsize, 4), columns).width
+        if right not in self._storage:
+            self._storage[right] = exact_storage(right, self._target)
+        stored = b.cast(right, self._storage[right])
+        group = terms_per_step(stored.dtype.itemsize)
+        count, steps = ceildiv(columns, width), ceildiv(inner, group)
+        padded = b.pad(stored, -1, 0, b.facts.simplify(count * width - columns))
+        padded = b.pad(padded, -2, 0, b.facts.simplify(steps * group - inner))
+        cut = b.reshape(padded, (*batch, steps, group, count, width))
+        return b.emit(Copy(), b.transpose(cut, (*range(len(batch)), -2, -4, -1, -3)))
+
+
+def _unpacked(b: GraphBuilder, panels: Value, shape: Shape) -> Value:
+    """A view of `panels` as the matrix that they were packed from."""
+    count, steps, width, group = panels.shape
+    whole = b.reshape(b.transpose(panels, (1, 3, 0, 2)), (steps * group, count * width))
+    return b.slice(b.slice(whole, 0, 0, shape[0]), 1, 0, shape[1])
 
 
 def _is_plain_reduction(left: Value, right: Value) -> bool:
     """Where no packed element would be used twice, a loop nest does better."""
     one_pass = left.shape[-2] == 1 and not right.is_static
     return one_pass or right.shape[-1] == 1 or 0 in (*left.shape, *right.shape)
-
-
-def _packed(b: GraphBuilder, left: Value, right: Value, target: Target) -> Value:
-    dtype, (*batch, inner, columns) = left.dtype, right.shape
-    if unbroadcast(right).shape[-2:] == (inner, columns):
-        right = unbroadcast(right)
-    if (left_bytes := _bytes_of(b, left, UINT8)) and (right_bytes := _bytes_of(b, right, INT8)):
-        left, right = left_bytes, right_bytes
-    else:
-        right = b.cast(right, exact_storage(right, target))
-    width, group = (
-        matmul_tile(target, dtype.itemsize, columns).width,
-        terms_per_step(right.dtype.itemsize),
-    )
-    count, steps = ceildiv(columns, width), ceildiv(inner, group)
-    missing = b.facts.simplify(steps * group - inner)
-    padded = b.pad(b.pad(right, -1, 0, b.facts.simplify(count * width - columns)), -2, 0, missing)
-    cut = b.reshape(padded, (*right.shape[:-2], steps, group, count, width))
-    panels = b.emit(Copy(), b.transpose(cut, (*range(right.rank - 2), -2, -4, -1, -3)))
-    spread = b.broadcast_to(panels, (*batch, count, steps, width, group))
-    return b.emit(PanelMatMul(columns, dtype), b.pad(left, -1, 0, missing), spread)
 
 
 def _bytes_of(b: GraphBuilder, x: Value, dtype: DType) -> Value | None:

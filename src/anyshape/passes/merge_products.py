@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from anyshape.dims import total
 from anyshape.graph import Graph, Node, Value
 from anyshape.graph.dtypes import is_float
-from anyshape.passes.rewrite import Rule, rewrite
+from anyshape.passes.rewrite import Rule, remade, rewrite
 from anyshape.passes.simplify import unbroadcast
 from anyshape.primitives import GraphBuilder
-from anyshape.primitives.base import Primitive
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Elementwise, Pointwise
 from anyshape.primitives.views import Broadcast
@@ -45,7 +44,7 @@ def _linear(product: Value, users: dict[Value, list[Node]]) -> _Linear | None:
     return _Linear(weights, bias, result)
 
 
-def _rule_for(graph: Graph) -> Rule:
+def _rule_for(graph: Graph) -> Rule | None:
     users = graph.users()
     families: dict[Value, list[_Linear]] = {}
     for node in graph.nodes:
@@ -66,21 +65,15 @@ def _rule_for(graph: Graph) -> Rule:
             return None
         left, family = merged[node.results[0]]
         widths = [linear.weights.shape[1] for linear in family]
-        weights = b.concat([_remade(b, linear.weights) for linear in family], 1)
+        weights = b.concat([remade(b, linear.weights) for linear in family], 1)
         whole = b.emit(MatMul(), new_left[left], weights)
         if any(linear.bias for linear in family):
             biases = [  # adding -0.0 changes no number
-                b.full((1, n), _remade(b, linear.bias) if linear.bias else -0.0, whole.dtype)
+                b.full((1, n), remade(b, linear.bias) if linear.bias else -0.0, whole.dtype)
                 for linear, n in zip(family, widths, strict=True)
             ]
             whole = b.add(whole, b.emit(Broadcast(whole.shape), b.concat(biases, 1)))
         position = next(n for n, linear in enumerate(family) if linear.result is node.results[0])
         return b.slice(whole, 1, total(widths[:position]), widths[position])
 
-    return rule
-
-
-def _remade(b: GraphBuilder, static: Value) -> Value:
-    """A static value of the old graph, which the rewrite may not have reached yet."""
-    assert isinstance(static.op, Primitive)
-    return b.emit(static.op, *(_remade(b, operand) for operand in static.operands))
+    return rule if merged else None

@@ -8,9 +8,11 @@ from anyshape.graph import Graph, Node, Value, verify_graph
 from anyshape.passes.byte_products import multiply_bytes
 from anyshape.passes.layout import pack_products
 from anyshape.passes.merge_products import merge_products
+from anyshape.passes.reciprocals import use_reciprocals
 from anyshape.passes.simplify import simplify
 from anyshape.passes.sink_views import sink_views
 from anyshape.passes.storage import behind_reshapes
+from anyshape.passes.winograd import use_winograd
 from anyshape.primitives.control import Control
 from anyshape.primitives.views import Copy
 from anyshape.target import Target
@@ -21,14 +23,17 @@ def stages(graph: Graph, target: Target) -> Iterator[tuple[str, Graph]]:
     passes: dict[str, Callable[[Graph], Graph]] = {
         "simplify": simplify,
         "multiply bytes": multiply_bytes,
+        "use reciprocals": use_reciprocals,
         "sink views": sink_views,
         "merge products": merge_products,
+        "winograd": use_winograd,
         "pack products": lambda graph: pack_products(graph, target),
         "own outputs": _with_own_outputs,
     }
     for name, run in passes.items():
-        graph = run(graph)
-        verify_graph(graph)
+        before, graph = graph, run(graph)
+        if graph is not before:
+            verify_graph(graph)
         yield name, graph
 
 

@@ -16,11 +16,16 @@ Rule = Callable[[GraphBuilder, Node, Sequence[Value]], Value | None]
 
 def rewrite(
     graph: Graph,
-    rule_for: Callable[[Graph], Rule] | None = None,
+    rule_for: Callable[[Graph], Rule | None] | None = None,
     builder: type[GraphBuilder] = GraphBuilder,
 ) -> Graph:
-    """`rule_for` is asked once for the graph and once for each region, and may study it first."""
+    """`rule_for` is asked once for the graph and once for each region, and may study it first.
+
+    It gives None where it has nothing to do.
+    """
     b, rule = builder(graph.facts), rule_for(graph) if rule_for else None
+    if rule_for and rule is None and not any(node.op.regions for node in graph.nodes):
+        return graph
     new = {value: b.input(value.type, value.name) for value in graph.inputs}
     for node in graph.nodes:
         graph.facts.origin = node.origin
@@ -33,6 +38,12 @@ def rewrite(
             results = ((rule and rule(b, node, operands)) or b.emit(op, *operands),)
         new.update(zip(node.results, results, strict=True))
     return without_dead_nodes(b.finish([new[output] for output in graph.outputs]))
+
+
+def remade(b: GraphBuilder, static: Value) -> Value:
+    """A static value of the old graph, which the rewrite may not have reached yet."""
+    assert isinstance(static.op, Primitive)
+    return b.emit(static.op, *(remade(b, operand) for operand in static.operands))
 
 
 def without_dead_nodes(graph: Graph) -> Graph:

@@ -431,9 +431,9 @@ class Function:
         else:
             self.call("llvm.x86.sse2.pause", VOID, [])
 
-    def prefetch(self, pointer: Value, level: int = 1) -> None:
+    def prefetch(self, pointer: Value, level: int = 1, writes: bool = False) -> None:
         """Asks for a line in the cache of `level`. Any address is safe."""
-        hints = [self.constant(number, I32) for number in (0, 4 - level, 1)]
+        hints = [self.constant(number, I32) for number in (writes, 4 - level, 1)]
         self.call("llvm.prefetch.p0", VOID, [pointer, *hints])
 
     def atomic_load(self, pointer: Value) -> Value:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.llvm import BIT, I64, Value
 from anyshape.backends.cpu.nests import NestEmitter, Point, Span, vector_width
-from anyshape.loops import Load, LoopKernel, Nest, Store
+from anyshape.dims import atoms_of
+from anyshape.loops import Load, LoopKernel, Nest, Store, Term
 from anyshape.loops.schedule import Loop, Step, nest_loops, own_cost, schedule
+from anyshape.loops.terms import Indirect
 from anyshape.target import Target
 from anyshape.tiling.matmul import useful_threads
 
 _TASKS_PER_THREAD = 4
+_OWNED_ROWS_LOG2 = 5  # owned in runs, or prefetchers would keep taking the lines of other threads
+_GOLDEN_FRACTION = 40503  # of 2**16
 
 
 def emit_loop_kernel(kernel: LoopKernel, entry: KernelFunction, new_task: NewTask) -> None:
@@ -21,7 +26,10 @@ def emit_loop_kernel(kernel: LoopKernel, entry: KernelFunction, new_task: NewTas
     for nest in kernel.nests:
         steps, task = schedule(nest), new_task()
         shared = _shared_loops(nest, steps)
-        _emit_share(task, steps, shared)
+        if target := _scattered_row(nest, steps):
+            _emit_owned_rows(task, steps, *target)
+        else:
+            _emit_share(task, steps, shared)
         units = math.prod(
             (_count(entry, loop, _unit(loop, entry.target)) for loop in shared), start=one
         )
@@ -30,7 +38,7 @@ def emit_loop_kernel(kernel: LoopKernel, entry: KernelFunction, new_task: NewTas
         threads = sizes(useful_threads(work, entry.threads))
         # Every task runs through all of an ordered axis, so there should be few.
         each = 1 if nest.ordered else _TASKS_PER_THREAD
-        tasks = fn.min(fn.select(threads > 1, threads * each, 1), units)
+        tasks = fn.min(fn.select(threads > 1, threads * each, 1), threads if target else units)
         is_empty = math.prod((entry.sizes(axis.extent) for axis in nest.axes), start=one) <= 0
         task.launch(entry, fn.select(is_empty, 0, tasks), threads)
 
@@ -45,6 +53,33 @@ def _shared_loops(nest: Nest, steps: Sequence[Step]) -> list[Loop]:
             shared.append(loop)
         steps = loop.steps
     return shared
+
+
+def _scattered_row(nest: Nest, steps: Sequence[Step]) -> tuple[Loop, Term] | None:
+    """The innermost loop and the loaded position, if that loop writes one row at that position."""
+    loops = nest_loops(steps)
+    if len(loops) > 1 and len(nest.stores) == 1 and loops[0].axis in nest.ordered:
+        for atom in atoms_of(nest.stores[0].offset):
+            if isinstance(atom, Indirect) and loops[-1].axis not in atom.term.axes:
+                return loops[-1], atom.term
+    return None
+
+
+def _emit_owned_rows(task: Task, steps: Sequence[Step], row_loop: Loop, position: Term) -> None:
+    """Every task reads all positions and writes the rows that it owns, so updates keep their order.
+
+    Owners are scattered by a hash, since a few neighbouring rows often take most updates.
+    """
+
+    def span(loop: Loop, point: Point) -> Span | None:
+        if loop is not row_loop:
+            return None
+        fraction = (point.terms[position] >> _OWNED_ROWS_LOG2) * _GOLDEN_FRACTION & 0xFFFF
+        whole = Span.over(loop.axis, point.sizes)
+        is_owner = (fraction * task.count >> 16).eq(task.number)
+        return dataclasses.replace(whole, stop=task.fn.select(is_owner, whole.stop, 0))
+
+    NestEmitter(task, span).emit(steps, task.sizes)
 
 
 def _unit(loop: Loop, target: Target) -> int:
@@ -90,8 +125,9 @@ def _emit_share(task: Task, steps: Sequence[Step], shared: Sequence[Loop]) -> No
                 if outer.is_vector and point.lanes
                 else point.sizes.values[outer.axis]
             )
-            at_start &= position.eq(ends[outer][0] * _unit(outer, target))
-            at_end &= position.eq(ends[outer][1] * _unit(outer, target))
+            position /= _unit(outer, target)
+            at_start &= position.eq(ends[outer][0])
+            at_end &= position.eq(ends[outer][1])
         unit, whole = _unit(loop, target), Span.over(loop.axis, point.sizes)
         stop = fn.select(at_end, fn.min((ends[loop][1] + 1) * unit, whole.stop), whole.stop)
         return Span(fn.select(at_start, ends[loop][0] * unit, 0), stop, whole.granule, whole.most)

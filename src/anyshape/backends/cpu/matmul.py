@@ -15,7 +15,9 @@ from anyshape.backends.cpu.micro_kernel import LINE_BYTES, Matrix, MicroKernel, 
 from anyshape.backends.cpu.nests import Span, emit_nest
 from anyshape.backends.cpu.templates import bind_flat, ceil_div, count_of, row_tiles
 from anyshape.dims import Size, floordiv
-from anyshape.loops import MatmulKernel, Nest
+from anyshape.loops import Load, MatmulKernel, Nest, Store
+from anyshape.loops.access import is_plain, linear_in
+from anyshape.loops.terms import walk
 from anyshape.tiling.matmul import MatmulPlan, plan_matmul, tile_of_width
 
 
@@ -68,11 +70,36 @@ def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel) -> None:
             # Each row tile prefetches its share of the next block of the panels.
             share = count * width + number * count * width / tiles
             ahead = Prefetch(fn.at(b_block.pointer, share, b_element), prefetch_step)
+            is_last = k + count >= inner
+            with fn.when(is_last):
+                _prefetch_epilogue(kernel, task, Span(first, end), left)
             micro.call(end - first, count, rows, b_block, Matrix(c, width), k, ahead)
-            with fn.when(k + count >= inner):
+            with fn.when(is_last):
                 task.pointers[kernel.tile] = fn.at(c, -(first * width + left), element)
                 spans = {kernel.row: Span(first, end), kernel.column: columns}
                 emit_nest(task, sizes, kernel.epilogue, spans)
+
+
+def _prefetch_epilogue(kernel: MatmulKernel, task: Task, rows: Span, left: Value) -> None:
+    """The lines that a tile's epilogue will touch arrive while the tile is multiplied."""
+    fn, sizes = task.fn, task.sizes.inner()
+    sizes.values[kernel.column] = left
+    with fn.loop(rows.start, rows.stop) as row:
+        sizes.values[kernel.row] = row
+        for term in walk(kernel.epilogue.stores):
+            if (
+                isinstance(term, Load | Store)
+                and term.buffer is not kernel.tile
+                and is_plain(term.offset)
+            ):
+                along = linear_in(term.offset, kernel.column)
+                if kernel.row in term.axes and along and along[0] == 1:
+                    element = scalars.memory_type(term.dtype)
+                    start = fn.at(task.pointers[term.buffer], sizes(term.offset), element)
+                    for column in range(0, kernel.width, LINE_BYTES // element.bytes):
+                        fn.prefetch(
+                            fn.at(start, column, element), level=2, writes=isinstance(term, Store)
+                        )
 
 
 def _left_operand(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.accesses import MOST_LANES, Accesses, Lanes, all_of, lanes_below
 from anyshape.backends.cpu.frame import Task
-from anyshape.backends.cpu.llvm import BIT, I64, U8, Type, Value, Variable
+from anyshape.backends.cpu.llvm import BIT, I64, U8, Function, Type, Value, Variable
 from anyshape.backends.cpu.sizes import Sizes
 from anyshape.dims import Call, Size, symbols_of, terms_of
 from anyshape.loops import Axis, Nest
@@ -86,9 +86,11 @@ def vector_width(loop: Loop, target: Target, span: Span | None = None) -> int:
             for width in (lanes, 2 * lanes, 4 * lanes)
             if width <= widest and granule % width == 0
         )
-    if most is not None and most <= lanes:
+    if most is None:
+        return widest
+    if most <= lanes:
         return max(1 << (most - 1).bit_length(), 2)
-    return min(widest, 2 * lanes)
+    return min(widest, 1 << most.bit_length() - 1)
 
 
 def emit_nest(task: Task, sizes: Sizes, nest: Nest, spans: Mapping[Axis, Span]) -> None:
@@ -123,65 +125,59 @@ class NestEmitter:
             loop.axis, point.sizes
         )
         width = vector_width(loop, self.task.target, span) if loop.is_vector else 0
-        around = (
-            point.lanes
-            if not reduction or (point.lanes and point.lanes.axis in reduction.axes)
-            else None
-        )
+        around = point.lanes
+        if reduction and around and around.axis not in reduction.axes:
+            around = None
         for term in loop.saved:
             self._rows[term] = self.task.scratch(loop.axis.extent * _saved_type(term).bytes)
         total: Variable | None = None
-        if reduction:
-            element = scalars.register_type(reduction.dtype)
-            lanes = width or (around.count if around else 0)
-            total = fn.variable(
-                fn.constant(identity_of(reduction.kind, reduction.dtype), element.times(lanes))
-            )
-        for inner in self._iterations(loop.axis, span, width, point, around):
-            self._restore(loop, inner)
-            self._steps(loop.steps, inner)
-            for term in loop.saved:
-                value = inner.terms[term].to(_saved_type(term))
-                Accesses(inner.sizes, inner.lanes).store(
-                    self._rows[term], loop.axis.size, (), value
-                )
-            if reduction and total:
-                total.set(
-                    self._accumulated(
-                        reduction,
-                        total.get(),
-                        inner,
-                        inner.lanes.mask if width and inner.lanes else None,
-                    )
-                )
+        for count, iterations in self._parts(loop.axis, span, width, point, around):
+            if reduction:
+                total = fn.variable(_carried(reduction, total, fn, count))
+            for inner in iterations:
+                self._restore(loop, inner)
+                self._steps(loop.steps, inner)
+                self._save(loop, inner)
+                if reduction and total:
+                    mask = inner.lanes.mask if width and inner.lanes else None
+                    total.set(self._accumulated(reduction, total.get(), inner, mask))
         if reduction and total:
+            result = total.get()
             point.terms[reduction] = (
-                _across_lanes(reduction.kind, total.get()) if width else total.get()
+                fn.extract(_folded(reduction.kind, result, 1), 0) if width else result
             )
 
-    def _iterations(
+    def _parts(
         self, axis: Axis, span: Span, width: int, point: Point, around: Lanes | None
-    ) -> Iterator[Point]:
-        """Each copy of the loop's body: whole vectors first, then one under a mask."""
+    ) -> Iterator[tuple[int, Iterator[Point]]]:
+        """Each copy of a loop with its lanes: whole vectors, then single registers under masks."""
         fn = self.fn
-        if not width:
+
+        def scalar() -> Iterator[Point]:
             with fn.loop(span.start, span.stop) as position:
                 yield point.inside(axis, position, around)
+
+        def vectors(start: Value, stop: Value, count: int, masked: bool) -> Iterator[Point]:
+            with fn.loop(start, stop, count) as first:
+                positions = fn.splat(first, count) + fn.vector(range(count), I64)
+                mask = lanes_below(stop - first, count) if masked else None
+                yield point.inside(axis, positions, Lanes(axis, count, first, mask))
+
+        if not width:
+            yield around.count if around else 0, scalar()
             return
-
-        def inside(first: Value, mask: Value | None) -> Point:
-            positions = fn.splat(first, width) + fn.vector(range(width), I64)
-            return point.inside(axis, positions, Lanes(axis, width, first, mask))
-
-        has_tail = span.granule % width != 0
-        whole = span.start
-        if span.most is None or span.most >= width:
+        has_tail, whole = span.granule % width != 0, span.start
+        if not has_tail or span.most is None or span.most >= width:
             whole = span.stop - ((span.stop - span.start) & width - 1) if has_tail else span.stop
-            with fn.loop(span.start, whole, width) as first:
-                yield inside(first, None)
+            yield width, vectors(span.start, whole, width, masked=False)
         if has_tail:
-            with fn.when(whole < span.stop):
-                yield inside(whole, lanes_below(span.stop - whole, width))
+            narrow = min(width, self.task.target.lanes(4))
+            yield narrow, vectors(whole, span.stop, narrow, masked=True)
+
+    def _save(self, loop: Loop, point: Point) -> None:
+        for term in loop.saved:
+            value = point.terms[term].to(_saved_type(term))
+            Accesses(point.sizes, point.lanes).store(self._rows[term], loop.axis.size, (), value)
 
     def _restore(self, loop: Loop, point: Point) -> None:
         for term in loop.restored:
@@ -266,7 +262,15 @@ def _combine(kind: str, total: Value, value: Value) -> Value:
     )
 
 
-def _across_lanes(kind: str, vector: Value) -> Value:
-    while vector.type.lanes > 1:
+def _folded(kind: str, vector: Value, lanes: int) -> Value:
+    while vector.type.lanes > lanes:
         vector = _combine(kind, *vector.fn.split(vector, vector.type.lanes // 2))
-    return vector.fn.extract(vector, 0)
+    return vector
+
+
+def _carried(reduction: ir.Reduce, total: Variable | None, fn: Function, lanes: int) -> Value:
+    """What a copy of a reduction's loop starts from."""
+    if total:
+        return _folded(reduction.kind, total.get(), lanes)
+    element = scalars.register_type(reduction.dtype)
+    return fn.constant(identity_of(reduction.kind, reduction.dtype), element.times(lanes))

@@ -1,0 +1,70 @@
+"""A constant matrix applied to both axes of many small tiles, as fast convolutions need."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from anyshape.dims import Facts, dense_strides, flatten
+from anyshape.graph import Array, TensorType
+from anyshape.loops import Buffer, Kernel, LoopKernel, Nest, Term, TermBuilder
+from anyshape.primitives.base import Site, Standalone
+
+
+@dataclass(frozen=True)
+class TileTransform(Standalone):
+    """`y[i, j, ...]` is the sum of `matrix[i][a] * matrix[j][b] * x[a, b, ...]`.
+
+    One step of its nest reads a whole tile and writes a whole tile, so partial sums are shared.
+    """
+
+    matrix: tuple[tuple[float, ...], ...]
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        assert x.shape[:2] == (len(self.matrix[0]),) * 2
+        return TensorType(x.dtype, (len(self.matrix), len(self.matrix), *x.shape[2:]))
+
+    def evaluate(self, *operands: Array) -> Array:
+        (x,) = operands
+        return np.asarray(np.einsum("ia,jb,ab...->ij...", self.matrix, self.matrix, x), x.dtype)
+
+    def kernel(self, site: Site, result: Buffer) -> Kernel:
+        terms, shape = site.terms, site.result.shape
+        axes, index = terms.domain(shape[2:])
+        sides = range(len(self.matrix[0]))
+        tile = [[site.read(0, (a, b, *index)) for b in sides] for a in sides]
+        halfway = [[_weighted(terms, weights, row) for row in tile] for weights in self.matrix]
+        stores = (
+            terms.store(
+                result,
+                flatten((i, j, *index), dense_strides(shape)),
+                _weighted(terms, weights, column),
+                axes,
+            )
+            for j, column in enumerate(halfway)
+            for i, weights in enumerate(self.matrix)
+        )
+        return LoopKernel((Nest(axes, tuple(stores)),))
+
+
+def _weighted(terms: TermBuilder, weights: Sequence[float], values: Sequence[Term]) -> Term:
+    """Values whose weights differ at most in sign are combined first, and scaled once."""
+    alike: dict[float, tuple[float, Term]] = {}
+    for weight, value in zip(weights, values, strict=True):
+        if abs(weight) in alike:
+            first, total = alike[abs(weight)]
+            alike[abs(weight)] = (
+                first,
+                terms.apply("add" if weight == first else "sub", total, value),
+            )
+        elif weight:
+            alike[abs(weight)] = weight, value
+    parts = (
+        total if weight == 1 else terms.apply("mul", total, terms.literal(weight, total.dtype))
+        for weight, total in alike.values()
+    )
+    return functools.reduce(functools.partial(terms.apply, "add"), parts)
