@@ -1,6 +1,20 @@
 import numpy as np
+import onnx
 import pytest
-from frontends.layers.single_node import MICROSOFT, between, calls, check, fed, floats, random
+from frontends.layers.single_node import (
+    MICROSOFT,
+    between,
+    calls,
+    check,
+    compare,
+    fed,
+    feed_of,
+    floats,
+    model_of,
+    random,
+)
+from onnx import helper
+from onnx.reference import ReferenceEvaluator
 
 SIZES = calls("n h w", (1, 3, 4), (2, 5, 35), (3, 18, 7))
 U8, I8 = np.uint8, np.int8
@@ -98,3 +112,76 @@ def test_qlinear_operator(op_type, count):
 def test_qlinear_concat():
     operands = [scales(), U8(50), *quantized("n", "h"), *quantized("n", "w")]
     check("QLinearConcat", operands, SIZES, domain=MICROSOFT, steps=1, axis=1)
+
+
+def test_qlinear_average_pool_and_softmax():
+    operands = [*quantized("n", 3, "h", "w"), floats(1 / 256)[0], U8(0)]
+    options = {"domain": MICROSOFT, "steps": 1}
+    check("QLinearAveragePool", operands, SIZES, kernel_shape=[2, 2], channels_last=1, **options)
+    model = model_of("QLinearSoftmax", operands, domain=MICROSOFT)
+    model.graph.node[0].attribute.extend(map(helper.make_attribute, ("axis", "opset"), (2, 11)))
+    compare(model, [feed_of(operands, sizes) for sizes in SIZES], steps=1)
+
+
+def test_quantized_attention():
+    x, scale, zero = quantized("n", "h", 16)
+    lengths = fed("n", dtype=np.int32, make=between(1, "h"))
+    weights = random(16, 48, dtype=U8)
+    operands = [x, weights, random(48), scale, scales(48) / 20, lengths, zero, U8(128)]
+    check("QAttention", operands, SIZES, domain=MICROSOFT, num_heads=2)
+
+
+def test_quantized_embeddings():
+    words, segments = (fed("n", "h", dtype=np.int32, make=between(0, end)) for end in (30, 2))
+    tables = [random(*rows, 24, dtype=U8) for rows in ([30], [19], [2], [], [])]
+    parameters = [*scales(5), *random(5, dtype=U8)]
+    operands = [words, segments, *tables, None, *parameters]
+    check("QEmbedLayerNormalization", operands, SIZES, domain=MICROSOFT, outputs=2)
+
+
+def test_lstm_with_quantized_weights():
+    """The tolerance is the error that onnxruntime adds by quantising the activations."""
+    weights = [random(1, rows, 20, dtype=U8) for rows in (3, 5)]
+    parameters = [scales(1, 20) / 8, np.full((1, 20), 128, U8), scales(1) / 8, np.full(1, 120, U8)]
+    operands = [fed("h", "n", 3), *weights, random(1, 40), *[None] * 4, *parameters]
+    check("DynamicQuantizeLSTM", operands, SIZES, domain=MICROSOFT, hidden_size=5, tolerance=0.01)
+
+
+BLOCKS = {
+    32: {
+        "q4_0": 18,
+        "q4_1": 20,
+        "q5_0": 22,
+        "q5_1": 24,
+        "q8_0": 34,
+        "q8_1": 36,
+        "iq4_nl": 18,
+        "mxfp4": 17,
+    },
+    64: {"q2_0": 18},
+    128: {"q1_0": 18},
+    256: {
+        "q2_k": 84,
+        "q3_k": 110,
+        "q4_k": 144,
+        "q5_k": 176,
+        "q6_k": 210,
+        "iq4_xs": 136,
+        "tq2_0": 66,
+    },
+}
+
+
+@pytest.mark.skipif(not onnx.defs.has("DequantizePacked"), reason="this onnx lacks the operator")
+@pytest.mark.parametrize(
+    ("name", "elements", "width"),
+    [(name, elements, width) for elements in BLOCKS for name, width in BLOCKS[elements].items()],
+)
+def test_block_format(name, elements, width):
+    def reference(model, feeds):
+        with np.errstate(all="ignore"):
+            return [ReferenceEvaluator(model).run(None, feed) for feed in feeds]
+
+    options = {"format": f"gguf:{name}", "shape": [3, 2 * elements], "opset": 29}
+    operands = [fed(6 * width, dtype=U8)]
+    check("DequantizePacked", operands, [{}] * 20, peer=reference, tolerance=1e-6, **options)

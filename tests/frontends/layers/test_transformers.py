@@ -156,6 +156,21 @@ def test_embed_layer_normalization():
     check("EmbedLayerNormalization", operands, SIZES, domain=MICROSOFT, outputs=3)
 
 
+@pytest.mark.parametrize(
+    ("activation", "parameters"),
+    [("Relu", None), ("Clip", [0.0, 6.0]), ("HardSigmoid", [0.1, 0.4])],
+)
+def test_fused_conv(activation, parameters):
+    operands = [fed("n", 3, "s"), random(5, 3, 1), random(5), fed("n", 5, "s")]
+    options = {"activation": activation, "activation_params": parameters}
+    check("FusedConv", operands, SIZES, domain=MICROSOFT, **options)
+
+
+def test_fused_gemm():
+    options = {"activation": "LeakyRelu", "activation_alpha": 0.2, "transB": 1}
+    check("FusedGemm", [fed("s", 8), random(5, 8), random(5)], SIZES, domain=MICROSOFT, **options)
+
+
 def test_fused_matmul():
     operands = [fed("s", "n", 8), fed("n", "total", 8)]
     check(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -223,6 +224,12 @@ class NodeContext:
     def call(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
         """The first output of another standard operator, as the newest opset defines it."""
         return self.scope.call(op_type, inputs, attributes)
+
+    def with_inputs(self, inputs: Sequence[Value | None]) -> NodeContext:
+        """This node with other inputs, to hand to the converter of a similar operator."""
+        other = copy.copy(self)
+        other.inputs = list(inputs)
+        return other
 
     def fallback(
         self,

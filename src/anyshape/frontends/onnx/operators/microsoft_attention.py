@@ -35,17 +35,26 @@ def _unstack(b: GraphBuilder, x: Value, axis: int, count: int) -> list[Value]:
 
 @converter("Attention", domain=MICROSOFT, limits="no do_rotary, shared buffer or 4-D mask")
 def attention(n: NodeContext) -> Results:
+    packed = n.b.matmul(n[0], n[1])
+    packed = n.b.add(packed, n[2]) if n.optional(2) else packed
+    return attend_packed(n, packed, n.optional(3), n.optional(4), n.optional(5))
+
+
+def attend_packed(
+    n: NodeContext, packed: Value, mask: Value | None, past: Value | None, bias: Value | None
+) -> Results:
+    """On queries, keys and values side by side, and a past that stacks keys on values."""
     _refuse(n, ["do_rotary", "past_present_share_buffer"], {})
-    b, packed, bias, past = n.b, n.b.matmul(n[0], n[1]), n.optional(2), n.optional(4)
+    b = n.b
     widths: Sequence[Size] = n.integers("qkv_hidden_sizes", [])
     widths = widths or [dims.floordiv(packed.shape[-1], 3)] * 3
     n.expect(len(widths) == 3, "qkv_hidden_sizes must have three sizes")
-    parts = _split(b, packed if bias is None else b.add(packed, bias), widths)
+    parts = _split(b, packed, widths)
     q, k, v = (heads.split_heads(b, x, n.integer("num_heads")) for x in parts)
     if past is not None:
         n.expect(past.rank == 5, f"the past must have rank 5, not {past.rank}")
         k, v = (b.concat(pair, 2) for pair in zip(_unstack(b, past, 0, 2), (k, v), strict=True))
-    y, _ = _attend(n, (q, k, v), past.shape[3] if past else 0, n.optional(3))
+    y, _ = _attend(n, (q, k, v), past.shape[3] if past else 0, mask, bias)
     return (y, b.concat([b.unsqueeze(x, [0]) for x in (k, v)], 0)) if n.wants(1) else y
 
 
@@ -69,15 +78,17 @@ def multi_head_attention(n: NodeContext) -> Results:
     q, k, v = (x if x.rank == 4 else heads.split_heads(b, x, count) for x in parts)
     if n.optional(6) or n.optional(7):
         k, v = b.concat([n[6], k], 2), b.concat([n[7], v], 2)
-    y, scores = _attend(n, (q, k, v), n[6].shape[2] if n.optional(6) else 0, n.optional(4))
+    y, scores = _attend(
+        n, (q, k, v), n[6].shape[2] if n.optional(6) else 0, n.optional(4), n.optional(5)
+    )
     return y, k, v, scores
 
 
 def _attend(
-    n: NodeContext, qkv: Sequence[Value], past: Size, mask: Value | None
+    n: NodeContext, qkv: Sequence[Value], past: Size, mask: Value | None, bias: Value | None
 ) -> tuple[Value, Value]:
     """The result with its heads merged, and the scores."""
-    b, (q, k, v), bias = n.b, qkv, n.optional(5)
+    b, (q, k, v) = n.b, qkv
     scores = heads.scaled_scores(n, q, k)
     query, key = heads.positions(b, scores)
     if bias is not None:

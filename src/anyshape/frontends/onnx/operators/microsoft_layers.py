@@ -8,9 +8,19 @@ from anyshape.dims import le
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.formula import Formula
 from anyshape.frontends.onnx.operators.activations import logistic
+from anyshape.frontends.onnx.operators.convolution import conv
+from anyshape.frontends.onnx.operators.products import gemm
 from anyshape.frontends.onnx.registry import MICROSOFT, Results, converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, INT32, widened
+
+# The activations that are fused into products, and the attributes that their parameters fill.
+_ACTIVATIONS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("Identity", "Relu", "Sigmoid", "Tanh", "Softplus", "Softsign"), ()),
+    **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+}
 
 
 def _normalized(
@@ -86,3 +96,24 @@ def fused_matmul(n: NodeContext) -> Value:
         operands.append(b.moveaxis(x, -1, -2) if n.flag(f"trans{side}") and x.rank > 1 else x)
     y, alpha = b.matmul(*operands), n.real("alpha", 1.0)
     return y if alpha == 1 else b.mul(y, alpha)
+
+
+def _activated(n: NodeContext, x: Value, parameters: Sequence[float]) -> Value:
+    name = n.text("activation", "Identity")
+    if name == "Clip":
+        n.expect(len(parameters) == 2, "Clip needs two parameters")
+        return Formula(n.b, x).clip(parameters[0], parameters[1]).value
+    if name not in _ACTIVATIONS:
+        n.unsupported(f"the activation '{name}'")
+    return n.call(name, x, **dict(zip(_ACTIVATIONS[name], parameters, strict=False)))
+
+
+@converter("FusedConv", domain=MICROSOFT)
+def fused_conv(n: NodeContext) -> Value:
+    return _activated(n, _with_bias(n, conv(n), n.optional(3)), n.reals("activation_params", []))
+
+
+@converter("FusedGemm", domain=MICROSOFT)
+def fused_gemm(n: NodeContext) -> Value:
+    names = [f"activation_{name}" for name in ("alpha", "beta", "gamma")]
+    return _activated(n, gemm(n), [n.real(name) for name in names if n.has(name)])

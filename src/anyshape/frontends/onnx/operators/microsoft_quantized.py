@@ -7,6 +7,9 @@ from anyshape.dims import Size
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.formula import Formula
 from anyshape.frontends.onnx.operators.activations import logistic
+from anyshape.frontends.onnx.operators.microsoft_attention import attend_packed
+from anyshape.frontends.onnx.operators.microsoft_layers import embed_layer_normalization
+from anyshape.frontends.onnx.operators.pooling import average_pool
 from anyshape.frontends.onnx.operators.quantization import (
     UINT8,
     along,
@@ -20,7 +23,8 @@ from anyshape.frontends.onnx.operators.quantization import (
     repeat_blocks,
     requantize,
 )
-from anyshape.frontends.onnx.registry import MICROSOFT, converter
+from anyshape.frontends.onnx.operators.recurrent import lstm
+from anyshape.frontends.onnx.registry import MICROSOFT, Results, converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, widened
 from anyshape.primitives import GraphBuilder
@@ -172,3 +176,43 @@ def qlinear_global_average_pool(n: NodeContext) -> Value:
 def qlinear_concat(n: NodeContext) -> Value:
     parts = [_real(n, first).value for first in range(2, max(len(n.inputs), 3), 3)]
     return _quantized(n, Formula(n.b, n.b.concat(parts, n.integer("axis"))), 0, n[2])
+
+
+@converter("QLinearAveragePool", domain=MICROSOFT)
+def qlinear_average_pool(n: NodeContext) -> Value:
+    b, channels = n.b, -1 if n.flag("channels_last") else 1
+    y = average_pool(n.with_inputs([b.moveaxis(_real(n, 0).value, channels, 1)]))
+    return _quantized(n, Formula(b, b.moveaxis(y, 1, channels)), 3, n[0])
+
+
+@converter("QLinearSoftmax", domain=MICROSOFT)
+def qlinear_softmax(n: NodeContext) -> Value:
+    axis = n.b.axis(n.integer("axis", -1), n[0].rank)
+    axes = [axis] if n.integer("opset") >= 13 else range(axis, n[0].rank)
+    return _quantized(n, Formula(n.b, n.b.softmax(_real(n, 0).value, axes)), 3, n[0])
+
+
+@converter("QAttention", domain=MICROSOFT, limits="as Attention")
+def quantized_attention(n: NodeContext) -> Results:
+    sums = integer_matmul(n, n[0], n.optional(6), n[1], n.optional(7))
+    return attend_packed(n, _scaled(n, sums, n[3], n[4], n[2]), n.optional(5), n.optional(8), None)
+
+
+@converter("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantized_embed_layer_normalization(n: NodeContext) -> Results:
+    tables = [
+        n.optional(2 + i) and dequantize(n, n[2 + i], n[8 + i], n.optional(13 + i)).value
+        for i in range(5)
+    ]
+    return embed_layer_normalization(n.with_inputs([n[0], n.optional(1), *tables, n.optional(7)]))
+
+
+@converter("DynamicQuantizeLSTM", domain=MICROSOFT, limits="activations are not quantised")
+def dynamic_quantize_lstm(n: NodeContext) -> Results:
+    b, weights = n.b, []
+    for packed, first in ((n[1], 8), (n[2], 10)):
+        scale, zero = (
+            b.unsqueeze(x, [1] if x.rank > 1 else [1, 2]) for x in (n[first], n[first + 1])
+        )
+        weights.append(b.moveaxis(dequantize(n, packed, scale, zero).value, 1, 2))
+    return lstm(n.with_inputs([n[0], *weights, *n.inputs[3:8]]))
