@@ -215,4 +215,4 @@ def dynamic_quantize_lstm(n: NodeContext) -> Results:
             b.unsqueeze(x, [1] if x.rank > 1 else [1, 2]) for x in (n[first], n[first + 1])
         )
         weights.append(b.moveaxis(dequantize(n, packed, scale, zero).value, 1, 2))
-    return lstm(n.with_inputs([n[0], *weights, *n.inputs[3:8]]))
+    return lstm(n.with_inputs([n[0], *weights, *map(n.optional, range(3, 8))]))
