@@ -195,3 +195,11 @@ def test_assumptions_need_optimism_and_sizes_known_on_entry():
     assert not facts.assume(le(1, K.size), "")
     assert facts.assume(le(1, a), "")
     assert [guard.is_assumption for guard in facts.guards] == [True]
+
+
+def test_an_assumed_bound_stays_an_assumption_when_its_symbol_is_replaced():
+    facts = Facts()
+    assert facts.assume(le(b, 100), "")
+    facts.require(eq(a, b), "")
+    assert facts.proves(le(a, 100))
+    assert facts.constraints == [eq(a, b)]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from frontends.text_models import Interpreted, counting, parse, reference_session
 
+import anyshape
 from anyshape import InputError
 from anyshape.primitives.control import Item
 
@@ -133,6 +134,19 @@ def test_sizes_read_from_one_tensor_stay_related():
     assert model.output_shapes == [["u0"], ["u0 + 1"]]
     with pytest.raises(InputError, match="cannot be negative"):
         model(ints(-1))
+
+
+def test_a_size_from_data_stays_symbolic_through_narrower_types():
+    model = anyshape.compile(
+        parse("""g (int64[1] n) => (float[?] a, float[?] b) {
+          a = ConstantOfShape(n)
+          s = Shape(a)  narrow = Cast<to = 6>(s)  f = Cast<to = 1>(narrow)  back = Cast<to = 7>(f)
+          b = ConstantOfShape(back)
+        }""")
+    )
+    assert [output.shape for output in model.outputs] == [("u0",), ("u0",)]
+    assert (model(ints(5))["b"].shape, model.stats.compilations) == ((5,), 1)
+    assert (model(ints(2**24 + 1))["b"].shape, model.stats.compilations) == ((2**24,), 2)
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])

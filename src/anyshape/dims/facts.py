@@ -48,6 +48,7 @@ class Facts:
         self._inequalities: list[tuple[Size, Guard]] = []
         self._recorded: set[Condition] = set()
         self._nonzero: set[Size] = set()
+        self._bounded_by: dict[tuple[Atom, bool], Guard] = {}  # by atom, and whether from below
         self._forget_answers()
 
     def _forget_answers(self) -> None:
@@ -62,7 +63,7 @@ class Facts:
         inner._births = self._births
         inner._ranges, inner._equal = dict(self._ranges), dict(self._equal)
         inner._inequalities, inner._recorded = list(self._inequalities), set(self._recorded)
-        inner._nonzero = set(self._nonzero)
+        inner._nonzero, inner._bounded_by = set(self._nonzero), dict(self._bounded_by)
         inner._forget_answers()
         return inner
 
@@ -124,11 +125,18 @@ class Facts:
 
         On False the caller must handle the general case.
         """
+        if any(symbol.born for symbol in condition.symbols):  # nothing is a freak in data
+            return self.proves(condition)
+        return self._assume(condition, reason)
+
+    def assume_within(self, size: Size, low: int, high: int, reason: str) -> bool:
+        """Like `assume`, for the wide limits of a number format, which data keeps too."""
+        return self._assume(le(low, size), reason) and self._assume(le(size, high), reason)
+
+    def _assume(self, condition: Condition, reason: str) -> bool:
         verdict = self.prove(condition)
-        if verdict is not None:
-            return verdict
-        if not self.optimistic or any(symbol.born for symbol in condition.symbols):
-            return False
+        if verdict is not None or not self.optimistic:
+            return bool(verdict)
         self._record(Guard(condition, self.origin, reason, is_assumption=True))
         return True
 
@@ -224,6 +232,7 @@ class Facts:
             else:
                 high = min(high, rest // -slope)
             self._ranges[atom] = Interval(low, high)
+            self._bounded_by[atom, slope > 0] = guard
         self._forget_answers()
 
     def _learn_substitution(self, zero: Size, guard: Guard) -> bool:
@@ -246,10 +255,11 @@ class Facts:
         self._forget_answers()
         # What was known of the symbol is now known of its value, which may be in use before the
         # symbol is bound. So it is guarded anew.
-        if isinstance(low, int):
-            self._record(replace(guard, condition=le(low, value)))
-        if isinstance(high, int):
-            self._record(replace(guard, condition=le(value, high)))
+        for bound, is_lower in ((low, True), (high, False)):
+            if isinstance(bound, int):
+                source = self._bounded_by.get((symbol, is_lower), guard)
+                condition = le(bound, value) if is_lower else le(value, bound)
+                self._record(replace(source, condition=condition))
         for size, source in stale:
             self._record(replace(source, condition=le(0, size)))
         return True

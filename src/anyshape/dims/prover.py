@@ -12,6 +12,7 @@ from anyshape.dims.samples import Sample
 
 # Proofs are searches. One that runs out of steps answers "unknown", which is always safe.
 _STEPS_PER_PROOF = 200
+_TERMS_PER_STEP = 6  # a longer goal is charged more, as it costs more and branches more
 _SAMPLES = [(0, 1000), (-1, 1000), (1, 37), (2, 0), (3, 211)]
 
 
@@ -96,7 +97,7 @@ class Prover:
 
     def _search(self, size: Size) -> bool:
         low, high = self.interval(size)
-        self._steps -= 1
+        self._steps -= 1 + len(terms_of(size)) ** 2 // _TERMS_PER_STEP**2
         if low >= 0 or high < 0 or self._steps < 0:
             return low >= 0
         if self._has_counterexample(size):

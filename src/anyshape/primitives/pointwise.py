@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from anyshape.dims import Facts, Shape, le, ne, remainder, without_remainders
+from anyshape.dims import Facts, Shape, ne, remainder, without_remainders
 from anyshape.graph import Array, DType, TensorType
 from anyshape.graph.dtypes import BOOL, INT32, INT64, is_computable, is_float, is_integer, widened
 from anyshape.loops.functions import FUNCTIONS, conversion_type
@@ -90,8 +90,8 @@ def _fits(facts: Facts, sizes: Array, dtype: DType) -> bool:
     """Whether `dtype` holds `sizes` without wrapping. The host checks int64 for overflow."""
     if dtype != INT32:
         return dtype in (INT64, BOOL)
-    bounds = (bound for size in sizes.flat for bound in (le(-(2**31), size), le(size, 2**31 - 1)))
-    return all(facts.assume(bound, "a size fits in int32") for bound in bounds)
+    low, high = np.iinfo(INT32).min, np.iinfo(INT32).max
+    return all(facts.assume_within(size, low, high, "a size fits in int32") for size in sizes.flat)
 
 
 @dataclass(frozen=True)

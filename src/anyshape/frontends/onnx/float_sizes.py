@@ -110,12 +110,9 @@ class _Tracer:
         reach = sum(abs(factor) * _ROOMY ** len(monomial) for monomial, factor in terms)
         if roundings > _MOST_ROUNDINGS or reach > limit or _is_tiny(ratio):
             raise _NotExactError
-        self._assume(le(-limit, numerator), le(numerator, limit))
-        return _Ratio(numerator, ratio.denominator, roundings)
-
-    def _assume(self, *conditions: dims.Condition) -> None:
-        if not all(self._facts.assume(c, "a size is exact as a float") for c in conditions):
+        if not self._facts.assume_within(numerator, -limit, limit, "a size is exact as a float"):
             raise _NotExactError
+        return _Ratio(numerator, ratio.denominator, roundings)
 
     def _apply(self, function: str, *ratios: _Ratio) -> _Ratio:
         x, y = ratios[0], ratios[-1]
@@ -139,8 +136,8 @@ class _Tracer:
                 return _Ratio(a * c, b * d)
             case "div" if not roundings:
                 sign = -1 if isinstance(c, int) and c < 0 else 1
-                self._assume(le(1, sign * c))
-                return _Ratio(sign * a * d, sign * b * c)
+                if self._facts.assume(le(1, sign * c), "a size is not divided by 0"):
+                    return _Ratio(sign * a * d, sign * b * c)
         raise _NotExactError
 
 

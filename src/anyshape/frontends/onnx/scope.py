@@ -59,7 +59,10 @@ def expand_standard_body(n: NodeContext) -> Results:
     schema = functions.find_schema(canonical_domain(n.proto.domain), n.op_type, n.opset)
     assert schema is not None
     inputs = [n.optional(position) for position in range(len(n.inputs))]
-    body = functions.standard_body(schema, n.opset, n.resolved_proto(), inputs)
+    try:
+        body = functions.standard_body(schema, n.opset, n.resolved_proto(), inputs)
+    except onnx.shape_inference.InferenceError as error:
+        raise ModelError(f"{n.facts.origin}: {error}") from None
     if not body.node:
         n.unsupported("this combination of inputs and attributes")
     return n.scope.expand(body, n, names_nodes=False)
