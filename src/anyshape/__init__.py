@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from anyshape.errors import Error, InputError, ModelError
 
 if TYPE_CHECKING:
-    from anyshape import ops
+    from anyshape import kit, ops
     from anyshape.api import Model, compile
     from anyshape.frontends.onnx import infer_shapes
     from anyshape.session import InferenceSession, SessionOptions
 
 __all__ = [
     "Error", "InferenceSession", "InputError", "Model", "ModelError", "SessionOptions", "compile",
-    "infer_shapes", "ops",
+    "infer_shapes", "kit", "ops",
 ]  # fmt: skip
 
 # Imported on first use: onnx and LLVM take a while to load.
@@ -29,8 +29,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return importlib.import_module("anyshape.ops")
+    if name in ("kit", "ops"):
+        return importlib.import_module(f"anyshape.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'anyshape' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"anyshape.{_HOMES[name]}"), name)

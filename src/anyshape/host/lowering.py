@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from anyshape import dims
 from anyshape.dims import Guard, Size, Symbol
@@ -10,10 +10,11 @@ from anyshape.graph import Graph, Module, Node, Value
 from anyshape.host.control_flow import lower_control
 from anyshape.host.program import Launch, Move, Program, Progress, Read, Reserve
 from anyshape.host.scope import Scope
+from anyshape.loops import Buffer, Kernel
 from anyshape.loops.listing import listing_of
 from anyshape.passes.fusion import Fused, fuse
 from anyshape.passes.storage import behind_reshapes
-from anyshape.primitives.control import Control
+from anyshape.primitives.control import Control, WrittenKernel
 from anyshape.primitives.sources import Constant
 from anyshape.runtime.abi import Header
 from anyshape.runtime.image import FailureReport, Layout, Port, Witness
@@ -192,42 +193,55 @@ class _GraphLowering:
         scope = shared.init if step.roots[0].is_static else self.scope
         for root in step.roots:
             self.addresses[root] = self._allocate(root, scope)
-        if step.kernel is None:
-            return
-        listing = listing_of(step.kernel)
+        if step.kernel is not None:
+            values = self.fused.storage.values
+            origins = (m.producer.origin for m in step.members if m.producer and m.operands)
+            self._launch_kernel(
+                step.kernel, scope, lambda x: self.address(values[x], scope), origins
+            )
+            if scope is shared.init:
+                scope.steps.append(Progress())
+
+    def _launch_kernel(
+        self, kernel: Kernel, scope: Scope, cell_of: Callable[[Buffer], int], origins: Iterable[str]
+    ) -> None:
+        shared, listing = self.shared, listing_of(kernel)
         if listing.text not in shared.kernels:
             shared.kernels[listing.text] = len(shared.program.kernels)
-            shared.program.kernels.append((step.kernel, listing))
+            shared.program.kernels.append((kernel, listing))
         sizes = [scope.cell(atom.size) for atom in listing.sizes]
-        buffers = [
-            self.address(self.fused.storage.values[buffer], scope) for buffer in listing.buffers
-        ]
+        buffers = map(cell_of, listing.buffers)
         statuses = [
             scope.status_for(FailureReport(f.origin, f.reason, inputs=f.inputs))
             for f in listing.failures
         ]
-        origins = dict.fromkeys(
-            m.producer.origin for m in step.members if m.producer and m.operands
-        )
+        arguments = (*buffers, *sizes, *statuses)
         scope.steps.append(
-            Launch(shared.kernels[listing.text], (*buffers, *sizes, *statuses), tuple(origins))
+            Launch(shared.kernels[listing.text], arguments, tuple(dict.fromkeys(origins)))
         )
-
-        if scope is shared.init:
-            scope.steps.append(Progress())
 
     def _control(self, node: Node) -> None:
         op, scope = node.op, self.scope
         assert isinstance(op, Control)
-        slots = [scope.new_slot() for _ in node.results]
+        slots = [self.slots.get(result) or scope.new_slot() for result in node.results]
         self.addresses.update(zip(node.results, slots, strict=True))
-        operands = [behind_reshapes(operand) for operand in node.operands]
+        operands = [behind_reshapes(operand) for operand in op.native_operands(node.operands)]
 
         def lower_region(
             graph: Graph, inner: Scope, inputs: Sequence[int], outputs: Sequence[int]
         ) -> None:
             _GraphLowering(self.shared, inner, graph, inputs, outputs).run()
 
-        lower_control(node, scope, [self.address(x, scope) for x in operands], slots, lower_region)
+        cells = [self.address(operand, scope) for operand in operands]
+        if isinstance(op, WrittenKernel):
+            slots += [scope.new_slot() for _ in op.workspace_bytes]
+            for slot, size in zip(
+                slots, (*(t.bytes for t in op.types), *op.workspace_bytes), strict=True
+            ):
+                scope.steps.append(Reserve(slot, scope.cell(size)))
+            places = dict(zip(op.buffers, cells + slots, strict=True))
+            self._launch_kernel(op.kernel, scope, places.__getitem__, [node.origin])
+        else:
+            lower_control(node, scope, cells, slots, lower_region)
         for operand in operands:  # they live through all the steps that the node became
             scope.keep_alive(self.address(operand, scope))

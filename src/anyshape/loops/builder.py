@@ -45,11 +45,16 @@ class TermBuilder:
         self._terms: dict[Hashable, Any] = {}
         self._loop_order: dict[Axis, int] = {}
         self._views: dict[frozenset[Axis], View] = {frozenset(): SCALAR}
-        self._indirect: dict[tuple[Term, Size], Size] = {}
+        self._indirect: dict[tuple[Term, Size | None], Size] = {}
 
     def axis(self, extent: Size, taken: Set[Axis]) -> Axis:
         candidates = (Axis.over(extent, ordinal) for ordinal in itertools.count())
         axis = next(axis for axis in candidates if axis not in taken)
+        self._loop_order.setdefault(axis, len(self._loop_order))
+        return axis
+
+    def variable(self, ordinal: int) -> Axis:
+        axis = Axis.variable(ordinal)
         self._loop_order.setdefault(axis, len(self._loop_order))
         return axis
 
@@ -113,8 +118,8 @@ class TermBuilder:
     def index(self, size: Size) -> Term:
         return self._term(Index, INT64, axes_of([size]), [], size)
 
-    def indirect(self, position: Term, size: Size) -> Size:
-        """`position`, which is in `[0, size)` unless `size` is 0, as an index expression."""
+    def indirect(self, position: Term, size: Size | None) -> Size:
+        """`position` as an index expression. It is in `[0, size)`, unless that is 0 or None."""
         if (position, size) not in self._indirect:
             self._indirect[position, size] = Indirect.of(position, len(self._indirect), size).size
         return self._indirect[position, size]

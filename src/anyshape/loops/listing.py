@@ -11,6 +11,7 @@ from typing import Any
 from anyshape.dims import Atom, Call, Expr
 from anyshape.loops.access import is_local
 from anyshape.loops.kernels import Kernel, Nest, Rows
+from anyshape.loops.statements import Bind, For, OnlyIf, Phase
 from anyshape.loops.terms import Buffer, Failure, Indirect, Term, walk
 from anyshape.loops.views import Axis, View
 
@@ -38,7 +39,9 @@ class _Printer:
         self.buffers: dict[Buffer, int] = {}
         self.sizes: dict[Atom, int] = {}
         self.failures: dict[Failure, int] = {}
-        self._names: dict[Any, str] = {buffer: buffer.name for buffer in kernel.private}
+        self._names: dict[Any, str] = {
+            buffer: f"{buffer.name}:{buffer.dtype}" for buffer in kernel.private
+        }
 
     def define(self, term: Term) -> None:
         parts = [self.show(value) for name, value in vars(term).items() if name != "dtype"]
@@ -70,12 +73,12 @@ class _Printer:
             case Atom():
                 return f"size{self.sizes.setdefault(value, len(self.sizes))}"
             case Buffer():
-                return f"buffer{self.buffers.setdefault(value, len(self.buffers))}"
+                return f"buffer{self.buffers.setdefault(value, len(self.buffers))}:{value.dtype}"
             case Failure():
                 return f"failure{self.failures.setdefault(value, len(self.failures))}"
             case Nest():
                 ordered = self.show(tuple(axis for axis in value.axes if axis in value.ordered))
                 return f"for {self.show(value.axes)} ordered {ordered}: {self.show(value.stores)}"
-            case Rows():
-                return "rows" + self.show((value.buffer, value.offset, value.stride))
+            case Rows() | Phase() | For() | OnlyIf() | Bind():
+                return type(value).__name__ + self.show(tuple(vars(value).values()))
         return str(value)

@@ -161,8 +161,9 @@ class Indirect(Symbol):
     term: Term
 
     @classmethod
-    def of(cls, term: Term, ordinal: int, size: Size) -> Indirect:
-        symbol = cls()._define(f"t{ordinal}", 0, size - 1, born=0)
+    def of(cls, term: Term, ordinal: int, size: Size | None) -> Indirect:
+        lower, upper = (None, None) if size is None else (0, size - 1)
+        symbol = cls()._define(f"t{ordinal}", lower, upper, born=0)
         symbol.term = term
         return symbol
 

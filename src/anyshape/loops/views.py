@@ -25,6 +25,13 @@ class Axis(Symbol):
         axis.extent = extent
         return axis._intern(extent, ordinal)
 
+    @classmethod
+    def variable(cls, ordinal: int) -> Axis:
+        """An integer that a statement sets. Nothing is known of its range."""
+        axis = cls()._define(f"v{ordinal}", None, None, born=0)
+        axis.extent = 1
+        return axis._intern("variable", ordinal)
+
     def __repr__(self) -> str:
         return f"{self.name}<{self.extent}>"
 

@@ -156,7 +156,7 @@ class _Fuser:
             yield root, "it ends the epilogue of a matrix product"
         for node in self.graph.nodes:
             if isinstance(node.op, Control):
-                for operand in map(behind_reshapes, node.operands):
+                for operand in map(behind_reshapes, node.op.native_operands(node.operands)):
                     if not (self.storage.is_stored(operand) or isinstance(operand.op, Constant)):
                         yield operand, "the host program reads it"
             elif isinstance(node.op, Standalone | Copy):

@@ -13,7 +13,7 @@ from anyshape.passes.simplify import simplify
 from anyshape.passes.sink_views import sink_views
 from anyshape.passes.storage import behind_reshapes
 from anyshape.passes.winograd import use_winograd
-from anyshape.primitives.control import Control
+from anyshape.primitives.control import Loop
 from anyshape.primitives.views import Copy
 from anyshape.target import Target
 
@@ -51,7 +51,7 @@ def _with_own_outputs(graph: Graph) -> Graph:
     taken: set[Value] = set()
     for output in graph.outputs:
         base = behind_reshapes(output)
-        if base.op is None or base.is_static or base in taken or isinstance(base.op, Control):
+        if base.op is None or base.is_static or base in taken or isinstance(base.op, Loop):
             copy = Node(Copy(), (output,), base.producer.origin if base.producer else "an output")
             copy.results = (Value(output.type, copy),)
             nodes.append(copy)

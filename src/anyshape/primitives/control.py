@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from anyshape.dims import Facts, Size, Symbol
-from anyshape.graph import Array, Graph, TensorType
+from anyshape.graph import Array, Graph, TensorType, Value
+from anyshape.loops import Buffer, Kernel
 from anyshape.primitives.base import Primitive
 
 
@@ -24,6 +25,10 @@ class Control(Primitive):
     @property
     def binds(self) -> tuple[Symbol, ...]:
         return self.learned
+
+    def native_operands(self, operands: tuple[Value, ...]) -> tuple[Value, ...]:
+        """Those that compiled code needs in memory."""
+        return operands
 
     def infer_all(self, facts: Facts, *operands: TensorType) -> tuple[TensorType, ...]:
         return self.types
@@ -74,6 +79,24 @@ class Loop(Control):
     @property
     def binds(self) -> tuple[Symbol, ...]:
         return (*self.learned, self.iteration)
+
+
+@dataclass(frozen=True, eq=False)
+class WrittenKernel(Control):
+    """An operator's own kernel. `buffers` are its operands, results and workspaces, in turn.
+
+    It reads the first `reads` operands. The others are those of `reference`, for the interpreter.
+    """
+
+    kernel: Kernel
+    buffers: tuple[Buffer, ...]
+    workspace_bytes: tuple[Size, ...]
+    sizes: tuple[Size, ...]  # those that the kernel takes from the host
+    reads: int
+    reference: Callable[..., Sequence[Array]]
+
+    def native_operands(self, operands: tuple[Value, ...]) -> tuple[Value, ...]:
+        return operands[: self.reads]
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from anyshape.dims import Guard, Size, Symbol
 from anyshape.errors import InputError
 from anyshape.graph import Array, Graph, Module, Node, TensorType, Value
 from anyshape.primitives.base import DataError, Primitive
-from anyshape.primitives.control import Control, Fallback, If, Item, Loop
+from anyshape.primitives.control import Control, Fallback, If, Item, Loop, WrittenKernel
 
 Observer = Callable[[Value, Array], None]
 
@@ -101,6 +101,8 @@ class _Interpreter:
                     results = self.run(op.otherwise, operands[split:])
             case Loop():
                 results = self._run_loop(op, operands)
+            case WrittenKernel():
+                results = [np.asarray(result) for result in op.reference(*operands[op.reads :])]
             case Fallback():
                 results = [np.asarray(result) for result in op.function(*operands)]
             case _:

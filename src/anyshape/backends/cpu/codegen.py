@@ -16,9 +16,11 @@ from anyshape.backends.cpu.loop_kernel import emit_loop_kernel
 from anyshape.backends.cpu.matmul import emit_matmul
 from anyshape.backends.cpu.pool import emit_pool
 from anyshape.backends.cpu.sort import emit_sort
+from anyshape.backends.cpu.task_kernel import emit_task_kernel
 from anyshape.host.program import Program
 from anyshape.loops import AttentionKernel, Kernel, LoopKernel, MatmulKernel, SortKernel
 from anyshape.loops.listing import Listing
+from anyshape.loops.statements import TaskKernel
 from anyshape.runtime.image import Image
 from anyshape.target import Target
 
@@ -27,6 +29,7 @@ _EMITTERS: dict[type[Kernel], Callable[[Any, KernelFunction, NewTask], None]] = 
     MatmulKernel: emit_matmul,
     AttentionKernel: emit_attention,
     SortKernel: emit_sort,
+    TaskKernel: emit_task_kernel,
 }
 
 

@@ -1,0 +1,103 @@
+"""Calls an operator on arrays. It is compiled once for each mix of ranks, dtypes and attributes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anyshape.compiler import host_program, load_program, without_collections
+from anyshape.dims import Facts, symbol
+from anyshape.errors import InputError, ModelError
+from anyshape.graph import Array, DType, Module, TensorType
+from anyshape.graph.dtypes import INT64
+from anyshape.kit.operator import Operator, expand
+from anyshape.primitives import GraphBuilder
+from anyshape.runtime.executable import Executable
+from anyshape.runtime.pool import default_threads
+from anyshape.target import host_target
+from anyshape.tiling.targets import Target
+
+_MOST_PROGRAMS = 256
+_VARIES = ...  # in a signature, for an attribute that the program takes as an input
+
+# For each input its dtype and rank, or None; then the attributes.
+Signature = tuple[Any, ...]
+
+
+def module_for(
+    definition: Operator, signature: Signature, target: Target | None = None, checked: bool = False
+) -> Module:
+    """Its inputs are the tensors that are present, then the attributes that vary."""
+    b = GraphBuilder(Facts(optimistic=False))
+    b.facts.origin = definition.name
+    types: dict[str, TensorType] = {}
+    arguments: dict[str, Any] = {}
+    for declared, entry in zip(
+        (*definition.inputs, *definition.attributes), signature, strict=True
+    ):
+        name = declared.name
+        if entry is _VARIES:
+            types[name] = TensorType(INT64, ())
+            entry = b.item(b.input(types[name], name))
+        elif entry is not None and declared in definition.inputs:
+            types[name] = TensorType(
+                entry[0], tuple(symbol(f"{name}_{axis}") for axis in range(entry[1]))
+            )
+            entry = b.input(types[name], name)
+        arguments[name] = entry
+    graph = b.finish(expand(definition, b, arguments, target, checked))
+    return Module(graph, tuple(types), tuple(types.values()), definition.outputs)
+
+
+@functools.lru_cache(_MOST_PROGRAMS)
+def _compiled(
+    definition: Operator, signature: Signature, target: Target | None, checked: bool
+) -> Executable:
+    with without_collections():
+        try:
+            module = module_for(definition, signature, target, checked)
+        except ModelError as error:
+            raise InputError(str(error)) from None
+        return load_program(host_program(module, host_target()), host_target(), default_threads())
+
+
+def run(
+    definition: Operator,
+    arguments: Sequence[Any],
+    target: Target | None = None,
+    checked: bool = False,
+) -> list[Array]:
+    """`arguments` are all the inputs and attributes, in order. Plans may be for any `target`."""
+    arrays: list[Array] = []
+    signature: list[Any] = []
+    for declared, given in zip(definition.inputs, arguments, strict=False):
+        if given is None:
+            signature.append(None)
+            continue
+        if type(given) is not np.ndarray or not (given.flags.carray and given.dtype.isnative):
+            given = _dense(declared.name, given)
+        arrays.append(given)
+        signature.append((given.dtype, given.ndim))
+    for attribute, given in zip(definition.attributes, arguments[len(signature) :], strict=True):
+        value = attribute.parse(given)
+        if attribute.varies and value is not None:
+            if not -(2**63) <= value < 2**63:
+                raise InputError(f"attribute {attribute.name} does not fit in 64 bits")
+            arrays.append(np.array(value, INT64))
+            value = _VARIES
+        signature.append(value)
+    return _compiled(definition, tuple(signature), target, checked).run(arrays)
+
+
+def _dense(name: str, given: Any) -> Array:
+    try:
+        array = np.asarray(given)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"input {name} is not an array: {error}") from None
+    if array.dtype.kind in "OSUMmc":
+        raise InputError(f"the dtype of {name} cannot be {array.dtype}")
+    dtype: DType = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])

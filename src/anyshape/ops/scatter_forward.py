@@ -1,0 +1,184 @@
+"""The mean of the rows that point at each target."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from anyshape import kit
+from anyshape.dims import Size
+from anyshape.graph import Array
+from anyshape.graph.dtypes import FLOAT32, widened
+from anyshape.kit import Attribute, Input, Shares, TensorType, eq, le
+from anyshape.ops.scatter_backward import scatter_mean_grad
+from anyshape.ops.scatter_layout import (
+    FLOATS,
+    INDICES,
+    Layout,
+    in_range,
+    positions,
+    require_targets,
+    resolve_dim,
+    with_length,
+)
+
+_SHORTEST_SHARED_ROW = 8
+
+
+@kit.register
+class scatter_mean(kit.Operator):
+    """Averages the rows of `src` by `index` along `dim`. `out` joins the sums, not the counts."""
+
+    name = "scatter_mean"
+    inputs = (Input("src", FLOATS), Input("index", INDICES), Input("out", FLOATS, optional=True))
+    attributes = (Attribute("dim", int, 0), Attribute("dim_size", int, None, varies=True))
+
+    def validate(self, call: kit.Call) -> None:
+        src, out, dim = call.src, call.out, resolve_dim(call, call.src, "src")
+        call.require(
+            eq(call.index.shape[dim], src.shape[dim]), "index must match the leading axes of src"
+        )
+        if out is not None:
+            message = "out must match src in dtype, in rank and on every axis but dim"
+            call.require(out.rank == src.rank and out.dtype == src.dtype, message)
+            for axis in set(range(src.rank)) - {dim}:
+                call.require(eq(out.shape[axis], src.shape[axis]), message)
+        elif call.dim_size is not None:
+            call.require(le(0, call.dim_size), "dim_size cannot be negative")
+        if out is not None or call.dim_size is not None:
+            require_targets(call, _targets(call))
+
+    def infer(self, call: kit.Call) -> Sequence[TensorType]:
+        shape = with_length(call.src.shape, call.dim % call.index.rank, _targets(call))
+        return (TensorType(call.src.dtype, shape),)
+
+    def plan(self, call: kit.Call, target: kit.Target) -> Shares:
+        """Each core owns a run of targets and reads all their indices, so sums keep their order."""
+        layout = _layout(call)
+        # With short rows that reading is all the work, so more cores than heads would not help.
+        useful = kit.if_nonnegative(layout.tail - _SHORTEST_SHARED_ROW, target.cores, layout.before)
+        return Shares.of(layout.before * layout.targets, kit.minimum(useful, target.cores))
+
+    def kernel(self, k: kit.Kernel, call: kit.Call, plan: Shares) -> None:
+        _, length, after, tail, targets = layout = _layout(call)
+        src, index, (result,) = k.reads(call.src), k.reads(call.index), k.results
+        wide = widened(result.dtype)
+        sums = result if wide == result.dtype else k.workspace(wide, *result.shape)
+        counts = k.workspace(np.int64, plan.units * after)
+        work = (layout.indices + plan.units * after) * (kit.floordiv(tail, 4) + 4)
+        with k.tasks(plan.cores, work) as core:
+            first, end = plan.start(core), plan.stop(core)
+            with k.vector((end - first) * after * tail) as j:
+                place = first * after * tail + j
+                sums[place] = 0 if call.out is None else k.reads(call.out)[place].to(wide)
+            with k.vector((end - first) * after) as j:
+                counts[first * after + j] = 0
+            heads = kit.floordiv(first, targets), kit.ceildiv(end, targets)
+            with (
+                k.loop(*heads) as a,
+                k.loop(a * length, (a + 1) * length) as line,
+                k.loop(0, after) as b,
+            ):
+                source = line * after + b
+                owned = a * targets + k.size(in_range(k, index[source], targets))
+                with k.when(le(first, owned), kit.lt(owned, end)):
+                    counts[owned * after + b] += 1
+                    with k.vector(tail) as j:
+                        sums[(owned * after + b) * tail + j] += src[source * tail + j].to(wide)
+
+            def divide(row: Size, place: Size) -> None:
+                result[place] = (sums[place] / counts[row].apply("max", 1).to(wide)).to(
+                    result.dtype
+                )
+
+            if tail == 1:
+                with k.vector((end - first) * after) as j:
+                    divide(first * after + j, first * after + j)
+            else:
+                with k.loop(first * after, end * after) as row, k.vector(tail) as j:
+                    divide(row, row * tail + j)
+
+    def reference(
+        self, src: Array, index: Array, out: Array | None, dim: int, dim_size: int | None
+    ) -> Array:  # type: ignore[override]
+        dim %= index.ndim
+        if out is None:
+            targets = int(index.max(initial=-1)) + 1 if dim_size is None else dim_size
+            out = np.zeros(with_length(src.shape, dim, targets), src.dtype)  # type: ignore[arg-type]
+        sums = out.astype(widened(src.dtype))
+        counts = np.zeros(out.shape[: index.ndim] + (1,) * (src.ndim - index.ndim), sums.dtype)
+        np.add.at(sums, positions(index, dim), src.astype(sums.dtype))
+        np.add.at(counts, positions(index, dim), 1)
+        return np.asarray(sums / np.maximum(counts, 1), src.dtype)
+
+    def gradient(
+        self,
+        output_gradients: Sequence[Any],
+        src: Any,
+        index: Any,
+        out: Any,
+        dim: int,
+        dim_size: Any,
+    ) -> Sequence[Any]:  # type: ignore[override]
+        (gradient,) = output_gradients
+        count = scatter_count(index, dim, gradient.shape[dim % index.ndim])
+        return scatter_mean_grad(gradient, index, count, dim), None, None
+
+    def examples(self, random: np.random.Generator, size: int) -> Iterator[dict[str, Any]]:
+        for index_shape, tail, dim in (
+            ((size,), (), 0),
+            ((7,), (size,), -1),
+            ((2, size, 3), (2,), 1),
+        ):
+            src = random.standard_normal(index_shape + tail, np.float32)
+            yield {"src": src, "index": random.integers(0, 5, index_shape, np.int32), "dim": dim}
+
+
+def _targets(call: kit.Call) -> Size:
+    if call.out is not None:
+        return call.out.shape[call.dim % call.index.rank]  # type: ignore[no-any-return]
+    if call.dim_size is not None:
+        return kit.maximum(call.dim_size, 0)
+    b, index = call.builder, call.index
+    largest = b.item(b.reduce("max", b.reshape(index, (index.count,)), [0]))
+    # At least one target for any index at all, so that the kernel sees a negative one.
+    return kit.maximum(largest + 1, kit.minimum(index.count, 1))
+
+
+def _layout(call: kit.Call) -> Layout:
+    return Layout.of(call.src.shape, call.index.shape, call.dim, _targets(call))
+
+
+@kit.register
+class scatter_count(kit.Operator):
+    """How many entries of `index` point at each target: the `count` of `scatter_mean_grad`."""
+
+    name = "scatter_count"
+    inputs = (Input("index", INDICES),)
+    attributes = (Attribute("dim", int), Attribute("dim_size", int, varies=True))
+
+    def validate(self, call: kit.Call) -> None:
+        resolve_dim(call, call.index, "index")
+        call.require(le(0, call.dim_size), "dim_size cannot be negative")
+
+    def body(self, call: kit.Call) -> Sequence[Any]:
+        b, index = call.builder, call.builder.cast(call.index, np.dtype(np.int64))
+        dim = call.dim % index.rank
+        places = [b.iota(size, axis, index.rank) for axis, size in enumerate(index.shape)]
+        places[dim] = b.where(
+            b.apply("lt", index, 0), b.sub(index, call.dim_size), index
+        )  # no wrapping
+        zeros = b.full(with_length(index.shape, dim, call.dim_size), 0, index.dtype)
+        return [
+            b.cast(b.scatter(zeros, places, b.full(index.shape, 1, index.dtype), "add"), FLOAT32)
+        ]
+
+    def reference(self, index: Array, dim: int, dim_size: int) -> Array:  # type: ignore[override]
+        counts = np.zeros(with_length(index.shape, dim % index.ndim, dim_size), np.int64)  # type: ignore[arg-type]
+        np.add.at(counts, positions(index, dim), 1)
+        return counts.astype(FLOAT32)
+
+    def examples(self, random: np.random.Generator, size: int) -> Iterator[dict[str, Any]]:
+        yield {"index": random.integers(0, 5, (2, size, 3)), "dim": 1, "dim_size": 6}

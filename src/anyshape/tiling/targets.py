@@ -1,0 +1,58 @@
+"""What a plan needs to know of a machine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from anyshape.dims import Size, ceildiv, floordiv, total
+from anyshape.errors import Error
+from anyshape.runtime.pool import default_threads
+from anyshape.target import resolve_target
+
+_KIB = 1024
+_ASCEND = {  # vector cores, bytes of unified buffer
+    "ascend910b": (48, 192 * _KIB),
+    "ascend910_93": (48, 192 * _KIB),
+    "ascend950": (64, 248 * _KIB),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    """`buffer_bytes` is what one core has to itself: an on-chip buffer, or a CPU's cache."""
+
+    name: str
+    cores: int
+    buffer_bytes: int
+    alignment: int = 32
+    reserved_bytes: int = 4 * _KIB
+    system_workspace_bytes: int = 0
+    buffer_is_cache: bool = False
+
+    @classmethod
+    def named(cls, name: str = "cpu", cores: int | None = None) -> Target:
+        """`cpu`, `cpu:<name>`, `ascend910b`, `ascend910_93` or `ascend950`."""
+        if cores is not None and cores < 1:
+            raise Error(f"a target needs at least one core, not {cores}")
+        if name in _ASCEND:
+            usual, buffer_bytes = _ASCEND[name]
+            return cls(name, cores or usual, buffer_bytes, system_workspace_bytes=16 << 20)
+        if name.partition(":")[0] != "cpu":
+            raise Error(f"unknown target '{name}': use cpu, cpu:<name>, {', '.join(_ASCEND)}")
+        cache = resolve_target(name).cache_bytes // 2
+        return cls(name, cores or default_threads(), cache, 64, buffer_is_cache=True)
+
+    @property
+    def budget(self) -> int:
+        """The bytes that a task's buffers may take, after rounding."""
+        return self.buffer_bytes - self.reserved_bytes
+
+    def aligned(self, size: Size) -> Size:
+        return ceildiv(size, self.alignment) * self.alignment
+
+    def allocated(self, *sizes: Size) -> Size:
+        return total(map(self.aligned, sizes))
+
+    def fitting(self, room: Size, element_bytes: int) -> Size:
+        """The most elements whose aligned buffer fits in `room` bytes."""
+        return floordiv(floordiv(room, self.alignment) * self.alignment, element_bytes)
