@@ -32,6 +32,10 @@ class Operator:
     outputs: ClassVar[tuple[str, ...]] = ("result",)
     rule: ClassVar[str | None] = None  # a JSON shape rule
 
+    @classmethod
+    def defaults(cls) -> list[Any]:
+        return [None] * len(cls.inputs) + [attribute.default for attribute in cls.attributes]
+
     def validate(self, call: Call) -> None:
         """States what a call must satisfy, through `call.require`."""
 
