@@ -17,6 +17,12 @@ FOUND = {
         }""",
         [[(3, 1)], [(3, 2)], [(0, 1)]],
     ),
+    "a kernel joins its sibling ahead of the static value that it reads": (
+        """(float[n, 2, 1] x) => (float[n, 2, 1] y) <float[2] g = {2, 3}, float[2] b = {5, 7}> {
+            y = InstanceNormalization(x, g, b)
+        }""",
+        [[(3, 2, 1)]],
+    ),
 }
 
 

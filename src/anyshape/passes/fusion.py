@@ -127,6 +127,8 @@ class _Fuser:
                 steps.append(node)
             elif node.results[0] in lowered:
                 self._append(steps, lowered[node.results[0]][0])
+        # Init runs first, and `_append` relies on that when it moves a step past a static one.
+        steps.sort(key=lambda step: not (isinstance(step, Fused) and step.roots[0].is_static))
         for step in steps:
             if isinstance(step, Fused) and step.kernel:
                 broadcast_scalars(step.kernel.stores, self.graph.facts)
