@@ -3,6 +3,7 @@
 from anyshape.ops.gathering import gather
 from anyshape.ops.routing import moe_init_routing
 from anyshape.ops.scatter_backward import scatter_mean_grad
-from anyshape.ops.scatter_forward import scatter_count, scatter_mean
+from anyshape.ops.scatter_counts import scatter_count
+from anyshape.ops.scatter_forward import scatter_mean
 
 __all__ = ["gather", "moe_init_routing", "scatter_count", "scatter_mean", "scatter_mean_grad"]

@@ -10,9 +10,10 @@ import numpy as np
 from anyshape import kit
 from anyshape.dims import Size
 from anyshape.graph import Array
-from anyshape.graph.dtypes import FLOAT32, widened
+from anyshape.graph.dtypes import widened
 from anyshape.kit import Attribute, Input, Shares, TensorType, eq, le
 from anyshape.ops.scatter_backward import scatter_mean_grad
+from anyshape.ops.scatter_counts import scatter_count
 from anyshape.ops.scatter_layout import (
     FLOATS,
     INDICES,
@@ -123,7 +124,7 @@ class scatter_mean(kit.Operator):
         dim_size: Any,
     ) -> Sequence[Any]:  # type: ignore[override]
         (gradient,) = output_gradients
-        count = scatter_count(index, dim, gradient.shape[dim % index.ndim])
+        count = scatter_count(gradient, index, dim)
         return scatter_mean_grad(gradient, index, count, dim), None, None
 
     def examples(self, random: np.random.Generator, size: int) -> Iterator[dict[str, Any]]:
@@ -149,36 +150,3 @@ def _targets(call: kit.Call) -> Size:
 
 def _layout(call: kit.Call) -> Layout:
     return Layout.of(call.src.shape, call.index.shape, call.dim, _targets(call))
-
-
-@kit.register
-class scatter_count(kit.Operator):
-    """How many entries of `index` point at each target: the `count` of `scatter_mean_grad`."""
-
-    name = "scatter_count"
-    inputs = (Input("index", INDICES),)
-    attributes = (Attribute("dim", int), Attribute("dim_size", int, varies=True))
-
-    def validate(self, call: kit.Call) -> None:
-        resolve_dim(call, call.index, "index")
-        call.require(le(0, call.dim_size), "dim_size cannot be negative")
-
-    def body(self, call: kit.Call) -> Sequence[Any]:
-        b, index = call.builder, call.builder.cast(call.index, np.dtype(np.int64))
-        dim = call.dim % index.rank
-        places = [b.iota(size, axis, index.rank) for axis, size in enumerate(index.shape)]
-        places[dim] = b.where(
-            b.apply("lt", index, 0), b.sub(index, call.dim_size), index
-        )  # no wrapping
-        zeros = b.full(with_length(index.shape, dim, call.dim_size), 0, index.dtype)
-        return [
-            b.cast(b.scatter(zeros, places, b.full(index.shape, 1, index.dtype), "add"), FLOAT32)
-        ]
-
-    def reference(self, index: Array, dim: int, dim_size: int) -> Array:  # type: ignore[override]
-        counts = np.zeros(with_length(index.shape, dim % index.ndim, dim_size), np.int64)  # type: ignore[arg-type]
-        np.add.at(counts, positions(index, dim), 1)
-        return counts.astype(FLOAT32)
-
-    def examples(self, random: np.random.Generator, size: int) -> Iterator[dict[str, Any]]:
-        yield {"index": random.integers(0, 5, (2, size, 3)), "dim": 1, "dim_size": 6}

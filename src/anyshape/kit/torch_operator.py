@@ -1,0 +1,105 @@
+"""Defines `torch.ops.anyshape.NAME`, with a fake implementation and autograd."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from anyshape.kit import direct
+from anyshape.kit.declarations import REQUIRED, Attribute
+from anyshape.kit.operator import Operator, overrides
+from anyshape.kit.torch_arrays import as_array, as_tensor
+from anyshape.kit.torch_shapes import empty_results
+
+_library = torch.library.Library("anyshape", "FRAGMENT")  # type: ignore[no-untyped-call]
+_KINDS = {int: "int", float: "float", bool: "bool", str: "str", list: "int[]"}
+
+
+def _parameter(attribute: Attribute) -> str:
+    kind = ("SymInt" if attribute.varies else _KINDS[attribute.kind]) + "?" * (
+        attribute.default is None
+    )
+    default = (
+        list(attribute.default)
+        if attribute.kind is list and attribute.default not in (None, REQUIRED)
+        else attribute.default
+    )
+    return f"{kind} {attribute.name}" + ("" if default is REQUIRED else f"={default!r}")
+
+
+def schema_of(definition: Operator) -> str:
+    inputs = [
+        f"Tensor? {x.name}=None" if x.optional else f"Tensor {x.name}" for x in definition.inputs
+    ]
+    parameters = ", ".join([*inputs, *map(_parameter, definition.attributes)])
+    count = len(definition.outputs)
+    results = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
+    return f"{definition.name}({parameters}) -> {results}"
+
+
+def _packed(results: Sequence[torch.Tensor]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _run(definition: Operator, arguments: Sequence[Any]) -> Any:
+    return _packed([as_tensor(y) for y in direct.run(definition, list(map(as_array, arguments)))])
+
+
+@functools.cache
+def torch_operator(definition: Operator) -> Any:
+    name, defaults = definition.name, definition.defaults()
+    _library.define(schema_of(definition))  # type: ignore[no-untyped-call]
+
+    def complete(given: Sequence[Any]) -> list[Any]:
+        """torch leaves off the last arguments if they have their defaults."""
+        return [*given, *defaults[len(given) :]]
+
+    _library.impl(name, lambda *given: _run(definition, complete(given)), "CPU")
+    torch.library.register_fake(
+        f"anyshape::{name}",
+        lambda *given: _packed(empty_results(definition, complete(given))),
+        lib=_library,
+    )
+    if overrides(definition, "gradient"):
+        _register_gradient(definition)
+    return getattr(torch.ops.anyshape, name).default
+
+
+def _register_gradient(definition: Operator) -> None:
+    count = len(definition.inputs)
+
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.save_for_backward(*inputs[:count])
+        ctx.attributes = {
+            a.name: given for a, given in zip(definition.attributes, inputs[count:], strict=True)
+        }
+
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
+        results = definition.gradient(gradients, *ctx.saved_tensors, **ctx.attributes)
+        return (*results, *[None] * len(definition.attributes))[: len(ctx.needs_input_grad)]
+
+    torch.library.register_autograd(
+        f"anyshape::{definition.name}", backward, setup_context=setup_context, lib=_library
+    )
+
+
+def call_on_tensors(definition: Operator, arguments: Sequence[Any]) -> Any:
+    """Skips torch's dispatcher when nothing could be watching: it costs more than a small call."""
+    tensors = [x for x in arguments[: len(definition.inputs)] if x is not None]
+    is_plain = all(type(x) is torch.Tensor and x.is_cpu and not x.requires_grad for x in tensors)
+    if is_plain and not _is_watched():
+        return _run(definition, arguments)
+    inputs = [x if x is None else torch.as_tensor(x) for x in arguments[: len(definition.inputs)]]
+    return torch_operator(definition)(*inputs, *arguments[len(inputs) :])
+
+
+def _is_watched() -> bool:
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
