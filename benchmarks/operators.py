@@ -101,7 +101,8 @@ def scatter_mean(rows: int, width: int, targets: int) -> tuple[float, float]:
 
 def report(label: str, size: int, ours: float, peer: float, remark: str = "") -> float:
     print(
-        f"{label:<36}{size / 1e6:9.2f} MB{ours * 1e3:10.3f} ms{peer * 1e3:10.3f} ms{peer / ours:7.2f}x {remark}",
+        f"{label:<36}{size / 1e6:9.2f} MB{ours * 1e3:10.3f} ms"
+        f"{peer * 1e3:10.3f} ms{peer / ours:7.2f}x {remark}",
         flush=True,
     )
     return peer / ours
@@ -117,7 +118,8 @@ def main() -> None:
     )
     for name, values in ratios.items():
         print(
-            f"{name}: {statistics.geometric_mean(values):.2f}x in geometric mean, {min(values):.2f}x at worst"
+            f"{name}: {statistics.geometric_mean(values):.2f}x in geometric mean, "
+            f"{min(values):.2f}x at worst"
         )
 
 

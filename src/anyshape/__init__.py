@@ -11,11 +11,12 @@ if TYPE_CHECKING:
     from anyshape import kit, ops
     from anyshape.api import Model, compile
     from anyshape.frontends.onnx import infer_shapes
+    from anyshape.rules import ShapeRule
     from anyshape.session import InferenceSession, SessionOptions
 
 __all__ = [
-    "Error", "InferenceSession", "InputError", "Model", "ModelError", "SessionOptions", "compile",
-    "infer_shapes", "kit", "ops",
+    "Error", "InferenceSession", "InputError", "Model", "ModelError", "SessionOptions",
+    "ShapeRule", "compile", "infer_shapes", "kit", "ops",
 ]  # fmt: skip
 
 # Imported on first use: onnx and LLVM take a while to load.
@@ -23,6 +24,7 @@ _HOMES = {
     "InferenceSession": "session",
     "Model": "api",
     "SessionOptions": "session",
+    "ShapeRule": "rules",
     "compile": "api",
     "infer_shapes": "frontends.onnx",
 }

@@ -13,6 +13,7 @@ from anyshape.dims import Facts, symbol
 from anyshape.errors import InputError, ModelError
 from anyshape.graph import Array, DType, Module, TensorType
 from anyshape.graph.dtypes import INT64
+from anyshape.kit.declarations import Attribute
 from anyshape.kit.operator import Operator, expand
 from anyshape.primitives import GraphBuilder
 from anyshape.runtime.executable import Executable
@@ -58,7 +59,7 @@ def _compiled(
 ) -> Executable:
     with without_collections():
         try:
-            module = module_for(definition, signature, target, checked)
+            module = module_for(definition, _parsed(definition, signature), target, checked)
         except ModelError as error:
             raise InputError(str(error)) from None
         return load_program(host_program(module, host_target()), host_target(), default_threads())
@@ -81,15 +82,34 @@ def run(
             given = _dense(declared.name, given)
         arrays.append(given)
         signature.append((given.dtype, given.ndim))
-    for attribute, given in zip(definition.attributes, arguments[len(signature) :], strict=True):
-        value = attribute.parse(given)
+    first = len(signature)
+    signature += arguments[first:]
+    for position, attribute in _unhashed(definition):
+        value = signature[position] = attribute.parse(signature[position])
         if attribute.varies and value is not None:
-            if not -(2**63) <= value < 2**63:
-                raise InputError(f"attribute {attribute.name} does not fit in 64 bits")
-            arrays.append(np.array(value, INT64))
-            value = _VARIES
-        signature.append(value)
-    return _compiled(definition, tuple(signature), target, checked).run(arrays)
+            try:
+                arrays.append(np.array(value, INT64))
+            except OverflowError:
+                raise InputError(f"attribute {attribute.name} does not fit in 64 bits") from None
+            signature[position] = _VARIES
+    try:
+        executable = _compiled(definition, tuple(signature), target, checked)
+    except TypeError:  # some attribute may not be hashable until it is parsed
+        executable = _compiled(definition, _parsed(definition, signature), target, checked)
+    return executable.run(arrays)
+
+
+@functools.cache
+def _unhashed(definition: Operator) -> list[tuple[int, Attribute]]:
+    """The attributes that each call must look at, with their positions. The rest are a key."""
+    placed = enumerate(definition.attributes, len(definition.inputs))
+    return [(position, a) for position, a in placed if a.varies or a.kind is list]
+
+
+def _parsed(definition: Operator, signature: Sequence[Any]) -> Signature:
+    first = len(definition.inputs)
+    attributes = zip(definition.attributes, signature[first:], strict=True)
+    return (*signature[:first], *(x if x is _VARIES else a.parse(x) for a, x in attributes))
 
 
 def _dense(name: str, given: Any) -> Array:

@@ -18,7 +18,7 @@ from anyshape.kit.scalars import Memory, Number, Scalar
 from anyshape.loops import Axis, Buffer, Failure, Nest, Store, TermBuilder
 from anyshape.loops.broadcasts import broadcast_scalars
 from anyshape.loops.functions import REDUCTIONS, identity_of
-from anyshape.loops.statements import Bind, For, OnlyIf, Phase, Statement, TaskKernel
+from anyshape.loops.statements import Bind, For, OnlyIf, Phase, Prefetch, Statement, TaskKernel
 from anyshape.loops.verifier import verify_terms
 from anyshape.tiling.targets import Target
 
@@ -73,6 +73,10 @@ class Kernel:
         memory = self._memory(dtype, shape, f"local {next(self._numbers)}")
         self._locals.append((memory._buffer, dims.product(shape)))
         return memory
+
+    def prefetch(self, memory: Memory, offset: Size, count: Size = 1) -> None:
+        """A hint that these elements will be needed soon. It is harmless at any offset."""
+        self._append(Prefetch(memory._buffer, offset, count))
 
     def _memory(self, dtype: Any, shape: Sequence[Size], name: str) -> Memory:
         return Memory(Buffer(np.dtype(dtype), name), tuple(shape), self._load, self._store)
@@ -190,6 +194,9 @@ class Kernel:
     @contextmanager
     def loop(self, start: Size, stop: Size, step: Size = 1) -> Iterator[Size]:
         """`for i in range(start, stop, step)`, one step at a time. The step is positive."""
+        if stop - start == 1:
+            yield start
+            return
         variable = self._variable()
         with self._block() as body:
             yield variable.size
@@ -198,28 +205,33 @@ class Kernel:
     @contextmanager
     def when(self, *conditions: Condition | Scalar) -> Iterator[None]:
         """Runs the block if all the conditions hold."""
-        truths = [self.size(c) if isinstance(c, Scalar) else c.truth for c in conditions]
+        when = [self.size(c) - 1 if isinstance(c, Scalar) else _margin(c) for c in conditions]
         with self._block() as body:
             yield
-        self._append(OnlyIf(tuple(truth - 1 for truth in truths), tuple(body)))
+        self._append(OnlyIf(self._terms.unproved(when), tuple(body)))
 
     @contextmanager
     def vector(self, count: Size) -> Iterator[Size]:
         """`for i in range(count)` in vectors. It holds only stores; its steps are independent."""
         if self._stores is not None:
             raise Error("vector loops cannot be nested")
-        axis = self._terms.axis(count, set())
-        self._stores, self._vector_axes = (stores := list[Store]()), (axis,)
-        yield axis.size
+        axes, (position,) = self._terms.domain([count])
+        self._stores, self._vector_axes = (stores := list[Store]()), axes
+        yield position
         self._stores, self._vector_axes = None, ()
         if stores:
-            self._append(OnlyIf((count - 1,), (Nest((axis,), tuple(stores)),)))
+            self._append(OnlyIf(self._terms.unproved([count - 1]), (Nest(axes, tuple(stores)),)))
 
     def _finish(self) -> TaskKernel:
         kernel = TaskKernel(tuple(self._phases))
         broadcast_scalars(kernel.stores, self._facts)
         verify_terms(kernel.stores, self._facts)
         return kernel
+
+
+def _margin(condition: Condition) -> Size:
+    """A size that is >= 0 where `condition` holds."""
+    return condition.right - condition.left if condition.relation == "<=" else condition.truth - 1
 
 
 def _depends_on_the_task(size: Size) -> bool:

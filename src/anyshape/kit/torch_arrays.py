@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from anyshape.errors import InputError
 from anyshape.graph import Array, DType
 
 
+@functools.cache
 def numpy_dtype(dtype: torch.dtype) -> DType:
     if dtype == torch.bfloat16:
         import ml_dtypes
@@ -22,6 +24,7 @@ def numpy_dtype(dtype: torch.dtype) -> DType:
         raise InputError(f"the dtype {dtype} is not supported") from None
 
 
+@functools.cache
 def torch_dtype(dtype: DType) -> torch.dtype:
     found: torch.dtype = getattr(torch, dtype.name)
     return found
@@ -34,7 +37,7 @@ def as_array(tensor: Any) -> Any:
     if not tensor.is_cpu:
         raise InputError(f"operators run on the CPU, but a tensor is on {tensor.device}")
     if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy().view(numpy_dtype(tensor.dtype))
+        return tensor.view(torch.int16).numpy().view(numpy_dtype(tensor.dtype))
     try:
         return tensor.numpy()
     except RuntimeError:  # it needs a gradient, or is a lazily negated view

@@ -45,7 +45,9 @@ def _packed(results: Sequence[torch.Tensor]) -> Any:
 
 
 def _run(definition: Operator, arguments: Sequence[Any]) -> Any:
-    return _packed([as_tensor(y) for y in direct.run(definition, list(map(as_array, arguments)))])
+    count = len(definition.inputs)
+    arrays = [x if x is None else as_array(x) for x in arguments[:count]]
+    return _packed(list(map(as_tensor, direct.run(definition, [*arrays, *arguments[count:]]))))
 
 
 @functools.cache
@@ -88,12 +90,15 @@ def _register_gradient(definition: Operator) -> None:
 
 def call_on_tensors(definition: Operator, arguments: Sequence[Any]) -> Any:
     """Skips torch's dispatcher when nothing could be watching: it costs more than a small call."""
-    tensors = [x for x in arguments[: len(definition.inputs)] if x is not None]
-    is_plain = all(type(x) is torch.Tensor and x.is_cpu and not x.requires_grad for x in tensors)
-    if is_plain and not _is_watched():
-        return _run(definition, arguments)
-    inputs = [x if x is None else torch.as_tensor(x) for x in arguments[: len(definition.inputs)]]
-    return torch_operator(definition)(*inputs, *arguments[len(inputs) :])
+    count = len(definition.inputs)
+    for x in arguments[:count]:
+        if x is not None and (type(x) is not torch.Tensor or x.requires_grad or not x.is_cpu):
+            break
+    else:
+        if not _is_watched():
+            return _run(definition, arguments)
+    inputs = [x if x is None else torch.as_tensor(x) for x in arguments[:count]]
+    return torch_operator(definition)(*inputs, *arguments[count:])
 
 
 def _is_watched() -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from anyshape.dims import Atom, Call, Expr
 from anyshape.loops.access import is_local
 from anyshape.loops.kernels import Kernel, Nest, Rows
-from anyshape.loops.statements import Bind, For, OnlyIf, Phase
+from anyshape.loops.statements import Bind, For, OnlyIf, Phase, Prefetch
 from anyshape.loops.terms import Buffer, Failure, Indirect, Term, walk
 from anyshape.loops.views import Axis, View
 
@@ -79,6 +79,6 @@ class _Printer:
             case Nest():
                 ordered = self.show(tuple(axis for axis in value.axes if axis in value.ordered))
                 return f"for {self.show(value.axes)} ordered {ordered}: {self.show(value.stores)}"
-            case Rows() | Phase() | For() | OnlyIf() | Bind():
+            case Rows() | Phase() | For() | OnlyIf() | Bind() | Prefetch():
                 return type(value).__name__ + self.show(tuple(vars(value).values()))
         return str(value)

@@ -21,6 +21,15 @@ class Bind:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """A hint that `count` elements from `offset` on will be needed soon."""
+
+    buffer: Buffer
+    offset: Size
+    count: Size
+
+
+@dataclass(frozen=True)
 class For:
     variable: Axis
     start: Size
@@ -35,7 +44,7 @@ class OnlyIf:
     body: tuple[Statement, ...]
 
 
-Statement: TypeAlias = Nest | Bind | For | OnlyIf
+Statement: TypeAlias = Nest | Bind | Prefetch | For | OnlyIf
 
 
 @dataclass(frozen=True)
@@ -67,5 +76,5 @@ def _nests(body: Sequence[Statement]) -> Iterator[Nest]:
     for statement in body:
         if isinstance(statement, Nest):
             yield statement
-        elif not isinstance(statement, Bind):
+        elif isinstance(statement, For | OnlyIf):
             yield from _nests(statement.body)

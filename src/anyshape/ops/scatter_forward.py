@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,15 @@ from anyshape.ops.scatter_layout import (
 )
 
 _SHORTEST_SHARED_ROW = 8
+_BATCH, _AHEAD = 1024, 10
+
+
+class ForwardPlan(NamedTuple):
+    """Each core owns a run of targets and reads all their indices, so sums keep their order."""
+
+    shares: Shares
+    unit_targets: Size
+    prefetches: Size  # 1 or 0
 
 
 @kit.register
@@ -55,39 +64,42 @@ class scatter_mean(kit.Operator):
         shape = with_length(call.src.shape, call.dim % call.index.rank, _targets(call))
         return (TensorType(call.src.dtype, shape),)
 
-    def plan(self, call: kit.Call, target: kit.Target) -> Shares:
-        """Each core owns a run of targets and reads all their indices, so sums keep their order."""
+    def plan(self, call: kit.Call, target: kit.Target) -> ForwardPlan:
         layout = _layout(call)
-        # With short rows that reading is all the work, so more cores than heads would not help.
-        useful = kit.if_nonnegative(layout.tail - _SHORTEST_SHARED_ROW, target.cores, layout.before)
-        return Shares.of(layout.before * layout.targets, kit.minimum(useful, target.cores))
+        elements = (layout.indices + layout.before * layout.targets * layout.after) * layout.tail
+        exceeds_buffer = kit.lt(target.buffer_bytes, elements * call.src.dtype.itemsize).truth
+        if layout.tail == 1:
+            heads = layout.before * kit.minimum(layout.targets, 1)
+            return ForwardPlan(Shares.of(heads, target.cores), layout.targets, 0)
+        # With short rows, reading the index is all the work, so no head is shared.
+        shares_heads = kit.le(_SHORTEST_SHARED_ROW, layout.tail).truth * exceeds_buffer
+        cores = kit.if_zero(shares_heads, kit.minimum(layout.before, target.cores), target.cores)
+        return ForwardPlan(Shares.of(layout.before * layout.targets, cores), 1, exceeds_buffer)
 
-    def kernel(self, k: kit.Kernel, call: kit.Call, plan: Shares) -> None:
-        _, length, after, tail, targets = layout = _layout(call)
+    def kernel(self, k: kit.Kernel, call: kit.Call, plan: ForwardPlan) -> None:
+        layout = _layout(call)
+        after, tail = layout.after, layout.tail
         src, index, (result,) = k.reads(call.src), k.reads(call.index), k.results
         wide = widened(result.dtype)
         sums = result if wide == result.dtype else k.workspace(wide, *result.shape)
-        counts = k.workspace(np.int64, plan.units * after)
-        work = (layout.indices + plan.units * after) * (kit.floordiv(tail, 4) + 4)
-        with k.tasks(plan.cores, work) as core:
-            first, end = plan.start(core), plan.stop(core)
+        rows = layout.before * layout.targets * after
+        counts = k.workspace(np.int64, rows)
+        work = (layout.indices + rows) * (kit.floordiv(tail, 4) + 4)
+        with k.tasks(plan.shares.cores, work) as core:
+            first, end = (
+                k.size(plan.shares.start(n) * plan.unit_targets) for n in (core, core + 1)
+            )
             with k.vector((end - first) * after * tail) as j:
                 place = first * after * tail + j
                 sums[place] = 0 if call.out is None else k.reads(call.out)[place].to(wide)
             with k.vector((end - first) * after) as j:
                 counts[first * after + j] = 0
-            heads = kit.floordiv(first, targets), kit.ceildiv(end, targets)
-            with (
-                k.loop(*heads) as a,
-                k.loop(a * length, (a + 1) * length) as line,
-                k.loop(0, after) as b,
+            for source, row in _owned_rows(
+                k, index, layout, first, end, (src, sums), plan.prefetches
             ):
-                source = line * after + b
-                owned = a * targets + k.size(in_range(k, index[source], targets))
-                with k.when(le(first, owned), kit.lt(owned, end)):
-                    counts[owned * after + b] += 1
-                    with k.vector(tail) as j:
-                        sums[(owned * after + b) * tail + j] += src[source * tail + j].to(wide)
+                counts[row] += 1
+                with k.vector(tail) as j:
+                    sums[row * tail + j] += src[source * tail + j].to(wide)
 
             def divide(row: Size, place: Size) -> None:
                 result[place] = (sums[place] / counts[row].apply("max", 1).to(wide)).to(
@@ -135,6 +147,44 @@ class scatter_mean(kit.Operator):
         ):
             src = random.standard_normal(index_shape + tail, np.float32)
             yield {"src": src, "index": random.integers(0, 5, index_shape, np.int32), "dim": dim}
+
+
+def _owned_rows(
+    k: kit.Kernel,
+    index: kit.Memory,
+    layout: Layout,
+    first: Size,
+    end: Size,
+    fetched: Sequence[kit.Memory],
+    prefetches: Size,
+) -> Iterator[tuple[Size, Size]]:
+    """A loop over the entries of the index that point at targets `first` to `end`, with their rows.
+
+    They are picked out in batches and without branches, so that the rows ahead can be prefetched.
+    """
+    _, length, after, tail, targets = layout
+    sources, rows = k.local(np.int64, _BATCH), k.local(np.int64, _BATCH)
+    picked, per_head = k.local(np.int64), length * after
+    with k.loop(kit.floordiv(first, targets), kit.ceildiv(end, targets)) as a:
+        if tail == 1:  # a core has whole heads
+            with k.loop(a * length, (a + 1) * length) as line, k.loop(0, after) as b:
+                target = k.size(in_range(k, index[line * after + b], targets))
+                yield line * after + b, (a * targets + target) * after + b
+            return
+        with k.loop(a * per_head, (a + 1) * per_head, _BATCH) as start:
+            picked[()] = 0
+            with k.loop(start, kit.minimum(start + _BATCH, (a + 1) * per_head)) as source:
+                target = k.keep(in_range(k, index[source], targets) + a * targets)
+                place = k.size(picked[()])
+                sources[place], rows[place] = source, target * after + kit.mod(source, after)
+                picked[()] += ((target >= first) & (target < end)).to(np.int64)
+            count = k.size(picked[()])
+            with k.loop(0, count) as n:
+                ahead = kit.minimum(n + _AHEAD, count - 1)
+                with k.when(le(1, prefetches)):
+                    for memory, places in zip(fetched, (sources, rows), strict=True):
+                        k.prefetch(memory, k.size(places[ahead]) * tail, tail)
+                yield k.size(sources[n]), k.size(rows[n])
 
 
 def _targets(call: kit.Call) -> Size:

@@ -15,11 +15,12 @@ from anyshape.passes.narrow_weights import exact_storage
 from anyshape.passes.patterns import Patterns
 from anyshape.passes.rewrite import remade, rewrite
 from anyshape.passes.simplify import unbroadcast
+from anyshape.passes.storage import behind_reshapes
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.indexing import Gather
 from anyshape.primitives.matmul import MatMul, PanelMatMul
 from anyshape.primitives.pointwise import Cast
-from anyshape.primitives.views import Copy, Transpose
+from anyshape.primitives.views import Copy, Slice, Transpose
 from anyshape.target import Target
 from anyshape.tiling.matmul import matmul_tile, terms_per_step
 
@@ -71,6 +72,9 @@ class _Packer:
         return b.emit(PanelMatMul(columns, dtype), left, spread)
 
     def _panels(self, b: GraphBuilder, right: Value) -> Value:
+        if chosen := _chosen_from_constants(right):  # all are packed in init, and one is chosen
+            assert isinstance(chosen.op, Slice)
+            return b.squeeze(b.emit(chosen.op, self._panels(b, chosen.operands[0])), [0])
         *batch, inner, columns = right.shape
         width = matmul_tile(self._target, max(right.dtype.itemsize, 4), columns).width
         if right not in self._storage:
@@ -82,6 +86,15 @@ class _Packer:
         padded = b.pad(padded, -2, 0, b.facts.simplify(steps * group - inner))
         cut = b.reshape(padded, (*batch, steps, group, count, width))
         return b.emit(Copy(), b.transpose(cut, (*range(len(batch)), -2, -4, -1, -3)))
+
+
+def _chosen_from_constants(right: Value) -> Value | None:
+    """The slice behind `stack[i]`, if the stack is static and only a run can tell `i`."""
+    chosen = behind_reshapes(right)
+    is_member = (
+        isinstance(chosen.op, Slice) and chosen.op.axis == 0 and chosen.shape == (1, *right.shape)
+    )
+    return chosen if is_member and chosen.operands[0].is_static and not chosen.is_static else None
 
 
 def _unpacked(b: GraphBuilder, panels: Value, shape: Shape) -> Value:

@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.accesses import Accesses
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
-from anyshape.backends.cpu.llvm import I64
+from anyshape.backends.cpu.llvm import I64, U8
+from anyshape.backends.cpu.micro_kernel import LINE_BYTES
 from anyshape.backends.cpu.nests import emit_nest
 from anyshape.backends.cpu.sizes import Sizes
 from anyshape.loops import Nest
-from anyshape.loops.statements import Bind, For, OnlyIf, Statement, TaskKernel
+from anyshape.loops.statements import Bind, For, OnlyIf, Prefetch, Statement, TaskKernel
 from anyshape.runtime.abi import Header
 from anyshape.tiling.matmul import useful_threads
+
+_MOST_PREFETCHED_BYTES = 1024  # from there on, the hardware has noticed
 
 
 def emit_task_kernel(kernel: TaskKernel, entry: KernelFunction, new_task: NewTask) -> None:
@@ -42,6 +45,12 @@ def _emit(task: Task, sizes: Sizes, body: Sequence[Statement]) -> None:
                 emit_nest(task, sizes, statement, {})
             case Bind():
                 sizes.values[statement.variable] = fn.load(task.pointers[statement.source], I64)
+            case Prefetch():
+                element = scalars.memory_type(statement.buffer.dtype)
+                first = fn.at(task.pointers[statement.buffer], sizes(statement.offset), element)
+                size = fn.min(sizes(statement.count) * element.bytes, _MOST_PREFETCHED_BYTES)
+                with fn.loop(0, size, LINE_BYTES) as byte:
+                    fn.prefetch(fn.at(first, byte, U8), level=2)
             case For():
                 start, stop, step = map(sizes, (statement.start, statement.stop, statement.step))
                 with fn.loop(start, stop, fn.max(step, 1)) as position:
