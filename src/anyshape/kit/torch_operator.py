@@ -34,7 +34,10 @@ def schema_of(definition: Operator) -> str:
     inputs = [
         f"Tensor? {x.name}=None" if x.optional else f"Tensor {x.name}" for x in definition.inputs
     ]
-    parameters = ", ".join([*inputs, *map(_parameter, definition.attributes)])
+    spelled = [*inputs, *map(_parameter, definition.attributes)]
+    # torch allows no default before a parameter that has none.
+    last = max((n for n, text in enumerate(spelled) if "=" not in text), default=0)
+    parameters = ", ".join([*(text.partition("=")[0] for text in spelled[:last]), *spelled[last:]])
     count = len(definition.outputs)
     results = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
     return f"{definition.name}({parameters}) -> {results}"
