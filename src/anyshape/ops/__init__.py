@@ -1,9 +1,21 @@
 """Operators that are called directly, on arrays. Each compiles once for each rank and dtype."""
 
 from anyshape.ops.gathering import gather
+from anyshape.ops.gating import moe_gating_top_k
+from anyshape.ops.grouped_product import grouped_matmul
 from anyshape.ops.routing import moe_init_routing
 from anyshape.ops.scatter_backward import scatter_mean_grad
 from anyshape.ops.scatter_counts import scatter_count
 from anyshape.ops.scatter_forward import scatter_mean
+from anyshape.ops.unpermute import moe_unpermute
 
-__all__ = ["gather", "moe_init_routing", "scatter_count", "scatter_mean", "scatter_mean_grad"]
+__all__ = [
+    "gather",
+    "grouped_matmul",
+    "moe_gating_top_k",
+    "moe_init_routing",
+    "moe_unpermute",
+    "scatter_count",
+    "scatter_mean",
+    "scatter_mean_grad",
+]

@@ -1,0 +1,204 @@
+"""A Mixtral-style block as a torch module that runs one compiled program."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Self
+
+import ml_dtypes
+import torch
+from torch import Tensor, nn
+
+from anyshape.errors import InputError, ModelError, UnsupportedError
+from anyshape.graph import Array
+from anyshape.moe.program import compile_layer
+from anyshape.runtime.pool import default_threads
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_ROUTER, _GATE_UP, _DOWN = "gate.weight", "experts.gate_up_proj", "experts.down_proj"
+_SAMPLES_PER_EXPERT = 4
+
+
+class MoELayer(nn.Module):
+    """Softmax top-k gating over SwiGLU experts, for inference on the CPU.
+
+    Its parameters have the names and shapes of transformers' `MixtralSparseMoeBlock`. With an
+    `active_expert_range` it holds only those experts, and returns their part of the sum.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        active_expert_range: Sequence[int] | None = None,
+        dtype: torch.dtype = torch.float32,
+        threads: int | None = None,
+    ) -> None:
+        super().__init__()
+        span = (0, num_experts) if active_expert_range is None else tuple(active_expert_range)
+        if min(hidden_size, intermediate_size) < 1:
+            raise ModelError("hidden_size and intermediate_size must be at least 1")
+        if not 1 <= top_k <= num_experts:
+            raise ModelError(f"top_k must be 1 to {num_experts}, not {top_k}")
+        if len(span) != 2 or not 0 <= span[0] < span[1] <= num_experts:
+            raise ModelError(f"active_expert_range must be a part of [0, {num_experts}): {span}")
+        if threads is not None and threads < 1:
+            raise ModelError(f"threads must be at least 1, not {threads}")
+        self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
+        self.num_experts, self.top_k, self.active_expert_range = num_experts, top_k, span
+        self.threads = threads or default_threads()
+        self.gate, self.experts = nn.Module(), nn.Module()
+        with torch.inference_mode(False):  # tensors that are made there count no versions
+            for name, shape in self._shapes().items():
+                owner, _, own_name = name.partition(".")
+                parameter = nn.Parameter(torch.zeros(shape, dtype=dtype), requires_grad=False)
+                self.get_submodule(owner).register_parameter(own_name, parameter)
+        self._compiled: _Compiled | None = None
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor], top_k: int, **options: Any) -> Self:
+        """Copies a block's weights, stacked or as `experts.N.w1`, `w2` and `w3`."""
+        router, down = state.get(_ROUTER), state.get(_DOWN)
+        if down is None:
+            down = next((x for name, x in state.items() if name.endswith(".w2.weight")), None)
+        if router is None or down is None or router.ndim != 2:
+            raise ModelError(f"a block's state has {_ROUTER}, and {_DOWN} or experts.N.w2.weight")
+        options.setdefault("dtype", down.dtype)
+        layer = cls(router.shape[1], down.shape[-1], len(router), top_k, **options)
+        try:
+            layer.load_state_dict(state)
+        except RuntimeError as error:
+            raise ModelError(str(error)) from None
+        return layer.eval()
+
+    @classmethod
+    def from_block(cls, block: nn.Module, **options: Any) -> Self:
+        """Copies the weights of a `MixtralSparseMoeBlock`."""
+        top_k, probe = getattr(block, "top_k", None), torch.linspace(-3, 3, 7)
+        if top_k is None:
+            raise ModelError(f"{type(block).__name__} is no Mixtral-style block: it has no top_k")
+        for activation in (getattr(part, "act_fn", None) for part in block.modules()):
+            if activation and not torch.allclose(activation(probe), nn.functional.silu(probe)):
+                raise UnsupportedError(f"the experts' activation must be SiLU, not {activation}")
+        if not all(getattr(part, "norm_topk_prob", True) for part in block.modules()):
+            raise UnsupportedError("the block must renormalise its top-k weights")
+        return cls.from_state_dict(block.state_dict(), top_k, **options)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        """`[..., hidden_size]` to the same shape and dtype."""
+        tokens = self._tokens(hidden_states)
+        result = self._current().run(tokens)
+        return result.view(hidden_states.shape).to(hidden_states.dtype)
+
+    def refresh(self) -> None:
+        """Forgets the packed weights. Needed only after a write that torch does not count."""
+        self._compiled = None
+
+    def _tokens(self, x: Tensor) -> Tensor:
+        """A valid input as a float32 matrix."""
+        if not isinstance(x, Tensor) or x.dtype not in _DTYPES or not x.is_cpu:
+            given = f"{x.dtype} on {x.device}" if isinstance(x, Tensor) else type(x).__name__
+            raise InputError(f"MoELayer takes float32, float16 or bfloat16 on the CPU, not {given}")
+        if x.ndim == 0 or x.shape[-1] != self.hidden_size:
+            raise InputError(f"the last axis must be {self.hidden_size} long: {list(x.shape)}")
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self._weights())):
+            raise UnsupportedError("MoELayer has no backward pass: call it under torch.no_grad()")
+        return x.detach().reshape(-1, self.hidden_size).float().contiguous()
+
+    def _current(self) -> _Compiled:
+        weights, compiled = self._weights(), self._compiled
+        settings = self.top_k, self.active_expert_range[0], self.threads
+        if compiled is None or not compiled.is_for(weights, settings):
+            self._compiled = compiled = None  # the old packed weights go before the new ones come
+            self._check(weights)
+            self._compiled = compiled = _Compiled(weights, settings)
+        return compiled
+
+    def _weights(self) -> Any:
+        return self.gate.weight, self.experts.gate_up_proj, self.experts.down_proj
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        start, end = self.active_expert_range
+        hidden, width = self.hidden_size, self.intermediate_size
+        return {
+            _ROUTER: (self.num_experts, hidden),
+            _GATE_UP: (end - start, 2 * width, hidden),
+            _DOWN: (end - start, hidden, width),
+        }
+
+    def _check(self, weights: Sequence[Tensor]) -> None:
+        for (name, shape), weight in zip(self._shapes().items(), weights, strict=True):
+            if weight.shape != shape:
+                raise ModelError(f"{name} must have shape {list(shape)}, not {list(weight.shape)}")
+            if weight.dtype not in _DTYPES or not weight.is_cpu:
+                raise UnsupportedError(
+                    f"{name} must be float32, float16 or bfloat16 on the CPU, "
+                    f"not {weight.dtype} on {weight.device}"
+                )
+            if weight.is_inference():
+                raise UnsupportedError(
+                    f"{name} was made under torch.inference_mode(), so changes to it cannot be "
+                    "seen: make or convert the layer outside it"
+                )
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        """Stacks the older per-expert matrices, and keeps only this layer's experts."""
+        start, end = self.active_expert_range
+        for name, parts in (_GATE_UP, ("w1", "w3")), (_DOWN, ("w2",)):
+            keys = [
+                [f"{prefix}experts.{expert}.{part}.weight" for part in parts]
+                for expert in range(self.num_experts)
+            ]
+            if all(key in state_dict for own in keys[start:end] for key in own):
+                found = [[state_dict.pop(key, None) for key in own] for own in keys]
+                state_dict[prefix + name] = torch.stack(list(map(torch.cat, found[start:end])))
+            elif len(state_dict.get(prefix + name, ())) == self.num_experts:
+                state_dict[prefix + name] = state_dict[prefix + name][start:end]
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_compiled": None}  # type: ignore[no-untyped-call]
+
+    def extra_repr(self) -> str:
+        names = "hidden_size intermediate_size num_experts top_k active_expert_range".split()
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+
+class _Compiled:
+    """A program, and enough of the weights that it packed to tell when they change."""
+
+    def __init__(self, weights: Sequence[Tensor], settings: tuple[int, int, int]) -> None:
+        # Held, so that no other tensor can come to have their addresses.
+        router, gate_up, down = self._arrays = [_array(weight) for weight in weights]
+        # torch counts no write through `.data` or NumPy. A few numbers of each expert show most.
+        self._samples = [
+            array.diagonal(0, 1, 2)[:, :: max(min(array.shape[1:]) // _SAMPLES_PER_EXPERT, 1)]
+            for array in (gate_up, down)
+        ] + [router[:, :_SAMPLES_PER_EXPERT]]
+        self._state = self._state_of(weights, settings)
+        self._program = compile_layer(router, gate_up, down, *settings)
+
+    def run(self, tokens: Tensor) -> Tensor:
+        return torch.from_numpy(self._program.run([tokens.numpy()])[0])
+
+    def is_for(self, weights: Sequence[Tensor], settings: tuple[int, int, int]) -> bool:
+        return self._state_of(weights, settings) == self._state
+
+    def _state_of(self, weights: Sequence[Tensor], settings: Hashable) -> list[Hashable]:
+        return [
+            settings,
+            *(
+                (w.data_ptr(), w.is_inference() or w._version, w.dtype, w.shape, w.stride())
+                for w in weights
+            ),
+            *(sample.tobytes() for sample in self._samples),
+        ]
+
+
+def _array(weight: Tensor) -> Array:
+    if weight.dtype == torch.bfloat16:
+        return weight.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return weight.detach().numpy()
