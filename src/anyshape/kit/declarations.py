@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from anyshape.dims import Condition
+from anyshape.dims import Condition, Size, Symbol
 from anyshape.errors import InputError, ModelError
 from anyshape.primitives import GraphBuilder
 
@@ -67,12 +67,18 @@ class Call:
 
     def __init__(self, builder: GraphBuilder, arguments: Mapping[str, Any]) -> None:
         self.builder, self._arguments = builder, dict(arguments)
+        self._unknown: list[Symbol] = []
 
     def __getattr__(self, name: str) -> Any:
         try:
             return self._arguments[name]
         except KeyError:
             raise AttributeError(f"the operator has no input or attribute {name!r}") from None
+
+    def unknown_size(self) -> Size:
+        """For `infer`: the size of a result's axis that only running `reference` can tell."""
+        self._unknown.append(self.builder.facts.fresh())
+        return self._unknown[-1].size
 
     def require(self, condition: Condition | bool, message: str) -> None:
         """Refuses the call with `message`: now if that is certain, or else when it runs."""

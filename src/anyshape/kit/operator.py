@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from anyshape import dims
-from anyshape.dims import Expr, Size
-from anyshape.errors import Error
+from anyshape.dims import Expr, Size, Symbol
+from anyshape.errors import Error, ModelError
+from anyshape.frontends.extensions import NodeCall
 from anyshape.graph import Array, TensorType, Value
 from anyshape.kit.declarations import Attribute, Call, Input
 from anyshape.kit.kernel import Kernel
 from anyshape.loops.listing import listing_of
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.control import Fallback, WrittenKernel
+from anyshape.rules.graphs import held_to, rule_types
 from anyshape.tiling.targets import Target
 
 
 class Operator:
     """Subclass it and pass the class to `register`.
 
-    A definition needs `reference`, and result types from `infer`, `rule` or `body`. It runs
-    natively if it has a `kernel` or a `body`; with neither, `reference` is a reported fallback.
+    A definition needs `reference`. It runs natively if it has a `kernel` or a `body`; with
+    neither, `reference` is a reported fallback. Result types come from the first of `infer`,
+    `rule`, a rule on the model's node, `body`, and running `reference`.
     """
 
     name: ClassVar[str]
@@ -95,9 +98,59 @@ def validated(definition: Operator, b: GraphBuilder, arguments: Mapping[str, Any
     return call
 
 
-def result_types(definition: Operator, call: Call) -> Sequence[TensorType] | None:
-    """From the shape function; None if they are to come from the body."""
-    return definition.infer(call)
+def result_types(
+    definition: Operator, call: Call, node_rule: str | None = None
+) -> Sequence[TensorType] | None:
+    """From the first source that gives them; None if they are to come from the body."""
+    b, types = call.builder, definition.infer(call)
+    inputs = [getattr(call, declared.name) for declared in definition.inputs]
+    rule = node_rule if definition.rule is None else definition.rule
+    has_body = overrides(definition, "body")
+    if rule is not None and (types is None or call._unknown):
+        types = rule_types(rule, b, inputs, [declared.dtype for declared in types or ()])
+    elif types is None and not has_body:
+        types = _trial_types(definition, call)
+    if types is not None and len(types) != (count := len(definition.outputs)):
+        raise ModelError(f"{b.facts.origin}: there are {count} outputs, but {len(types)} shapes")
+    return types
+
+
+def _trial_types(definition: Operator, call: Call) -> Sequence[TensorType]:
+    """The ranks and dtypes that the reference gives on ones. Only a run tells the sizes."""
+    operands, reference = _reference_of(definition, call)
+
+    def ones(x: Value) -> Array:
+        shape = (size if isinstance(size, int) else 2 for size in call.builder.shape_of(x))
+        return np.ones(tuple(shape), x.dtype) if x.constant is None else x.constant
+
+    try:
+        with np.errstate(all="ignore"):
+            results = reference(*map(ones, operands))
+    except Exception as error:  # the reference may need more of its inputs than ones can give
+        raise ModelError(
+            f"{call.builder.facts.origin}: the operator needs `infer`, `rule` or `body`, since a "
+            f"trial of its reference failed ({type(error).__name__}: {error})"
+        ) from error
+    return [TensorType(y.dtype, tuple(call.unknown_size() for _ in y.shape)) for y in results]
+
+
+def _reference_of(
+    definition: Operator, call: Call
+) -> tuple[list[Value], Callable[..., Sequence[Array]]]:
+    """The reference as a function of tensors: the inputs, and the attributes that vary."""
+    given = [getattr(call, declared.name) for declared in definition.inputs]
+    present = [tensor is not None for tensor in given]
+    attributes = {a.name: getattr(call, a.name) for a in definition.attributes}
+    varying = {name: size for name, size in attributes.items() if isinstance(size, Expr)}
+
+    def reference(*arrays: Array) -> Sequence[Array]:
+        rest = iter(arrays)
+        inputs = [next(rest) if is_present else None for is_present in present]
+        numbers = {name: int(next(rest)) for name in varying}
+        results = definition.reference(*inputs, **attributes | numbers)
+        return [*map(np.asarray, results if isinstance(results, tuple | list) else (results,))]
+
+    return [*filter(None, given), *map(call.builder.sizes, varying.values())], reference
 
 
 def expand(
@@ -106,28 +159,25 @@ def expand(
     arguments: Mapping[str, Any],
     target: Target | None = None,
     checked: bool = False,
+    node: NodeCall | None = None,
 ) -> Sequence[Value]:
     """Adds a call to a graph. `target` is the machine that its tiling plans for."""
-    call = validated(definition, b, arguments)
-    types = result_types(definition, call)
-    if not overrides(definition, "kernel") and (results := definition.body(call)) is not None:
-        return results
+    call, origin = validated(definition, b, arguments), b.facts.origin
+    types = result_types(definition, call, node.rule if node else None)
+    has_kernel = overrides(definition, "kernel")
+    if (types is None or not has_kernel) and (results := definition.body(call)) is not None:
+        if not has_kernel:
+            return results if types is None or _learned(call, types) else held_to(b, results, types)
+        types = [result.type for result in results]
     if types is None:
-        raise Error(f"operator {definition.name} needs `infer`, `rule` or `body`")
-    given = [arguments[declared.name] for declared in definition.inputs]
-    varying = {name: size for name, size in arguments.items() if isinstance(size, Expr)}
-    operands = [*filter(None, given), *map(b.sizes, varying.values())]
-
-    def reference(*arrays: Array) -> Sequence[Array]:
-        rest = iter(arrays)
-        inputs = [next(rest) if tensor else None for tensor in given]
-        attributes = {a.name: arguments[a.name] for a in definition.attributes}
-        attributes.update((name, int(next(rest))) for name in varying)
-        results = definition.reference(*inputs, **attributes)
-        return results if isinstance(results, tuple | list) else (results,)
-
-    if not overrides(definition, "kernel"):
-        return b.emit_control(Fallback(tuple(types), (), b.facts.origin, reference), *operands)
+        types = _trial_types(definition, call)
+    operands, reference = _reference_of(definition, call)
+    learned = _learned(call, types)
+    if not has_kernel:
+        fallback = Fallback(tuple(types), learned, node.name if node else origin, reference)
+        return b.emit_control(fallback, *operands)
+    if learned:
+        raise ModelError(f"{origin}: a kernel needs all its sizes from `infer`, `rule` or `body`")
     target = target or Target.named("cpu")
     k = Kernel(b.facts, target, types, checked)
     definition.kernel(k, call, definition.plan(call, target))
@@ -141,3 +191,8 @@ def expand(
         tuple(types), (), kernel, buffers, tuple(workspaces), sizes, len(k._operands), reference
     )
     return b.emit_control(op, *k._operands, *operands)
+
+
+def _learned(call: Call, types: Sequence[TensorType]) -> tuple[Symbol, ...]:
+    sizes = {size for declared in types for size in declared.shape}
+    return tuple(symbol for symbol in call._unknown if symbol.size in sizes)

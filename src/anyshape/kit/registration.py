@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from typing import Any
 
 from anyshape.errors import Error, InputError
+from anyshape.frontends.extensions import extensions
 from anyshape.kit import direct
 from anyshape.kit.import_hook import after_import
+from anyshape.kit.nodes import expand_node
 from anyshape.kit.operator import Operator
 
 registered: dict[str, Registered] = {}
@@ -65,5 +68,6 @@ def register(definition: type[Operator]) -> Registered:
     if definition.name in registered:
         raise Error(f"there is already an operator called {definition.name}")
     operator = registered[definition.name] = Registered(definition())
+    extensions[definition.name] = functools.partial(expand_node, operator.definition)
     after_import("torch", operator._define_in_torch)
     return operator

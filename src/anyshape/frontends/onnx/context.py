@@ -31,6 +31,8 @@ class _Required(enum.Enum):
 
 _REQUIRED = _Required.REQUIRED
 
+RULE = "_inference_rule"  # the attribute that holds a node's JSON shape rule
+
 
 class NeedsValuesError(Exception):
     """A rank or an axis depends on the values of these graph inputs: pin them and import again."""
@@ -154,13 +156,14 @@ class NodeContext:
         return name in self._attributes
 
     def resolved_proto(self) -> onnx.NodeProto:
-        """A copy of the node in which no attribute refers to one of a function's."""
+        """A copy of the node without its rule, in which no attribute refers to a function's."""
         node = onnx.NodeProto()
         node.CopyFrom(self.proto)
         del node.attribute[:]
         for name, attribute in self._attributes.items():
-            node.attribute.append(attribute)
-            node.attribute[-1].name = name
+            if name != RULE:
+                node.attribute.append(attribute)
+                node.attribute[-1].name = name
         return node
 
     def _attribute(self, name: str, kind: int, default: Any) -> Any:

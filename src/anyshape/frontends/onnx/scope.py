@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import onnx
 
 from anyshape.errors import Error, ModelError, UnsupportedError
-from anyshape.frontends.onnx import functions, reference
-from anyshape.frontends.onnx.context import NodeContext
+from anyshape.frontends import extensions
+from anyshape.frontends.onnx import custom, functions, reference
+from anyshape.frontends.onnx.context import RULE, NodeContext
 from anyshape.frontends.onnx.functions import canonical_domain, opset_versions
-from anyshape.frontends.onnx.ordering import describe, in_run_order
+from anyshape.frontends.onnx.ordering import describe, in_run_order, subgraphs
 from anyshape.frontends.onnx.registry import Convert, Entry, Results, TensorList, find_converter
 from anyshape.frontends.onnx.tensors import TensorReader, numpy_dtype
 from anyshape.graph import TensorType, Value
@@ -28,8 +30,8 @@ _MOST_FORKS = 16
 class ModelContext:
     """What all scopes of one conversion share."""
 
-    def __init__(self, proto: onnx.ModelProto, read: TensorReader) -> None:
-        self.proto, self.read = proto, read
+    def __init__(self, proto: onnx.ModelProto, read: TensorReader, will_run: bool = True) -> None:
+        self.proto, self.read, self._will_run = proto, read, will_run
         self.opsets = opset_versions(proto.opset_import)
         self.inputs: dict[str, Value] = {}
         self.forks_left = _MOST_FORKS
@@ -42,8 +44,11 @@ class ModelContext:
             return None
         return self._functions.get((canonical_domain(node.domain), node.op_type, node.overload))
 
-    def converter_of(self, domain: str, name: str, opset: int) -> Convert | None:
-        """The first there is of: a decomposition, a standard body, a reference evaluation."""
+    def converter_of(self, node: onnx.NodeProto, opset: int) -> Convert | None:
+        """The first there is of: a definition, a reference evaluation, a standard body, a rule."""
+        domain, name = canonical_domain(node.domain), node.op_type
+        if domain == extensions.DOMAIN and (extension := extensions.find_extension(name)):
+            return functools.partial(custom.convert_extension, extension)
         if entry := find_converter(domain, name, opset):
             return entry.convert
         if schema := functions.find_schema(domain, name, opset):
@@ -51,6 +56,8 @@ class ModelContext:
                 return reference.run_reference
             if functions.has_body(schema):
                 return expand_standard_body
+        if not self._will_run and any(attribute.name == RULE for attribute in node.attribute):
+            return custom.convert_by_rule_alone
         return None
 
 
@@ -221,7 +228,7 @@ class Scope:
         origin = n.facts.origin
         if function := self.model.function_of(node):
             results = self.expand(function, n)
-        elif convert := self.model.converter_of(canonical_domain(node.domain), n.op_type, n.opset):
+        elif convert := self.model.converter_of(node, n.opset):
             try:
                 results = convert(n)
             except Error:
@@ -232,4 +239,9 @@ class Scope:
                 raise ModelError(f"{origin}: it is malformed for {types} ({error})") from error
         else:
             n.unsupported(f"the operator {n.op_type}")
-        return [results] if isinstance(results, Value | TensorList) else results
+        results = [results] if isinstance(results, Value | TensorList) else results
+        # The kit has already given the rule its turn.
+        if n.has(RULE) and (function or node.domain != extensions.DOMAIN):
+            is_body = function is not None or next(subgraphs(node), None) is not None
+            return custom.with_node_rule(n, results, is_body)
+        return results

@@ -122,7 +122,7 @@ class OnnxSource:
         pinned = pinned or {}
         proto = self._take_model()
         folder = self.path.parent if self.path else None
-        model = ModelContext(proto, TensorReader(folder, weights_are_needed))
+        model = ModelContext(proto, TensorReader(folder, weights_are_needed), weights_are_needed)
         check_support(model)
         signature = Signature(self._declared, shapes, general)
         facts = Facts(optimistic=not general)

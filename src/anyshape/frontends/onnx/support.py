@@ -45,7 +45,7 @@ def _missing(
                 finished[id(function)] = True
         elif domain == "" and domain not in opsets:
             raise ModelError("the model does not say which opset it uses")
-        elif not model.converter_of(domain, node.op_type, opsets.get(domain, 1)):
+        elif not model.converter_of(node, opsets.get(domain, 1)):
             yield f"{domain}.{node.op_type}" if domain else f"{node.op_type} (opset {opsets['']})"
         for graph in subgraphs(node):
             yield from _missing(model, graph.node, opsets, finished)

@@ -1,0 +1,5 @@
+"""JSON shape rules, in the format of Huawei's GE."""
+
+from anyshape.rules.rule import ShapeRule
+
+__all__ = ["ShapeRule"]
