@@ -1,5 +1,6 @@
 import itertools
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import anyshape
 from anyshape import dims
 from anyshape.host.memory_plan import Request, plan_places
 from anyshape.host.program import Compute, Launch
+from anyshape.runtime import executable
 
 
 def layers(count):
@@ -76,3 +78,12 @@ def test_an_impossible_size_is_refused_and_the_next_call_works(size, message):
     with pytest.raises(anyshape.InputError, match=message):
         run([np.array(size)])
     assert run([np.array(2)])[0].tolist() == [[1, 1], [1, 1]]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_at_the_start_of_a_callback_stops_the_run():
+    native = Native(lambda b, x: b.add(x, 1), ("n",))
+    interrupted = mock.patch.object(executable._Context, "_guarded", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        native.run(native.inputs(n=100_000))
+    native.check(n=100_000)

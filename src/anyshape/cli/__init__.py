@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from anyshape.cli import bench, check, demo, run, shapes
+from anyshape.cli import bench, check, demo, run, shapes, tile
 from anyshape.cli.reporting import reporting_errors
 
 app = typer.Typer(
@@ -13,7 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, run.run, bench.bench, shapes.shapes, check.check):
+for command in (demo.demo, run.run, bench.bench, shapes.shapes, check.check, tile.tile):
     app.command()(reporting_errors(command))
 
 

@@ -70,6 +70,8 @@ def floordiv(size: Size, divisor: Size) -> Size:
     """Python's `//`. A zero divisor gives an unspecified number and never traps."""
     if divisor == 0:
         return 0
+    if type(size) is int and type(divisor) is int:
+        return size // divisor
     if isinstance(divisor, int) and divisor < 0:
         return floordiv(-size, -divisor)
     quotient, rest = split_multiple(size, divisor)
@@ -97,6 +99,8 @@ def mod(size: Size, divisor: Size) -> Size:
     """Python's `%`. A zero divisor gives an unspecified number and never traps."""
     if divisor == 0:
         return size
+    if type(size) is int and type(divisor) is int:
+        return size % divisor
     if isinstance(divisor, int) and divisor < 0:
         return -mod(-size, -divisor)
     rest = split_multiple(size, divisor)[1]

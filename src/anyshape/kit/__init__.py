@@ -15,16 +15,18 @@ from anyshape.dims import (
     product,
 )
 from anyshape.graph import TensorType
+from anyshape.kit.checker import check
 from anyshape.kit.declarations import Attribute, Call, Input
 from anyshape.kit.kernel import Kernel
 from anyshape.kit.operator import Operator
 from anyshape.kit.registration import register
 from anyshape.kit.scalars import Memory, Scalar
 from anyshape.tiling.shares import Shares
+from anyshape.tiling.stages import Stage
 from anyshape.tiling.targets import Target
 
 __all__ = [
-    "Attribute", "Call", "Input", "Kernel", "Memory", "Operator", "Scalar", "Shares", "Target",
-    "TensorType", "ceildiv", "eq", "floordiv", "if_nonnegative", "if_zero", "le", "lt", "maximum",
-    "minimum", "mod", "ne", "product", "register",
+    "Attribute", "Call", "Input", "Kernel", "Memory", "Operator", "Scalar", "Shares", "Stage",
+    "Target", "TensorType", "ceildiv", "check", "eq", "floordiv", "if_nonnegative", "if_zero", "le",
+    "lt", "maximum", "minimum", "mod", "ne", "product", "register",
 ]  # fmt: skip

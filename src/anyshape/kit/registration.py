@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from anyshape.errors import Error, InputError
-from anyshape.frontends.extensions import extensions
+from anyshape.frontends.extensions import extensions, find_extension
 from anyshape.kit import direct
 from anyshape.kit.import_hook import after_import
 from anyshape.kit.nodes import expand_node
@@ -61,6 +61,13 @@ class Registered:
 def _torch_side() -> Any:
     name = "anyshape.kit.torch_operator"
     return sys.modules.get(name) or importlib.import_module(name)
+
+
+def find(name: str) -> Registered:
+    """Also among the built-in operators and those of other packages."""
+    if find_extension(name) is None:
+        raise Error(f"there is no operator '{name}': use one of {', '.join(sorted(registered))}")
+    return registered[name]
 
 
 def register(definition: type[Operator]) -> Registered:

@@ -107,6 +107,14 @@ class moe_init_routing(kit.Operator):
     def plan(self, call: kit.Call, target: kit.Target) -> RoutingPlan:
         return plan_routing(call, target)
 
+    def stages(self, call: kit.Call, plan: RoutingPlan) -> Iterator[kit.Stage]:
+        count, counters = call.expert_idx.count, {"counts": plan.count_buffer_bytes}
+        yield kit.Stage("count and place, by assignments", count, plan.assignments, count, counters)
+        tokens = call.x.shape[0] if count else 0
+        yield kit.Stage("copy, by tokens", tokens, plan.tokens, 1, {"row": plan.row_buffer_bytes})
+        if call.drop_pad_mode:
+            yield kit.Stage("pad, by experts", call.expert_num, plan.padded_experts, 1, {})
+
     def kernel(self, k: kit.Kernel, call: kit.Call, plan: RoutingPlan) -> None:
         write_routing(k, call, plan)
 

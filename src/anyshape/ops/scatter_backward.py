@@ -22,7 +22,13 @@ from anyshape.ops.scatter_layout import (
     resolve_dim,
     with_length,
 )
-from anyshape.ops.scatter_plan import GradientPlan, HeadPlan, LinePlan, plan_gradient
+from anyshape.ops.scatter_plan import (
+    GradientPlan,
+    HeadPlan,
+    LinePlan,
+    gradient_stages,
+    plan_gradient,
+)
 
 
 @kit.register
@@ -50,6 +56,9 @@ class scatter_mean_grad(kit.Operator):
 
     def plan(self, call: kit.Call, target: kit.Target) -> GradientPlan:
         return plan_gradient(_layout(call), target, widened(call.grad_out.dtype).itemsize)
+
+    def stages(self, call: kit.Call, plan: GradientPlan) -> Sequence[kit.Stage]:
+        return gradient_stages(_layout(call), plan)
 
     def kernel(self, k: kit.Kernel, call: kit.Call, plan: GradientPlan) -> None:
         gather = _Gather(k, call)

@@ -76,6 +76,13 @@ class scatter_mean(kit.Operator):
         cores = kit.if_zero(shares_heads, kit.minimum(layout.before, target.cores), target.cores)
         return ForwardPlan(Shares.of(layout.before * layout.targets, cores), 1, exceeds_buffer)
 
+    def stages(self, call: kit.Call, plan: ForwardPlan) -> Iterator[kit.Stage]:
+        layout = _layout(call)
+        units = kit.floordiv(layout.before * layout.targets, plan.unit_targets)
+        batch = 0 if layout.tail == 1 else 8 * _BATCH
+        name = "by heads" if layout.tail == 1 else "by targets"
+        yield kit.Stage(name, units, plan.shares, units, {"sources": batch, "rows": batch})
+
     def kernel(self, k: kit.Kernel, call: kit.Call, plan: ForwardPlan) -> None:
         layout = _layout(call)
         after, tail = layout.after, layout.tail

@@ -8,10 +8,12 @@ into `targets` gradients. Its gradients are resident in the buffer, whole (small
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from anyshape.dims import Size
 from anyshape.kit import (
     Shares,
+    Stage,
     Target,
     ceildiv,
     floordiv,
@@ -89,6 +91,24 @@ class GradientPlan:
     heads: HeadPlan
     lines: LinePlan
     target: Target
+
+
+def gradient_stages(layout: Any, plan: Any) -> list[Stage]:
+    """For a layout and its plan, both in numbers."""
+    results = layout.indices if layout.tail else 0
+    if plan.mode == LINE:
+        lines = plan.lines
+        return [
+            Stage("line mode, by lines", results, lines.shares, lines.task_lines, lines.buffers)
+        ]
+    heads, mode = plan.heads, MODE_NAMES[plan.mode]
+    scanned = results * heads.slices  # each slice scans all the indices of its head
+    if heads.unit_indices > 1 or heads.task_groups > 1:
+        name = f"{mode} mode, by {'slices' if plan.mode == LARGE else 'heads'}"
+        units = scanned // max(heads.unit_indices, 1)
+        return [Stage(name, units, heads.shares, heads.task_groups, heads.buffers)]
+    name = f"{mode} mode, by indices"
+    return [Stage(name, scanned, heads.shares, heads.task_indices, heads.buffers, layout.length)]
 
 
 def plan_gradient(layout: Layout, target: Target, element_bytes: int = 4) -> GradientPlan:

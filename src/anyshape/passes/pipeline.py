@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from anyshape.graph import Graph, Node, Value, verify_graph
 from anyshape.passes.byte_products import multiply_bytes
 from anyshape.passes.layout import pack_products
+from anyshape.passes.log_sums import keep_small_terms
 from anyshape.passes.merge_products import merge_products
 from anyshape.passes.reciprocals import use_reciprocals
 from anyshape.passes.simplify import simplify
@@ -22,6 +23,7 @@ def stages(graph: Graph, target: Target) -> Iterator[tuple[str, Graph]]:
     """The graph after each pass, verified. The last is ready for fusion."""
     passes: dict[str, Callable[[Graph], Graph]] = {
         "simplify": simplify,
+        "keep small terms": keep_small_terms,
         "multiply bytes": multiply_bytes,
         "use reciprocals": use_reciprocals,
         "sink views": sink_views,

@@ -18,11 +18,14 @@ class Header(IntEnum):
     THREADS = 3
     POOL = 4
     PARALLEL = 5  # void (pool, frame, task function, table, tasks, threads, scratch, stride)
-    GROW = 6  # int64 (slot, bytes, bytes to keep); not 0 on failure
-    CALL = 7  # int64 (number of the fallback, 0, 0); not 0 on failure
-    PROGRESS = 8  # int64 (0, 0, 0), after each kernel of init; not 0 to stop
-    SCRATCH = 9  # a slot
-    END = 11
+    GROW = 6  # void (slot, bytes, bytes to keep)
+    CALL = 7  # void (number of the fallback, 0, 0)
+    PROGRESS = 8  # void (0, 0, 0), after each kernel of init
+    # These three set it to 1 when they succeed. A return value would not do: an interrupt can
+    # end a callback before its first line.
+    ANSWERED = 9
+    SCRATCH = 10  # a slot
+    END = 12
 
 
 class Status(IntEnum):

@@ -20,7 +20,7 @@ from anyshape.runtime.memory import Block
 from anyshape.runtime.pool import pool_of
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-_Callback = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 # NumPy's ABI puts the data pointer first in an array object. Native code reads it from there,
 # which saves a microsecond for each input.
@@ -119,12 +119,11 @@ class Executable:
             self._idle.append(context)
 
     def _error(self, context: _Context) -> BaseException:
-        frame, raised = context.frame, context.raised
-        error = (
-            raised
-            if raised and frame[Header.STATUS] == Status.PYTHON_ERROR
-            else error_for(frame[:], self._failures)
-        )
+        frame = context.frame
+        if frame[Header.STATUS] == Status.PYTHON_ERROR:
+            error = context.raised or KeyboardInterrupt()
+        else:
+            error = error_for(frame[:], self._failures)
         frame[Header.STATUS], context.raised = Status.OK, None
         for slot in self.output_slots:
             if frame[slot + 1] > SMALL_OUTPUT_BYTES:
@@ -169,14 +168,14 @@ class _Context:
         self._fill(slot, self.small[slot])
         return block
 
-    def _guarded(self, action: Callable[..., None], *arguments: int) -> int:
+    def _guarded(self, action: Callable[..., None], *arguments: int) -> None:
         """An exception cannot pass through native code, so it waits here."""
         try:
             action(*arguments)
         except BaseException as error:
             self.raised = error
-            return 1
-        return 0
+        else:
+            self.frame[Header.ANSWERED] = 1
 
     def _grow(self, slot: int, size: int, keep: int = 0) -> None:
         try:

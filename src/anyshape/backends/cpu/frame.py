@@ -45,7 +45,9 @@ def reserve(frame: Cells, slot: int, size: Value, keep: Operand = 0) -> None:
 
 def call_python(frame: Cells, callback: Header, arguments: list[Value | int]) -> None:
     fn = frame.fn
-    with fn.when(fn.call(frame.pointer_in(callback), I64, arguments).ne(0)):
+    frame[Header.ANSWERED] = 0
+    fn.call(frame.pointer_in(callback), VOID, arguments)
+    with fn.when(frame[Header.ANSWERED].eq(0)):
         frame[Header.STATUS] = Status.PYTHON_ERROR
         fn.ret()
 
