@@ -287,6 +287,14 @@ class GraphBuilder(Emitter):
         weights = self.apply("exp", self.sub(x, self.reduce("max_number", x, axes)))
         return self.mul(weights, self.div(1, self.reduce("sum", weights, axes)))
 
+    def log_of_total(self, shifted: Value, weights: Value, axes: Sequence[int]) -> Value:
+        """`log(sum(weights))`, for the `exp` of numbers that are `shifted` to a peak of 0."""
+        # The peak's weight of 1 is kept apart, or it would swallow a small sum of the others.
+        below = self.apply("lt", shifted, 0)
+        others = self.reduce("sum", self.where(below, weights, 0), axes)
+        peaks = self.reduce("sum", self.where(below, 0, weights), axes)
+        return self.apply("log1p", self.add(others, self.sub(peaks, 1)))
+
     def cumulative(self, kind: str, x: Value, axis: int) -> Value:
         wide = self.cast(x, widened(x.dtype))
         return self.cast(self.emit(Cumulative(kind, self.axis(axis, x.rank)), wide), x.dtype)

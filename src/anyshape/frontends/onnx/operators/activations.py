@@ -150,11 +150,7 @@ def softmax(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
 def log_softmax(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
     axes = _row_axes(n, x)
     shifted = b.sub(x, b.reduce("max_number", x, axes))
-    # The peak's weight of 1 is kept apart, or it would swallow a small sum of the others.
-    weights, below = b.apply("exp", shifted), b.apply("lt", shifted, 0)
-    others = b.reduce("sum", b.where(below, weights, 0), axes)
-    peaks = b.reduce("sum", b.where(below, 0, weights), axes)
-    return b.sub(shifted, b.apply("log1p", b.add(others, b.sub(peaks, 1))))
+    return b.sub(shifted, b.log_of_total(shifted, b.apply("exp", shifted), axes))
 
 
 @_activation("Hardmax")
