@@ -36,7 +36,7 @@ def _is_short(array: np.ndarray) -> bool:
 
 def fits_half(array: np.ndarray) -> bool:
     """No float16 value may be rounded: onnxruntime leaves out the roundings between its nodes."""
-    return bool(((np.abs(array) < 16) & (array * 8 % 1 == 0)).all())
+    return bool((np.abs(array) < 16).all() and (array * 8 % 1 == 0).all())
 
 
 def is_exact(op_type: str, operands: list[Tensor], values: list[np.ndarray]) -> bool:

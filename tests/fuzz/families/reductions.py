@@ -16,6 +16,8 @@ def require_filled(x, axes):
 
 
 def reduce_over(g, op_type, x, axes, keepdims=1):
+    if op_type == "ReduceMean":
+        require_filled(x, axes)
     return g.op(op_type, x, axes=axes, keepdims=keepdims)
 
 
@@ -92,7 +94,6 @@ def spelled_norm(g, x):
     if g.chance(0.6):
         x = g.op("Sub", x, reduce_over(g, "ReduceMean", x, axes))
     squares = g.op("Pow", x, 2) if g.chance(0.5) else g.op("Mul", x, x)
-    require_filled(x, axes)
     variance = reduce_over(g, "ReduceMean", squares, axes)
     deviation = g.op("Sqrt", g.op("Add", variance, g.pick(*_EPSILONS)))
     y = (
