@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import MixtralConfig
+from transformers import MixtralConfig, MixtralForCausalLM
 from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
 from anyshape import InputError, ModelError
@@ -38,6 +38,16 @@ def test_matches_the_block(sizes):
         assert_close(layer(x), block(x) if x.numel() else x)
     alike = torch.randn(sizes[0]).expand(1, 300, -1)  # a view, and all for the same experts
     assert_close(layer(alike), block(alike))
+
+
+def test_it_replaces_the_blocks_of_a_model():
+    config = mixtral(32, num_hidden_layers=1, num_attention_heads=8, vocab_size=50).experts.config
+    model, tokens = MixtralForCausalLM(config).eval(), torch.randint(50, (2, 7))
+    with torch.inference_mode():
+        expected = model(tokens).logits
+        for decoder in model.model.layers:
+            decoder.mlp = MoELayer.from_block(decoder.mlp)
+        assert_close(model(tokens).logits, expected, rtol=0, atol=1e-6)
 
 
 def test_bfloat16_is_at_least_as_exact_as_the_block():

@@ -1,13 +1,20 @@
 """Gating, grouped matmul and unpermute, against their references and against plain loops."""
 
+import functools
 import math
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from anyshape.ops import grouped_matmul, moe_gating_top_k, moe_init_routing, moe_unpermute
+import anyshape
+from anyshape.frontends.onnx import OnnxSource
+from anyshape.kit import Target
+from anyshape.kit.checker import check
+from anyshape.ops import grouped_matmul, moe_gating_top_k, moe_init_routing, moe_unpermute, nesting
+from anyshape.primitives import interpret
 
 
 def reference(operator, *inputs, **named):
@@ -136,6 +143,42 @@ def test_the_chain_over_disjoint_ranges_adds_up_to_the_layer(kind):
         total += moe_unpermute(y, row_idx, weights)
     each = np.einsum("nh,nkhf->nkf", x, weight[ids]) + bias[ids]
     assert_allclose(total, np.einsum("nk,nkf->nf", weights, each), atol=1e-5)
+
+
+@pytest.mark.parametrize("operator", [moe_gating_top_k, grouped_matmul, moe_unpermute])
+def test_edge_sizes_stay_in_bounds(operator, monkeypatch):
+    target = Target.named("ascend910b")
+    inner = functools.partial(nesting.expand, target=target, checked=True)
+    monkeypatch.setattr(nesting, "expand", inner)  # for the kernels inside a body, too
+    assert check(operator, target=target)
+
+
+CHAIN = """
+<ir_version: 10, opset_import: ["" : 20, "anyshape" : 1]>
+chain (float[n, 6] x) => (float[n, 70] out) {
+    logits = MatMul(x, router)
+    weights, ids = anyshape.moe_gating_top_k <k = 2> (logits)
+    rows, row_idx, ends, scales = anyshape.moe_init_routing
+        <expert_num = 4, quant_mode = -1, expert_tokens_num_flag = 1> (x, ids)
+    y = anyshape.grouped_matmul(rows, experts, ends)
+    out = anyshape.moe_unpermute(y, row_idx, weights)
+}
+"""
+
+
+def test_the_chain_in_a_graph_with_constant_weights():
+    rng, graph = np.random.default_rng(0), onnx.parser.parse_model(CHAIN)
+    router, experts = (rng.standard_normal(shape, np.float32) for shape in ((6, 4), (4, 6, 70)))
+    for name, array in ("router", router), ("experts", experts):
+        graph.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    model, module = anyshape.compile(graph), OnnxSource(graph).to_module()
+    for tokens in 1, 0, 90:
+        x = rng.standard_normal((tokens, 6), np.float32)
+        weights, ids = reference(moe_gating_top_k, x @ router, k=2)
+        expected = np.einsum("nk,nh,nkhf->nf", weights, x, experts[ids])
+        assert_allclose(model(x)["out"], expected, atol=1e-5)
+        assert_allclose(interpret(module, [x])[0], expected, atol=1e-5)
+    assert model.stats.compilations == 1 and not model.stats.fallbacks
 
 
 def ones(*shape, dtype=np.float32):

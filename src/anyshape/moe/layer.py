@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import ml_dtypes
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -200,5 +201,5 @@ class _Compiled:
 
 def _array(weight: Tensor) -> Array:
     if weight.dtype == torch.bfloat16:
-        return weight.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return np.asarray(weight.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16))
     return weight.detach().numpy()

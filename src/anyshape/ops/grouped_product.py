@@ -16,14 +16,14 @@ from anyshape.dims import Size
 from anyshape.graph import Array, Value
 from anyshape.graph.dtypes import FLOAT32
 from anyshape.kit import Attribute, Input, Shares, TensorType, eq, le
-from anyshape.kit.operator import expand
+from anyshape.ops.nesting import call_in_graph
 from anyshape.ops.row_blocks import PAIRS, cut_into_blocks, groups_of, map_blocks, member
 from anyshape.ops.unpermute import moe_unpermute
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.regions import build_if
 
 _FLOATS = ("float16", "bfloat16", "float32")
-_FEW_ROWS = 12  # up to here, in the mean over the blocks, packing costs more than it saves
+_FEW_ROWS = 10  # up to here, in the mean over the blocks, packing costs more than it saves
 _TERMS_AT_ONCE = 8
 _SHORTEST_PIECE, _LONGEST_PIECE = 256, 2048
 
@@ -79,12 +79,10 @@ class grouped_matmul(kit.Operator):
 
         def packed(b: GraphBuilder) -> Sequence[Value]:
             stack, ones = map_blocks(b, cut, x, product), b.full((rows, 1), 1, FLOAT32)
-            arguments = {"y": stack, "expanded_row_idx": cut.places, "weights": ones}
-            return expand(moe_unpermute.definition, b, arguments)
+            return call_in_graph(b, moe_unpermute, stack, cut.places, ones)
 
         def streamed(b: GraphBuilder) -> Sequence[Value]:
-            tensors = {"x": x, "weight": weight, "bias": bias, "table": cut.table}
-            return expand(_Streamed(), b, {**tensors, "blocks": cut.blocks, "rows": cut.rows})
+            return call_in_graph(b, _Streamed, x, weight, bias, cut.table, cut.blocks, cut.rows)
 
         if weight.is_static:
             return packed(call.builder)

@@ -18,7 +18,7 @@ from anyshape.errors import InputError
 from anyshape.graph import Array, Value
 from anyshape.graph.dtypes import INT64
 from anyshape.kit import Attribute, Input, Memory, TensorType, lt
-from anyshape.kit.operator import expand
+from anyshape.ops.nesting import call_in_graph
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.regions import build_loop
 
@@ -39,10 +39,7 @@ def cut_into_blocks(
     b: GraphBuilder, group_list: Value, kind: int, rows: Size, groups: Size, start: Size = 0
 ) -> RowBlocks:
     """`start` is the id of the first group in a list of pairs."""
-    arguments = {"group_list": group_list, "kind": kind}
-    table, places, summary = expand(
-        _Cut(), b, {**arguments, "rows": rows, "groups": groups, "start": start}
-    )
+    table, places, summary = call_in_graph(b, _Cut, group_list, kind, rows, groups, start)
     return RowBlocks(table, places, *(b.item(b.slice(summary, 0, i, 1), 0) for i in range(3)))
 
 
@@ -119,7 +116,7 @@ class _Cut(kit.Operator):
                 places[rows + i] = -1
             summary[0], summary[1], summary[2] = blocks[()], height, rows
 
-    def reference(self, group_list: Array, **attributes: int) -> Any:  # type: ignore[override]
+    def reference(self, group_list: Array, **attributes: int) -> Any:
         filled = list(groups_of(group_list, **attributes))
         sizes = [size for _, _, size in filled]
         height = min(max(sizes), 2 * -(-sum(sizes) // len(sizes))) if sizes else 0

@@ -71,7 +71,7 @@ class moe_unpermute(kit.Operator):
                 with k.vector(length) as j:
                     result[token, first + j] = sums[j].to(result.dtype)
 
-    def reference(self, y: Array, expanded_row_idx: Array, weights: Array) -> Array:  # type: ignore[override]
+    def reference(self, y: Array, expanded_row_idx: Array, weights: Array) -> Array:
         rows = y.reshape(np.prod(y.shape[:-1]), y.shape[-1]).astype(np.float32)
         sums = np.zeros((len(weights), y.shape[-1]), np.float32)
         for index, weight in zip(expanded_row_idx.reshape(weights.shape).T, weights.T, strict=True):
