@@ -27,6 +27,18 @@ BODIES = {
         last, y = Scan<num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
                        scan_output_axes = [1], body = step (float[?] a, float[?] b)
                        => (float[?] c, float[?] d) { c = Sub(b, a)  d = Mul(c, b) }>(s, x)""",
+    "sequence_of_rows": """s = SplitToSequence<keepdims = 0>(x)
+        y = ConcatFromSequence<axis = -1, new_axis = 1>(s)""",
+    "sequence_of_columns": "s = SplitToSequence<axis = 1>(x)  y = ConcatFromSequence<axis = 0>(s)",
+    "sequence_collected_by_a_loop": """s = SplitToSequence(x)  n = SequenceLength(s)
+        e = SequenceEmpty()  total = ReduceSum(x)
+        made, last, seen = Loop<body = step (int64 i, bool go, list, sum)
+            => (bool on, longer, more, row) {
+                on = Identity(go)  row = SequenceAt(s, i)  top = ReduceMax(row)
+                more = Add(sum, top)  item = Mul(row, more)  longer = SequenceInsert(list, item)
+            }>(n, "", e, total)
+        rows = ConcatFromSequence<axis = 0, new_axis = 1>(made)  z = Add(rows, seen)
+        y = Sub(z, last)""",
     "sequence_through_a_loop": """s = SequenceConstruct(x)  n = Squeeze(two)
         t = Loop<body = step (int64 i, bool go, seq(float) a) => (bool on, seq(float) b) {
           on = Identity(go)  e = SequenceAt(a, i)  d = Add(e, e)  b = SequenceInsert(a, d)
@@ -74,3 +86,34 @@ def test_random_draws_are_new_in_each_call_and_reported(body, mean, deviation):
     assert not np.array_equal(first, second)
     np.testing.assert_allclose([first.mean(), first.std()], [mean, deviation], rtol=0.05)
     assert model.stats.fallbacks == ["y"]
+
+
+def test_a_loop_cannot_collect_tensors_of_different_shapes():
+    model = anyshape.compile(
+        parse("""g (int64 n) => (y) { e = SequenceEmpty<dtype = 7>()
+            s = Loop<body = step (int64 i, bool go, list) => (bool on, longer) {
+                on = Identity(go)  one = Constant<value_int = 1>()  item = Range(i, n, one)
+                longer = SequenceInsert(list, item) }>(n, "", e)
+            y = ConcatFromSequence<axis = 0>(s) }""")
+    )
+    assert model(1)["y"].tolist() == [0]
+    with pytest.raises(anyshape.InputError, match="Loop"):
+        model(3)
+
+
+@pytest.mark.parametrize(
+    ("node", "lists", "compilations"),
+    [
+        ("Tile(x, s)", [[2, 1], [1, 3]], 1),
+        ("Pad(x, s)", [[0, 1, 2, 0], [1, 1, 0, 0]], 1),
+        ("Reshape(x, s)", [[-1], [3, 1, 2]], 2),
+        ("Expand(x, s)", [[1], [4, 1, 1]], 2),
+    ],
+)
+def test_a_list_of_sizes_may_have_a_dynamic_length(node, lists, compilations):
+    proto = parse(f"g (float[m, n] x, int64[k] s) => (y) {{ y = {node} }}")
+    model, reference = anyshape.compile(proto), reference_session(proto)
+    for sizes in lists:
+        feed = {"x": np.arange(6, dtype=np.float32).reshape(2, 3), "s": np.int64(sizes)}
+        np.testing.assert_array_equal(model(feed)["y"], reference.run(None, feed)[0], strict=True)
+    assert model.stats.compilations == compilations

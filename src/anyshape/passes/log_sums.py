@@ -37,7 +37,7 @@ def _rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | Non
 
 
 def _shifted_sum(x: Value) -> tuple[Value, Value, tuple[int, ...]] | None:
-    """`shifted`, its `exp` and the axes, if `x` sums that over axes on which `shifted` peaks at 0."""
+    """`shifted`, its `exp` and the axes, if `x` sums that where `shifted` peaks at 0."""
     total = _unwidened(x.operands[0] if isinstance(x.op, Reshape) else x)
     if not isinstance(total.op, Reduce) or total.op.kind != "sum":
         return None

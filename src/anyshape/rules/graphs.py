@@ -32,9 +32,9 @@ def rule_types(
 
     def contents(index: int) -> Contents | None:
         x = inputs[index]
-        return x and Contents(x.dtype, x.count, functools.partial(_element, b, x))
+        return Contents(x.dtype, x.count, functools.partial(_element, b, x)) if x else None
 
-    shapes = rule._apply(b.facts, [x and b.shape_of(x) for x in inputs], contents)
+    shapes = rule._apply(b.facts, [b.shape_of(x) if x else None for x in inputs], contents)
     fits = all(size < 2**63 for shape in shapes for size in shape if isinstance(size, int))
     expect(fits, b.facts, "the shape rule gives a size that is too large for 64 bits")
     chosen = rule.dtypes or dtypes or [x.dtype for x in inputs if x][:1] * len(shapes)

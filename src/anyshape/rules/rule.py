@@ -167,11 +167,9 @@ def _dtypes(codes: Any, outputs: int) -> list[np.dtype[Any]] | None:
 
 
 def _dtype(name: str) -> np.dtype[Any]:
-    if name != "bfloat16":
-        return np.dtype(name)
-    import ml_dtypes
-
-    return np.dtype(ml_dtypes.bfloat16)
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401  (it teaches NumPy the name, and is slow to load)
+    return np.dtype(name)
 
 
 def _numbers(shape: Sequence[int] | None) -> Shape | None:

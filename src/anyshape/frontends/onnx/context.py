@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
-from anyshape.dims import Expr, Size, symbols_of
+from anyshape.dims import Expr, Size, eq, symbols_of
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.onnx.ordering import name_of
-from anyshape.frontends.onnx.registry import Entry, TensorList
+from anyshape.frontends.onnx.registry import Entry, TensorList, TensorStack
 from anyshape.frontends.onnx.tensors import numpy_dtype
 from anyshape.graph import Array, DType, TensorType, Value
 from anyshape.graph.dtypes import is_integer
@@ -78,7 +78,7 @@ class NodeContext:
 
     def optional(self, position: int) -> Value | None:
         entry = self.inputs[position] if position < len(self.inputs) else None
-        if isinstance(entry, TensorList):
+        if isinstance(entry, TensorList | TensorStack):
             self.unsupported(f"a sequence as input {position}")
         return entry
 
@@ -90,9 +90,17 @@ class NodeContext:
     def wants(self, output: int) -> bool:
         return output < self.output_count and self.proto.output[output] != ""
 
-    def sizes(self, x: Value) -> list[Size]:
-        """The elements of a short integer tensor: numbers, expressions, or read at run time."""
+    def sizes(self, x: Value, count: int | None = None) -> list[Size]:
+        """The elements of a short integer tensor: numbers, expressions, or read at run time.
+
+        `count` is how many a valid node has, for a tensor whose type leaves that open.
+        """
         self.expect(is_integer(x.dtype), f"sizes must be integers, not {x.dtype}")
+        if isinstance(self.facts.simplify(x.count), Expr):
+            if count is None:
+                return [*self.known_ints(x, "a list of sizes of no fixed length")]
+            self.facts.require(eq(x.count, count), f"there must be {count} sizes")
+            x = self.b.reshape(x, (count,))
         return self.b.items(x)
 
     def known(self, x: Value, what: str) -> Array:

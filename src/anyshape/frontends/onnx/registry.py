@@ -23,7 +23,14 @@ class TensorList:
     tensors: tuple[Value, ...]
 
 
-Entry: TypeAlias = Value | TensorList
+@dataclass(frozen=True)
+class TensorStack:
+    """A sequence whose length only a run tells. Its tensors have one shape, and are stacked."""
+
+    stack: Value
+
+
+Entry: TypeAlias = Value | TensorList | TensorStack
 # Outputs that the node does not ask for may be None or left off, or given all the same.
 Results: TypeAlias = Entry | Sequence[Entry | None]
 Convert: TypeAlias = Callable[["NodeContext"], Results]

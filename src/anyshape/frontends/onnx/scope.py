@@ -15,7 +15,7 @@ from anyshape.frontends.onnx import custom, functions, reference
 from anyshape.frontends.onnx.context import RULE, NodeContext
 from anyshape.frontends.onnx.functions import canonical_domain, opset_versions
 from anyshape.frontends.onnx.ordering import describe, in_run_order, subgraphs
-from anyshape.frontends.onnx.registry import Convert, Entry, Results, TensorList, find_converter
+from anyshape.frontends.onnx.registry import Convert, Entry, Results, find_converter
 from anyshape.frontends.onnx.tensors import TensorReader, numpy_dtype
 from anyshape.graph import TensorType, Value
 from anyshape.primitives import GraphBuilder, build_if
@@ -239,7 +239,7 @@ class Scope:
                 raise ModelError(f"{origin}: it is malformed for {types} ({error})") from error
         else:
             n.unsupported(f"the operator {n.op_type}")
-        results = [results] if isinstance(results, Value | TensorList) else results
+        results = [results] if isinstance(results, Entry) else results
         # The kit has already given the rule its turn.
         if n.has(RULE) and (function or node.domain != extensions.DOMAIN):
             is_body = function is not None or next(subgraphs(node), None) is not None

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import onnx
+
 from anyshape import dims
 from anyshape.dims import Size
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.registry import Entry, TensorList, converter
+from anyshape.frontends.onnx.ordering import names_read
+from anyshape.frontends.onnx.registry import Entry, TensorList, TensorStack, converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL
 from anyshape.primitives import GraphBuilder, build_if, build_loop
@@ -39,24 +42,58 @@ def if_(n: NodeContext) -> Sequence[Entry | None]:
     return build_if(n.b, test, branch("then_branch"), branch("else_branch"))
 
 
-@converter("Loop", limits="states keep their rank; a sequence needs a fixed number of iterations")
+@converter(
+    "Loop",
+    limits="states keep their rank; unless the number of iterations is fixed, a sequence can only "
+    "be read, or collect tensors of one shape",
+)
 def loop(n: NodeContext) -> Sequence[Entry | None]:
     b, graph, states = n.b, n.graph("body"), n.inputs[2:]
     count, condition = n.optional(0), n.optional(1)
     limit = b.item(count) if count else _ENDLESS
     if condition:
         limit = n.facts.simplify(dims.if_zero(b.item(condition), 0, limit))
-    if any(isinstance(state, TensorList) for state in states):
+    lists = [i for i, state in enumerate(states) if isinstance(state, TensorList)]
+    is_short = isinstance(limit, int) and limit <= _MOST_UNROLLED
+    if lists and (is_short or not all(_collects(graph, i, states[i]) for i in lists)):
         return _unrolled(n, n.fixed(limit, "a sequence carried through a number of iterations"))
+    others = [i for i in range(len(states)) if i not in lists]
 
     def step(body: GraphBuilder, iteration: Size, carried: list[Value]) -> Step:
-        given = [body.sizes(iteration), body.constant(True), *carried]
-        go_on, *results = _tensors(n, n.scope.subgraph(graph, body, given))
+        rest = iter(carried)
+        given = [state if i in lists else next(rest) for i, state in enumerate(states)]
+        results = n.scope.subgraph(
+            graph, body, [body.sizes(iteration), body.constant(True), *given]
+        )
+        for i in lists:  # each starts empty, so it holds just what this iteration adds
+            grown = results[i + 1]
+            assert isinstance(grown, TensorList)
+            (results[i + 1],) = grown.tensors
+        go_on, *tensors = _tensors(n, results)
         # Without a condition the specification ignores the body's, but exporters and
         # onnxruntime stop on it all the same.
-        return go_on, results[: len(states)], results[len(states) :]
+        stacked = [x for i, x in enumerate(tensors) if i not in others]
+        return go_on, [tensors[i] for i in others], stacked
 
-    return build_loop(b, limit, _tensors(n, states), step)
+    results = build_loop(b, limit, _tensors(n, [states[i] for i in others]), step)
+    last, stacks = iter(results), iter(results[len(others) :])
+    return [
+        *(TensorStack(next(stacks)) if i in lists else next(last) for i in range(len(states))),
+        *stacks,
+    ]
+
+
+def _collects(body: onnx.GraphProto, position: int, state: Entry | None) -> bool:
+    """Whether a sequence starts empty, and the body does nothing with it but append one tensor."""
+    inputs, outputs = ([info.name for info in infos] for infos in (body.input[2:], body.output[1:]))
+    if state != TensorList(()) or position >= min(len(inputs), len(outputs)):
+        return False
+    before, after = inputs[position], outputs[position]
+    match [node for node in body.node if not {before, after}.isdisjoint(names_read(node))]:
+        case [node] if node.op_type == "SequenceInsert" and not any(node.input[2:]):
+            is_private = before not in outputs and outputs.count(after) == 1
+            return is_private and (node.input[0], *node.output) == (before, after)
+    return False
 
 
 def _unrolled(n: NodeContext, limit: int) -> Sequence[Entry | None]:

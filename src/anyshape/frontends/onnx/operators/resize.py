@@ -64,7 +64,11 @@ def resize(n: NodeContext) -> Value:
     n.expect(len(set(axes)) == len(axes), f"the axes {axes} repeat")
     scales, sizes = (x if x is not None and x.count != 0 else None for x in map(n.optional, (2, 3)))
     n.expect((scales is None) != (sizes is None), "exactly one of scales and sizes must be given")
-    plan = _by_scales(n, axes, n[2]) if sizes is None else _by_sizes(n, axes, n.sizes(sizes))
+    plan = (
+        _by_scales(n, axes, n[2])
+        if sizes is None
+        else _by_sizes(n, axes, n.sizes(sizes, len(axes)))
+    )
     return _resize(n, method, plan)
 
 

@@ -1,21 +1,25 @@
-"""Sequences and optionals whose structure is the same in every call. They cost nothing to run."""
+"""Sequences and optionals. A sequence is a list at compile time, or else one stacked tensor."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from anyshape import dims
-from anyshape.dims import Size
+from anyshape.dims import Expr, Size
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.operators.slicing import split_into
-from anyshape.frontends.onnx.registry import Entry, TensorList, converter
+from anyshape.frontends.onnx.registry import Entry, TensorList, TensorStack, converter
 from anyshape.graph import Value
 
 _LIMITS = "not as an input or output of the model; of fixed length"
+_STACK_LIMITS = f"{_LIMITS}, or of tensors of one shape"
 
 
 def _elements(n: NodeContext) -> list[Value]:
     sequence = n.inputs[0]
+    if isinstance(sequence, TensorStack):
+        count = n.fixed(sequence.stack.shape[0], "a length of a sequence")
+        return [n.b.gather(sequence.stack, n.b.sizes(position)) for position in range(count)]
     n.expect(isinstance(sequence, TensorList), "input 0 must be a sequence")
     assert isinstance(sequence, TensorList)
     return list(sequence.tensors)
@@ -32,13 +36,17 @@ def construct(n: NodeContext) -> TensorList:
     return TensorList(tuple(n.operands) if n.inputs else ())
 
 
-@converter("SequenceLength", limits=_LIMITS)
+@converter("SequenceLength", limits=_STACK_LIMITS)
 def length(n: NodeContext) -> Value:
+    if isinstance(sequence := n.inputs[0], TensorStack):
+        return n.b.sizes(sequence.stack.shape[0])
     return n.b.sizes(len(_elements(n)))
 
 
-@converter("SequenceAt", limits=_LIMITS)
+@converter("SequenceAt", limits=_STACK_LIMITS)
 def at(n: NodeContext) -> Value:
+    if isinstance(sequence := n.inputs[0], TensorStack):
+        return n.b.gather(sequence.stack, n.b.reshape(n[1], ()))
     elements = _elements(n)
     return elements[_position(n, n[1], len(elements), len(elements) - 1)]
 
@@ -71,30 +79,45 @@ def map_(n: NodeContext) -> Sequence[TensorList]:
     return [TensorList(tuple(column)) for column in columns]
 
 
-@converter("SplitToSequence", limits=_LIMITS)
-def split(n: NodeContext) -> TensorList:
+@converter("SplitToSequence", limits=f"{_LIMITS}, or in parts of length 1")
+def split(n: NodeContext) -> TensorList | TensorStack:
     b, x, given = n.b, n[0], n.optional(1)
     axis = b.axis(n.integer("axis", 0), x.rank)
+    keeps_axis = given or n.flag("keepdims", True)
     lengths: Sequence[Size]
     if given and given.rank:
         lengths = n.sizes(given)
     else:
         each = b.item(given) if given else 1
         n.facts.require(dims.le(1, each), "parts cannot be empty")
+        if each == 1 and isinstance(b.shape_of(x)[axis], Expr):
+            stack = b.moveaxis(x, axis, 0)
+            return TensorStack(b.unsqueeze(stack, [axis + 1]) if keeps_axis else stack)
         count = n.fixed(dims.ceildiv(x.shape[axis], each), "a length of a sequence")
         lengths = [*[each] * (count - 1), x.shape[axis] - each * (count - 1)][:count]
     parts = split_into(b, x, axis, lengths)
-    keeps_axis = given or n.flag("keepdims", True)
     return TensorList(tuple(part if keeps_axis else b.squeeze(part, [axis]) for part in parts))
 
 
-@converter("ConcatFromSequence", limits=_LIMITS)
+@converter("ConcatFromSequence", limits=_STACK_LIMITS)
 def concat(n: NodeContext) -> Value:
+    if isinstance(sequence := n.inputs[0], TensorStack):
+        return _concat_stack(n, sequence.stack)
     elements, axis = _elements(n), n.integer("axis")
     n.expect(bool(elements), "the sequence is empty")
     if n.flag("new_axis"):
         elements = [n.b.unsqueeze(element, [axis]) for element in elements]
     return n.b.concat(elements, axis)
+
+
+def _concat_stack(n: NodeContext, stack: Value) -> Value:
+    b, (count, *shape) = n.b, stack.shape
+    n.facts.require(dims.le(1, count), "the sequence is empty")
+    if n.flag("new_axis"):
+        return b.moveaxis(stack, 0, n.integer("axis"))
+    axis = b.axis(n.integer("axis"), len(shape))
+    shape[axis] *= count
+    return b.reshape(b.moveaxis(stack, 0, axis), shape)
 
 
 @converter("Optional", limits="not as an input or output of the model")

@@ -138,7 +138,7 @@ def expand(n: NodeContext) -> Value:
 
 @converter("Tile", since=6)
 def tile(n: NodeContext) -> Value:
-    b, x, repeats = n.b, n[0], n.sizes(n[1])
+    b, x, repeats = n.b, n[0], n.sizes(n[1], n[0].rank)
     n.expect(len(repeats) == x.rank, f"there are {len(repeats)} repeats for rank {x.rank}")
     pairs = list(zip(repeats, x.shape, strict=True))
     spread = b.broadcast_to(b.unsqueeze(x, range(0, 2 * x.rank, 2)), [s for p in pairs for s in p])

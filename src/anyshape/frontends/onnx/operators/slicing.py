@@ -21,11 +21,11 @@ _HUGE = 10**9
 def slice_(n: NodeContext) -> Value:
     b, x = n.b, n[0]
     starts: Sequence[Size] = n.integers("starts") if n.opset < 10 else n.sizes(n[1])
-    ends: Sequence[Size] = n.integers("ends") if n.opset < 10 else n.sizes(n[2])
+    ends: Sequence[Size] = n.integers("ends") if n.opset < 10 else n.sizes(n[2], len(starts))
     given_axes, given_steps = n.optional(3), n.optional(4)
     axes = n.integers("axes", range(len(starts)))
     axes = n.known_ints(given_axes, "the axes") if given_axes else axes
-    steps = n.sizes(given_steps) if given_steps else [1] * len(starts)
+    steps = n.sizes(given_steps, len(starts)) if given_steps else [1] * len(starts)
     alike = len(starts) == len(ends) == len(axes) == len(steps)
     n.expect(alike, "starts, ends, axes and steps must have one length")
     n.expect(len(b.axes(axes, x.rank)) == len(axes), f"the axes {axes} repeat")
@@ -96,7 +96,7 @@ def split(n: NodeContext) -> Sequence[Value]:
     x, count = n[0], n.output_count
     axis = n.b.axis(n.integer("axis", 0), x.rank)
     given = n.optional(1)
-    lengths: Sequence[Size] = n.sizes(given) if given else n.integers("split", [])
+    lengths: Sequence[Size] = n.sizes(given, n.output_count) if given else n.integers("split", [])
     if not lengths and n.opset < 18:
         lengths = [dims.floordiv(x.shape[axis], count)] * count
     elif not lengths:
@@ -117,10 +117,10 @@ def concat(n: NodeContext) -> Value:
 def pad(n: NodeContext) -> Value:
     b, facts, x = n.b, n.facts, n[0]
     mode = n.choice("mode", "constant", "reflect", "edge", "wrap")
-    pads: Sequence[Size] = n.integers("pads") if n.opset < 11 else n.sizes(n[1])
     given, given_axes = n.optional(2), n.optional(3)
     fill = b.reshape(given, ()) if given else b.scalar(n.real("value", 0.0), x.dtype)
     axes = n.known_ints(given_axes, "the axes") if given_axes else range(x.rank)
+    pads: Sequence[Size] = n.integers("pads") if n.opset < 11 else n.sizes(n[1], 2 * len(axes))
     n.expect(len(pads) == 2 * len(axes), f"there are {len(pads)} pads for {len(axes)} axes")
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         axis = b.axis(axis, x.rank)
