@@ -1,6 +1,5 @@
 """Gating, grouped matmul and unpermute, against their references and against plain loops."""
 
-import functools
 import math
 
 import ml_dtypes
@@ -13,7 +12,7 @@ import anyshape
 from anyshape.frontends.onnx import OnnxSource
 from anyshape.kit import Target
 from anyshape.kit.checker import check
-from anyshape.ops import grouped_matmul, moe_gating_top_k, moe_init_routing, moe_unpermute, nesting
+from anyshape.ops import grouped_matmul, moe_gating_top_k, moe_init_routing, moe_unpermute
 from anyshape.primitives import interpret
 
 
@@ -146,10 +145,8 @@ def test_the_chain_over_disjoint_ranges_adds_up_to_the_layer(kind):
 
 
 @pytest.mark.parametrize("operator", [moe_gating_top_k, grouped_matmul, moe_unpermute])
-def test_edge_sizes_stay_in_bounds(operator, monkeypatch):
+def test_edge_sizes_stay_in_bounds(operator):
     target = Target.named("ascend910b")
-    inner = functools.partial(nesting.expand, target=target, checked=True)
-    monkeypatch.setattr(nesting, "expand", inner)  # for the kernels inside a body, too
     assert check(operator, target=target)
 
 

@@ -122,6 +122,8 @@ class Expr:
         raise TypeError(f"the size {self} is symbolic and has no truth value")
 
     def __add__(self, other: Size) -> Size:
+        if not _is_size(other):
+            return NotImplemented
         return self if type(other) is int and not other else total((self, other))
 
     __radd__ = __add__
@@ -130,12 +132,14 @@ class Expr:
         return Expr(tuple((monomial, -factor) for monomial, factor in self.terms))
 
     def __sub__(self, other: Size) -> Size:
-        return total((self, -other))
+        return total((self, -other)) if _is_size(other) else NotImplemented
 
     def __rsub__(self, other: Size) -> Size:
         return total((-self, other))
 
     def __mul__(self, other: Size) -> Size:
+        if not _is_size(other):
+            return NotImplemented
         if not isinstance(other, Expr):
             scale = other.__index__()
             if scale == 1:
@@ -159,6 +163,10 @@ class Expr:
             sign = (" - " if factor < 0 else " + ") if text else "-" * (factor < 0)
             text += sign + "*".join(parts)
         return text
+
+
+def _is_size(other: object) -> bool:
+    return type(other) is Expr or hasattr(other, "__index__")
 
 
 def _atom_order(atom: Atom) -> tuple[int, str, int]:

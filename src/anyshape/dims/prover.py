@@ -6,14 +6,24 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from anyshape.dims.expr import Atom, Call, Size, Symbol, atoms_of, split_linear, terms_of
+from anyshape.dims.expr import (
+    Atom,
+    Call,
+    Size,
+    Symbol,
+    atoms_of,
+    split_linear,
+    symbols_of,
+    terms_of,
+)
 from anyshape.dims.functions import exact_quotient, mod, split_multiple
 from anyshape.dims.samples import Sample
 
 # Proofs are searches. One that runs out of steps answers "unknown", which is always safe.
 _STEPS_PER_PROOF = 200
 _TERMS_PER_STEP = 6  # a longer goal is charged more, as it costs more and branches more
-_SAMPLES = [(0, 1000), (-1, 1000), (1, 37), (2, 0), (3, 211)]
+# Round sizes, since models often require that theirs divide; and some small and odd ones.
+_SAMPLES = [(0, 1920), (-1, 1920), (1, 1920), (2, 1920), (3, 0), (4, 37), (-1, 37)]
 
 
 class Interval(NamedTuple):
@@ -120,9 +130,11 @@ class Prover:
         return False
 
     def _has_counterexample(self, size: Size) -> bool:
+        # Claims about loop counters are many, and hardly ever rest on recorded inequalities.
+        counts = any(symbol.upper is not None and not symbol.born for symbol in symbols_of(size))
         for sample in self._samples:
             if (sample.value(size) or 0) < 0:
-                facts = (sample.value(known) for known in self._nonnegative)
+                facts = (sample.value(known) for known in self._nonnegative if not counts)
                 if all(value is not None and value >= 0 for value in facts):
                     return True
         return False

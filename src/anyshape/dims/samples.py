@@ -12,7 +12,7 @@ Bounds = Callable[[Atom], tuple[int | float, int | float]]
 
 
 class Sample:
-    """Puts each symbol at one end of its range, chosen by `seed`; an open end is `far` away."""
+    """Puts a free size at a multiple of `far`, and a counter at the end that `seed` chooses."""
 
     def __init__(self, bounds: Bounds, seed: int, far: int) -> None:
         self._bounds, self._seed, self._far = bounds, seed, far
@@ -45,8 +45,8 @@ class Sample:
         if lower is None or upper is None or max(low, lower) > min(high, upper):
             return None
         low, high = max(low, lower), min(high, upper)
-        if math.isinf(high):
-            return int(max(low, 0)) + self._far + atom.order[2] % 7
+        if atom.upper is None:
+            return int(min(max(low, self._far * (1 + atom.order[2] % 3)), high))
         rises = self._seed < 0 or (self._seed > 0 and atom.order[2] >> 8 + self._seed & 1)
         return int(
             high if rises else max(low, min(high, 0) - self._far) if math.isinf(low) else low

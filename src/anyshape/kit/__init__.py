@@ -18,6 +18,7 @@ from anyshape.graph import TensorType
 from anyshape.kit.checker import check
 from anyshape.kit.declarations import Attribute, Call, Input
 from anyshape.kit.kernel import Kernel
+from anyshape.kit.nesting import apply
 from anyshape.kit.operator import Operator
 from anyshape.kit.registration import register
 from anyshape.kit.scalars import Memory, Scalar
@@ -27,6 +28,6 @@ from anyshape.tiling.targets import Target
 
 __all__ = [
     "Attribute", "Call", "Input", "Kernel", "Memory", "Operator", "Scalar", "Shares", "Stage",
-    "Target", "TensorType", "ceildiv", "check", "eq", "floordiv", "if_nonnegative", "if_zero", "le",
-    "lt", "maximum", "minimum", "mod", "ne", "product", "register",
+    "Target", "TensorType", "apply", "ceildiv", "check", "eq", "floordiv", "if_nonnegative",
+    "if_zero", "le", "lt", "maximum", "minimum", "mod", "ne", "product", "register",
 ]  # fmt: skip

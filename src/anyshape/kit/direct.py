@@ -14,6 +14,7 @@ from anyshape.errors import InputError, ModelError
 from anyshape.graph import Array, DType, Module, TensorType
 from anyshape.graph.dtypes import INT64
 from anyshape.kit.declarations import Attribute
+from anyshape.kit.nesting import planning_for
 from anyshape.kit.operator import Operator, expand
 from anyshape.primitives import GraphBuilder
 from anyshape.runtime.executable import Executable
@@ -36,9 +37,7 @@ def module_for(
     b.facts.origin = definition.name
     types: dict[str, TensorType] = {}
     arguments: dict[str, Any] = {}
-    for declared, entry in zip(
-        (*definition.inputs, *definition.attributes), signature, strict=True
-    ):
+    for declared, entry in zip(definition.parameters(), signature, strict=True):
         name = declared.name
         if entry is _VARIES:
             types[name] = TensorType(INT64, ())
@@ -49,7 +48,8 @@ def module_for(
             )
             entry = b.input(types[name], name)
         arguments[name] = entry
-    graph = b.finish(expand(definition, b, arguments, target, checked))
+    with planning_for(target, checked):
+        graph = b.finish(expand(definition, b, arguments, target, checked))
     return Module(graph, tuple(types), tuple(types.values()), definition.outputs)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,6 +18,7 @@ from anyshape.loops.listing import listing_of
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.control import Fallback, WrittenKernel
 from anyshape.rules.graphs import held_to, rule_types
+from anyshape.tiling.stages import Stage
 from anyshape.tiling.targets import Target
 
 
@@ -34,6 +35,10 @@ class Operator:
     attributes: ClassVar[tuple[Attribute, ...]] = ()
     outputs: ClassVar[tuple[str, ...]] = ("result",)
     rule: ClassVar[str | None] = None  # a JSON shape rule
+
+    @classmethod
+    def parameters(cls) -> list[Input | Attribute]:
+        return [*cls.inputs, *cls.attributes]
 
     @classmethod
     def defaults(cls) -> list[Any]:
@@ -57,6 +62,10 @@ class Operator:
     def plan(self, call: Call, target: Target) -> Any:
         """The tiling: size arithmetic, which runs natively for each call."""
         return None
+
+    def stages(self, call: Call, plan: Any) -> Iterable[Stage]:
+        """Describes a plan whose sizes are numbers, for the plan checker and `anyshape tile`."""
+        return ()
 
     def kernel(self, k: Kernel, call: Call, plan: Any) -> None:
         """Writes `k.results`."""

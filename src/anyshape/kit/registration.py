@@ -26,7 +26,7 @@ class Registered:
     def __init__(self, definition: Operator) -> None:
         self.definition = definition
         self.__name__, self.__doc__ = definition.name, definition.__doc__
-        names = [declared.name for declared in (*definition.inputs, *definition.attributes)]
+        names = [declared.name for declared in definition.parameters()]
         self._positions = {name: position for position, name in enumerate(names)}
         self._defaults = definition.defaults()
         self._torch_operator: Any = None

@@ -17,7 +17,8 @@ def numpy_dtype(dtype: torch.dtype) -> DType:
     if dtype == torch.bfloat16:
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     try:
         return np.dtype(str(dtype).removeprefix("torch."))
     except TypeError:

@@ -14,7 +14,7 @@ from anyshape.kit.operator import Operator, overrides
 from anyshape.kit.torch_arrays import as_array, as_tensor
 from anyshape.kit.torch_shapes import empty_results
 
-_library = torch.library.Library("anyshape", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library: Any = torch.library.Library("anyshape", "FRAGMENT")  # type: ignore[no-untyped-call]
 _KINDS = {int: "int", float: "float", bool: "bool", str: "str", list: "int[]"}
 
 
@@ -56,7 +56,7 @@ def _run(definition: Operator, arguments: Sequence[Any]) -> Any:
 @functools.cache
 def torch_operator(definition: Operator) -> Any:
     name, defaults = definition.name, definition.defaults()
-    _library.define(schema_of(definition))  # type: ignore[no-untyped-call]
+    _library.define(schema_of(definition))
 
     def complete(given: Sequence[Any]) -> list[Any]:
         """torch leaves off the last arguments if they have their defaults."""

@@ -16,14 +16,16 @@ from anyshape.kit.operator import Operator, result_types, validated
 from anyshape.kit.torch_arrays import numpy_dtype, torch_dtype
 from anyshape.primitives import GraphBuilder
 
+_min: Callable[..., Any] = torch.sym_min
+_max: Callable[..., Any] = torch.sym_max
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floordiv": lambda a, b: a // b,
     "mod": lambda a, b: a % b,
-    "min": torch.sym_min,
-    "max": torch.sym_max,
-    "bcast": lambda a, b: a * b // torch.sym_max(torch.sym_min(a, b), 1),
-    "if_zero": lambda test, a, b: b + (a - b) * (1 - torch.sym_min(abs(test), 1)),
-    "if_nonnegative": lambda test, a, b: b + (a - b) * torch.sym_max(torch.sym_min(test + 1, 1), 0),
+    "min": _min,
+    "max": _max,
+    "bcast": lambda a, b: a * b // _max(_min(a, b), 1),
+    "if_zero": lambda test, a, b: b + (a - b) * (1 - _min(abs(test), 1)),
+    "if_nonnegative": lambda test, a, b: b + (a - b) * _max(_min(test + 1, 1), 0),
 }
 
 

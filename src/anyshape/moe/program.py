@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from anyshape import kit
 from anyshape.compiler import host_program, load_program, without_collections
 from anyshape.dims import Facts, Size, symbol
 from anyshape.graph import Array, Module, TensorType, Value
 from anyshape.graph.dtypes import FLOAT32
 from anyshape.ops import moe_gating_top_k, moe_init_routing, moe_unpermute
-from anyshape.ops.nesting import call_in_graph
 from anyshape.ops.row_blocks import SIZES, cut_into_blocks, map_blocks, member
 from anyshape.primitives import GraphBuilder
 from anyshape.runtime.executable import Executable
@@ -47,8 +47,8 @@ def _layer(
 
     # Rounded as a block of this dtype rounds them, so that the same experts are chosen.
     logits = b.cast(b.cast(b.matmul(x, matrices(router)), router.dtype), FLOAT32)
-    weights, chosen = call_in_graph(b, moe_gating_top_k, logits, k=top_k, renorm=1)
-    rows, row_of, counts, _ = call_in_graph(
+    weights, chosen = kit.apply(b, moe_gating_top_k, logits, k=top_k, renorm=1)
+    rows, row_of, counts, _ = kit.apply(
         b,
         moe_init_routing,
         x,
@@ -62,4 +62,4 @@ def _layer(
     cut = cut_into_blocks(b, counts, SIZES, rows.shape[0], experts)
     stack = map_blocks(b, cut, rows, expert)
     places = b.where(b.apply("lt", row_of, 0), -1, b.gather(cut.places, row_of))
-    return call_in_graph(b, moe_unpermute, stack, places, weights)[0]
+    return kit.apply(b, moe_unpermute, stack, places, weights)[0]

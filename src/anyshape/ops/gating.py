@@ -17,8 +17,7 @@ _MOST_EXPERTS = 10240
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-@kit.register
-class moe_gating_top_k(kit.Operator):
+class MoeGatingTopK(kit.Operator):
     """The `k` best experts of each token, best first, with their weights."""
 
     name = "moe_gating_top_k"
@@ -189,3 +188,6 @@ def _gate(
     if renorm or norm_type:
         weights /= weights.sum(1, keepdims=True) + eps
     return (weights * routed_scaling_factor).astype(logits.dtype), ids.astype(np.int32)
+
+
+moe_gating_top_k = kit.register(MoeGatingTopK)

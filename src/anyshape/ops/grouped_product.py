@@ -16,7 +16,6 @@ from anyshape.dims import Size
 from anyshape.graph import Array, Value
 from anyshape.graph.dtypes import FLOAT32
 from anyshape.kit import Attribute, Input, Shares, TensorType, eq, le
-from anyshape.ops.nesting import call_in_graph
 from anyshape.ops.row_blocks import PAIRS, cut_into_blocks, groups_of, map_blocks, member
 from anyshape.ops.unpermute import moe_unpermute
 from anyshape.primitives import GraphBuilder
@@ -28,8 +27,7 @@ _TERMS_AT_ONCE = 8
 _SHORTEST_PIECE, _LONGEST_PIECE = 256, 2048
 
 
-@kit.register
-class grouped_matmul(kit.Operator):
+class GroupedMatmul(kit.Operator):
     """Consecutive groups of the rows of `x`, each times `weight[group]`, plus `bias[group]`."""
 
     name = "grouped_matmul"
@@ -79,10 +77,10 @@ class grouped_matmul(kit.Operator):
 
         def packed(b: GraphBuilder) -> Sequence[Value]:
             stack, ones = map_blocks(b, cut, x, product), b.full((rows, 1), 1, FLOAT32)
-            return call_in_graph(b, moe_unpermute, stack, cut.places, ones)
+            return kit.apply(b, moe_unpermute, stack, cut.places, ones)
 
         def streamed(b: GraphBuilder) -> Sequence[Value]:
-            return call_in_graph(b, _Streamed, x, weight, bias, cut.table, cut.blocks, cut.rows)
+            return kit.apply(b, _Streamed, x, weight, bias, cut.table, cut.blocks, cut.rows)
 
         if weight.is_static:
             return packed(call.builder)
@@ -179,3 +177,6 @@ class _Streamed(kit.Operator):
     def reference(self, *inputs: Any, **attributes: Any) -> Array:
         x, weight, bias, table = inputs
         return _multiply(x, weight, bias, table[: attributes["blocks"]])
+
+
+grouped_matmul = kit.register(GroupedMatmul)

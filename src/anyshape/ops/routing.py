@@ -16,8 +16,7 @@ _MOST_EXPERTS, _MOST_KEY_VALUE_EXPERTS = 10240, 5120
 _INT8, _INT32, _INT64, _FLOAT32 = map(np.dtype, (np.int8, np.int32, np.int64, np.float32))
 
 
-@kit.register
-class moe_init_routing(kit.Operator):
+class MoeInitRouting(kit.Operator):
     """Sorts the assignments of tokens to experts, and copies or quantises tokens to their rows."""
 
     name = "moe_init_routing"
@@ -160,3 +159,6 @@ def _validate_scales(call: kit.Call, selected: int) -> None:
         need(scale.rank == 2, message)
         need(eq(scale.shape[1], hidden), message)
         need(eq(kit.if_zero(scale.shape[0] - 1, selected, scale.shape[0]), selected), message)
+
+
+moe_init_routing = kit.register(MoeInitRouting)

@@ -72,7 +72,8 @@ def write_routing(k: kit.Kernel, call: kit.Call, plan: RoutingPlan) -> None:
 class _Routing:
     def __init__(self, k: kit.Kernel, call: kit.Call, plan: RoutingPlan) -> None:
         self.k, self.call, self.plan = k, call, plan
-        self.start, end = call.active_expert_range or (0, call.expert_num)
+        span: tuple[int, int] = call.active_expert_range or (0, call.expert_num)
+        self.start, end = span
         self.experts, self.hidden = end - self.start, call.x.shape[1]
         self.x, self.ids = k.reads(call.x), k.reads(call.expert_idx)
         self.scale = call.scale and k.reads(call.scale)

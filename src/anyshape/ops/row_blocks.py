@@ -18,7 +18,6 @@ from anyshape.errors import InputError
 from anyshape.graph import Array, Value
 from anyshape.graph.dtypes import INT64
 from anyshape.kit import Attribute, Input, Memory, TensorType, lt
-from anyshape.ops.nesting import call_in_graph
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.regions import build_loop
 
@@ -39,7 +38,7 @@ def cut_into_blocks(
     b: GraphBuilder, group_list: Value, kind: int, rows: Size, groups: Size, start: Size = 0
 ) -> RowBlocks:
     """`start` is the id of the first group in a list of pairs."""
-    table, places, summary = call_in_graph(b, _Cut, group_list, kind, rows, groups, start)
+    table, places, summary = kit.apply(b, _Cut, group_list, kind, rows, groups, start)
     return RowBlocks(table, places, *(b.item(b.slice(summary, 0, i, 1), 0) for i in range(3)))
 
 

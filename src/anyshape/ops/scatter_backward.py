@@ -31,8 +31,7 @@ from anyshape.ops.scatter_plan import (
 )
 
 
-@kit.register
-class scatter_mean_grad(kit.Operator):
+class ScatterMeanGrad(kit.Operator):
     """For each entry of `index`, the row of `grad_out` that it points at, over that row's count."""
 
     name = "scatter_mean_grad"
@@ -68,7 +67,7 @@ class scatter_mean_grad(kit.Operator):
         else:
             gather.by_lines(plan.lines)
 
-    def reference(self, grad_out: Array, index: Array, count: Array, dim: int) -> Array:  # type: ignore[override]
+    def reference(self, grad_out: Array, index: Array, count: Array, dim: int) -> Array:
         wide, where = widened(grad_out.dtype), positions(index, dim)
         divisors = (
             count[where].astype(wide).reshape(index.shape + (1,) * (grad_out.ndim - index.ndim))
@@ -211,3 +210,6 @@ class _Gather:
                     target = k.offset(in_range(k, self.index[start + j], targets))
                     row = origin + (target if after == 1 else target * after + j)
                     self.result[start + j] = self._quotient(row).to(dtype)
+
+
+scatter_mean_grad = kit.register(ScatterMeanGrad)

@@ -14,8 +14,7 @@ from anyshape.kit import Attribute, Input
 from anyshape.ops.scatter_layout import INDICES, positions, resolve_dim
 
 
-@kit.register
-class scatter_count(kit.Operator):
+class ScatterCount(kit.Operator):
     """How many entries of `index` point at each row of `like`: what `scatter_mean_grad` needs."""
 
     name = "scatter_count"
@@ -34,7 +33,7 @@ class scatter_count(kit.Operator):
         counts = b.scatter(b.full(shape, 0, INT64), places, b.full(index.shape, 1, INT64), "add")
         return [b.cast(counts, FLOAT32)]
 
-    def reference(self, like: Array, index: Array, dim: int) -> Array:  # type: ignore[override]
+    def reference(self, like: Array, index: Array, dim: int) -> Array:
         counts = np.zeros(like.shape[: index.ndim], INT64)
         np.add.at(counts, positions(index, dim), 1)
         return counts.astype(FLOAT32)
@@ -42,3 +41,6 @@ class scatter_count(kit.Operator):
     def examples(self, random: np.random.Generator, size: int) -> Iterator[dict[str, Any]]:
         like = np.zeros((2, 6, 3, 4), FLOAT32)
         yield {"like": like, "index": random.integers(0, 5, (2, size, 3)), "dim": 1}
+
+
+scatter_count = kit.register(ScatterCount)

@@ -37,8 +37,7 @@ class ForwardPlan(NamedTuple):
     prefetches: Size  # 1 or 0
 
 
-@kit.register
-class scatter_mean(kit.Operator):
+class ScatterMean(kit.Operator):
     """Averages the rows of `src` by `index` along `dim`. `out` joins the sums, not the counts."""
 
     name = "scatter_mean"
@@ -122,11 +121,11 @@ class scatter_mean(kit.Operator):
 
     def reference(
         self, src: Array, index: Array, out: Array | None, dim: int, dim_size: int | None
-    ) -> Array:  # type: ignore[override]
+    ) -> Array:
         dim %= index.ndim
         if out is None:
             targets = int(index.max(initial=-1)) + 1 if dim_size is None else dim_size
-            out = np.zeros(with_length(src.shape, dim, targets), src.dtype)  # type: ignore[arg-type]
+            out = np.zeros(with_length(src.shape, dim, targets), src.dtype)
         sums = out.astype(widened(src.dtype))
         counts = np.zeros(out.shape[: index.ndim] + (1,) * (src.ndim - index.ndim), sums.dtype)
         np.add.at(sums, positions(index, dim), src.astype(sums.dtype))
@@ -141,7 +140,7 @@ class scatter_mean(kit.Operator):
         out: Any,
         dim: int,
         dim_size: Any,
-    ) -> Sequence[Any]:  # type: ignore[override]
+    ) -> Sequence[Any]:
         (gradient,) = output_gradients
         count = scatter_count(gradient, index, dim)
         return scatter_mean_grad(gradient, index, count, dim), None, None
@@ -181,10 +180,10 @@ def _owned_rows(
         with k.loop(a * per_head, (a + 1) * per_head, _BATCH) as start:
             picked[()] = 0
             with k.loop(start, kit.minimum(start + _BATCH, (a + 1) * per_head)) as source:
-                target = k.keep(in_range(k, index[source], targets) + a * targets)
+                flat = k.keep(in_range(k, index[source], targets) + a * targets)
                 place = k.size(picked[()])
-                sources[place], rows[place] = source, target * after + kit.mod(source, after)
-                picked[()] += ((target >= first) & (target < end)).to(np.int64)
+                sources[place], rows[place] = source, flat * after + kit.mod(source, after)
+                picked[()] += ((flat >= first) & (flat < end)).to(np.int64)
             count = k.size(picked[()])
             with k.loop(0, count) as n:
                 ahead = kit.minimum(n + _AHEAD, count - 1)
@@ -207,3 +206,6 @@ def _targets(call: kit.Call) -> Size:
 
 def _layout(call: kit.Call) -> Layout:
     return Layout.of(call.src.shape, call.index.shape, call.dim, _targets(call))
+
+
+scatter_mean = kit.register(ScatterMean)

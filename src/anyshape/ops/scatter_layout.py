@@ -69,6 +69,6 @@ def in_range(k: kit.Kernel, index: kit.Scalar, targets: Size) -> kit.Scalar:
 
 def positions(index: Array, dim: int) -> tuple[Array, ...]:
     """Where each position of `index` points, for NumPy's indexing."""
-    grid = list(np.indices(index.shape))
+    grid: list[Any] = list(np.indices(index.shape))
     grid[dim] = index
     return tuple(grid)

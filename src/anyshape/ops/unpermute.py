@@ -21,8 +21,7 @@ class UnpermutePlan(NamedTuple):
     piece: Size  # the elements of a token that a core sums at once
 
 
-@kit.register
-class moe_unpermute(kit.Operator):
+class MoeUnpermute(kit.Operator):
     """Each token's weighted sum of its rows of `y`. An index that names no row is skipped."""
 
     name = "moe_unpermute"
@@ -86,3 +85,6 @@ class moe_unpermute(kit.Operator):
                 "expanded_row_idx": random.integers(-1, rows + 2, tokens * width, np.int32),
                 "weights": random.random((tokens, width), np.float32),
             }
+
+
+moe_unpermute = kit.register(MoeUnpermute)
