@@ -100,3 +100,23 @@ def test_errors_are_value_errors_too():
     for error in (anyshape.InputError, anyshape.ModelError):
         assert issubclass(error, anyshape.Error)
         assert issubclass(error, ValueError)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Gather(x, at)",
+        "y = GatherElements(x, at)",
+        "wide = Expand(x, three) y = Gather(wide, at)",
+        "wide = Expand(x, three) y = GatherElements(wide, at)",
+    ],
+)
+def test_an_index_is_checked_even_where_every_position_holds_the_same(nodes):
+    text = f"""
+    <ir_version: 9, opset_import: ["" : 20]>
+    same (float[1] x, int64[n] at) => (float[n] y) <int64[1] three = {{3}}> {{ {nodes} }}
+    """
+    model, x = anyshape.compile(onnx.parser.parse_model(text)), np.float32([5])
+    with pytest.raises(anyshape.InputError, match=r"index 3 is out of range.*'at'"):
+        model(x, np.int64([0, 3]))
+    assert model(x, np.int64([0, -1]))["y"].tolist() == [5, 5]

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from anyshape.dims import Facts, Shape, Size, dense_strides, flatten, le, lt, product
+from anyshape.dims import Facts, Shape, Size, dense_strides, flatten, le, lt, product, symbols_of
 from anyshape.graph import Array, TensorType
 from anyshape.graph.dtypes import INT64, is_integer
 from anyshape.loops import Buffer, Index, Kernel, LoopKernel, Nest, Store
 from anyshape.loops.functions import FUNCTIONS
+from anyshape.loops.terms import Indirect, walk
 from anyshape.primitives.base import (
     DataError,
     Fusible,
@@ -60,6 +61,20 @@ def _position(site: Site, operand: int, index: Sequence[Size], size: Size) -> Si
     return terms.indirect(terms.apply("select", ok, wrapped, zero), size)
 
 
+def _after_checks(site: Site, element: Term, positions: Sequence[Size]) -> Term:
+    """`element`, made to depend on each loaded position, and so on its check.
+
+    It would not along an axis of size 1 or a broadcast one, where any position gives the same.
+    """
+    terms = site.terms
+    loaded = [s.term for size in positions for s in symbols_of(size) if isinstance(s, Indirect)]
+    reached = set(walk([element])) if loaded else set()
+    for term in loaded:
+        if term not in reached:
+            element = terms.apply("select", terms.apply("eq", term, term), element, element)
+    return element
+
+
 def _expect_indices(facts: Facts, indices: Sequence[TensorType]) -> None:
     for operand in indices:
         expect(is_integer(operand.dtype), facts, f"indices cannot be {operand.dtype}")
@@ -95,7 +110,8 @@ class Gather(Fusible):
         end = self.axis + len(indices.shape) - self.batch_dims
         size = params.shape[self.axis]
         position = _position(site, 1, (*index[: self.batch_dims], *index[self.axis : end]), size)
-        return site.read(0, (*index[: self.axis], position, *index[end:]), [size - 1])
+        element = site.read(0, (*index[: self.axis], position, *index[end:]), [size - 1])
+        return _after_checks(site, element, [position])
 
 
 @dataclass(frozen=True)
@@ -117,7 +133,8 @@ class Take(Fusible):
     def lower(self, site: Site, index: Shape) -> Term:
         shape = site.operands[0].shape
         positions = [_position(site, 1 + axis, index, size) for axis, size in enumerate(shape)]
-        return site.read(0, positions, [size - 1 for size in shape])
+        element = site.read(0, positions, [size - 1 for size in shape])
+        return _after_checks(site, element, positions)
 
 
 @dataclass(frozen=True)
