@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from anyshape.dims import symbols_of
 from anyshape.graph import Graph, Node, Value
+from anyshape.loops.terms import postorder
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import Primitive
 from anyshape.primitives.control import Control
@@ -40,10 +41,15 @@ def rewrite(
     return without_dead_nodes(b.finish([new[output] for output in graph.outputs]))
 
 
-def remade(b: GraphBuilder, static: Value) -> Value:
-    """A static value of the old graph, which the rewrite may not have reached yet."""
-    assert isinstance(static.op, Primitive)
-    return b.emit(static.op, *(remade(b, operand) for operand in static.operands))
+def remade(b: GraphBuilder, value: Value, kind: type[Primitive] = Primitive) -> Value:
+    """`value` built again in `b`, as far back as its operations are of `kind`.
+
+    That gives a static value of the old graph, which the rewrite may not have reached yet.
+    """
+    new: dict[Value, Value] = {}
+    for x in postorder([value], lambda x: x.operands if isinstance(x.op, kind) else ()):
+        new[x] = b.emit(x.op, *(new[y] for y in x.operands)) if isinstance(x.op, kind) else x
+    return new[value]
 
 
 def without_dead_nodes(graph: Graph) -> Graph:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from anyshape import dims
 from anyshape.graph import Graph, Node, Value
 from anyshape.graph.dtypes import FLOAT32
-from anyshape.passes.rewrite import Rule, rewrite
+from anyshape.passes.rewrite import Rule, remade, rewrite
 from anyshape.primitives import GraphBuilder, build_if
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.tile_transform import TileTransform
@@ -62,20 +62,14 @@ def _rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | Non
     if channels * outputs <= _ALWAYS_WORTH_READING:
         return _convolve(b, image, filters)
     tiles = batch * dims.ceildiv(height - 2, 4) * dims.ceildiv(width - 2, 4)
+    # The views are made again in each region, so only what they show is captured, uncopied.
     (result,) = build_if(
         b,
         dims.le(_FEWEST_TILES, tiles).truth,
-        lambda inner: [_convolve(inner, _remade_views(inner, image), filters)],
-        lambda inner: [inner.emit(MatMul(), _remade_views(inner, patches), filters)],
+        lambda inner: [_convolve(inner, remade(inner, image, View), filters)],
+        lambda inner: [inner.emit(MatMul(), remade(inner, patches, View), filters)],
     )
     return result
-
-
-def _remade_views(b: GraphBuilder, x: Value) -> Value:
-    """Inside a region, so that only what the views show is captured, and nothing is copied."""
-    if isinstance(x.op, View):
-        return b.emit(x.op, *(_remade_views(b, operand) for operand in x.operands))
-    return x
 
 
 def _image_behind(patches: Value) -> Value | None:

@@ -11,6 +11,7 @@ from anyshape.dims import Expr, Facts, Size
 from anyshape.errors import ModelError
 from anyshape.graph import Array, DType, Graph, Node, TensorType, Value
 from anyshape.graph.dtypes import INT64
+from anyshape.loops.terms import postorder
 from anyshape.primitives.base import DataError, Primitive
 from anyshape.primitives.control import Control
 from anyshape.primitives.sources import SMALL_CONSTANT, Constant, Sizes
@@ -39,14 +40,18 @@ class Emitter:
 
     def evaluate(self, value: Value) -> Array:
         """The elements of a static value that is too large to have been folded."""
-        if value.constant is not None:
-            return value.constant
-        assert value.is_static and isinstance(value.op, Primitive)
-        try:
-            with np.errstate(all="ignore"):
-                return np.asarray(value.op.evaluate(*map(self.evaluate, value.operands)))
-        except DataError as error:
-            raise ModelError(f"{self.facts.origin}: {error}") from None
+        arrays: dict[Value, Array] = {}
+        for x in postorder([value], lambda x: x.operands):
+            if x.constant is not None:
+                arrays[x] = x.constant
+                continue
+            assert x.is_static and isinstance(x.op, Primitive)
+            try:
+                with np.errstate(all="ignore"):
+                    arrays[x] = np.asarray(x.op.evaluate(*(arrays[y] for y in x.operands)))
+            except DataError as error:
+                raise ModelError(f"{self.facts.origin}: {error}") from None
+        return arrays[value]
 
     def input(self, declared: TensorType, name: str = "") -> Value:
         value = Value(self._simplified(declared), name=name)
@@ -108,8 +113,10 @@ class Emitter:
             assert self._parent is not None, f"{value} belongs to another graph"
             if value.is_static or value.contents is not None:
                 # Made again here, so that it still folds, and is still computed only once.
-                assert isinstance(value.op, Primitive)
-                self._local[value] = self.emit(value.op, *value.operands)
+                for x in postorder([value], lambda x: () if x in self._local else x.operands):
+                    if x not in self._local:
+                        assert isinstance(x.op, Primitive)
+                        self._local[x] = self.emit(x.op, *x.operands)
             else:
                 self.captured.append(value)
                 self._local[value] = self.input(value.type, value.name)

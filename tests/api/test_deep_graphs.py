@@ -1,0 +1,47 @@
+"""Depth costs neither the stack nor exponential time."""
+
+import numpy as np
+import onnx.parser
+
+import anyshape
+
+
+def compiled(text):
+    header = '<ir_version: 9, opset_import: ["" : 20]> deep '
+    return anyshape.compile(onnx.parser.parse_model(header + text))
+
+
+def repeated(step, count):
+    """`step` leads from `w{i}` to `w{j}`."""
+    return " ".join(step.format(i=i, j=i + 1) for i in range(count))
+
+
+def test_merged_weights_may_come_from_a_chain_that_uses_each_value_twice():
+    model = compiled(f"""
+    (float[n, 64] x) => (float[n, 64] y, float[n, 64] z)
+        <float zero = {{0}}, float count = {{4096}}, float one = {{1}}, int64[2] rows = {{64, 64}}>
+    {{
+        flat = Range(zero, count, one)
+        w0 = Reshape(flat, rows)
+        {repeated("t{i} = Sign(w{i}) w{j} = Add(w{i}, t{i})", 40)}
+        y = MatMul(x, w40)
+        z = MatMul(x, w1)
+    }}""")
+    results, start = model(np.eye(64, dtype=np.float32)), np.arange(4096).reshape(64, 64)
+    np.testing.assert_array_equal(results["y"], start + 40 * np.sign(start))
+    np.testing.assert_array_equal(results["z"], start + np.sign(start))
+
+
+def test_a_region_may_capture_the_end_of_a_long_static_chain():
+    model = compiled(f"""
+    (float[4096] x, bool add) => (float[4096] y)
+        <float zero = {{0}}, float count = {{4096}}, float one = {{1}}>
+    {{
+        w0 = Range(zero, count, one)
+        {repeated("w{j} = Add(w{i}, one)", 600)}
+        y = If(add) <
+            then_branch = added () => (float[4096] sum) {{ sum = Add(x, w600) }},
+            else_branch = kept () => (float[4096] same) {{ same = Identity(x) }}
+        >
+    }}""")
+    np.testing.assert_array_equal(model(np.ones(4096, np.float32), True)["y"], np.arange(601, 4697))
