@@ -21,6 +21,8 @@ from anyshape.target import resolve_target
 
 if TYPE_CHECKING:
     from anyshape.dims import Size
+    from anyshape.graph import Module
+    from anyshape.host.program import Program
 
 # Programs for values that decide a rank or an axis. Beyond this many, the oldest is dropped.
 _MOST_VARIANTS = 64
@@ -57,6 +59,7 @@ class _Compiled:
     outputs: list[TensorInfo]
     constraints: list[str]
     kernels: int
+    number: int
 
 
 def compile(
@@ -245,6 +248,10 @@ class Model:
                     assert not {name for name, _, _ in variant.pinned}.issuperset(error.names)
                     self._pinned_names = tuple(dict.fromkeys((*self._pinned_names, *error.names)))
                     return None
+                except RecursionError:
+                    raise UnsupportedError(
+                        "the model nests its subgraphs or its size arithmetic too deeply"
+                    ) from None
                 if len(self._programs) == _MOST_VARIANTS:
                     del self._programs[next(key for key in self._programs if key != _Variant())]
                 self._programs[variant] = compiled
@@ -253,7 +260,7 @@ class Model:
             return self._programs[variant]
 
     def _compile(self, variant: _Variant) -> _Compiled:
-        from anyshape.compiler import host_program, load_program
+        from anyshape.compiler import load_program
 
         pinned = {
             name: np.frombuffer(data, self._declared[name].dtype).reshape(shape)
@@ -281,14 +288,20 @@ class Model:
             for name, value in zip(module.output_names, module.graph.outputs, strict=True)
         ]
         inputs = [self._declared[name] for name in module.input_names]
-        program = host_program(module, self._target)
+        program = self._lower(module)
         return _Compiled(
             load_program(program, self._target, self._threads),
             inputs,
             outputs,
             constraints,
             program.launches,
+            self._compilations,
         )
+
+    def _lower(self, module: Module) -> Program:
+        from anyshape.compiler import host_program
+
+        return host_program(module, self._target)
 
 
 def _is_dense(flags: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -23,6 +24,8 @@ def bench(
     files: options.InputFiles = None,
     sizes: options.Sizes = None,
     duration: Annotated[float, Option(min=0, max=3600, help="Seconds for each row.")] = 2.0,
+    profile: Annotated[bool, Option("--profile", help="Also time each kernel.")] = False,
+    trace: Annotated[Path | None, Option(help="Write the profile as a Chrome trace.")] = None,
     seed: options.Seed = 0,
     threads: options.Threads = None,
     target: options.Target = "cpu",
@@ -33,6 +36,7 @@ def bench(
     model, seconds = compile_timed(source, target, threads)
     given = feeds.read_files(files or [], model.inputs)
     rows: list[dict[str, Any]] = []
+    used: list[feeds.Feed] = []
     for wanted in cases:
         feed, dimensions = feeds.complete(given, model.inputs, wanted, seed)
         with feeds.advising_on_sizes(dimensions, were_drawn=feed.keys() != given.keys()):
@@ -40,8 +44,25 @@ def bench(
         best, median, slow = np.percentile(times, [0, 50, 90]).tolist()
         figures = {"median_ms": median, "best_ms": best, "p90_ms": slow, "calls": len(times)}
         rows.append({"sizes": dimensions, **figures})
+        used.append(feed)
+    report = compilation_report(model, seconds) | {"runs": rows}
+    if not as_json:
+        headers = ["sizes", "median ms", "best ms", "p90 ms", "calls"]
+        print_table(headers, ([*row.values()] for row in rows))
+        print(f"\n{compilation_summary(model, seconds)}")
+    if profile or trace:
+        from anyshape.cli import profiling
+
+        del model  # so that the weights are not held twice
+        profiled = profiling.ProfiledModel(source, target, threads)
+        runs, limits = [profiled.launches(feed) for feed in used], profiled.limits()
+        report["limits"] = limits._asdict()
+        for row, launches in zip(rows, runs, strict=True):
+            row["profile"] = profiling.by_kernel(launches)
+            if not as_json:
+                print("\n" + ", ".join(f"{name}={size}" for name, size in row["sizes"].items()))
+                profiling.print_profile(row["profile"], limits)
+        if trace:
+            profiling.write_trace(trace, runs)
     if as_json:
-        print_json(compilation_report(model, seconds) | {"runs": rows})
-        return
-    print_table(["sizes", "median ms", "best ms", "p90 ms", "calls"], ([*r.values()] for r in rows))
-    print(f"\n{compilation_summary(model, seconds)}")
+        print_json(report)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import TypeAlias
 
 from anyshape.dims import Atom, Size
@@ -95,6 +96,24 @@ class Launch:
     origins: tuple[str, ...]
 
 
+class Record(IntEnum):
+    """The cells that a timed launch keeps. All but the latest start are running totals."""
+
+    START = 0
+    NANOSECONDS = 1
+    COUNT = 2
+    OPERATIONS = 3
+    BYTES = 4
+
+
+@dataclass(frozen=True)
+class Timed:
+    launch: Launch
+    record: int
+    operations: int
+    bytes: int
+
+
 @dataclass(frozen=True)
 class CallPython:
     number: int
@@ -132,6 +151,7 @@ Step: TypeAlias = (
     | Swap
     | Plan
     | Launch
+    | Timed
     | CallPython
     | Progress
     | Branch
@@ -148,7 +168,7 @@ class Program:
 
     @property
     def launches(self) -> int:
-        return sum(isinstance(step, Launch) for step in all_steps(self.main))
+        return sum(isinstance(step, Launch | Timed) for step in all_steps(self.main))
 
 
 def all_steps(steps: list[Step]) -> list[Step]:

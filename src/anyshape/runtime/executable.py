@@ -87,6 +87,11 @@ class Executable:
         """The most that one call has needed for intermediate tensors."""
         return max((sum(c.frame[slot + 1] for slot in self._arenas) for c in self._idle), default=0)
 
+    @property
+    def last_frame(self) -> Sequence[int]:
+        """As the latest call left it."""
+        return self._idle[-1].frame[:] if self._idle else self.blank_frame
+
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """`inputs` are contiguous and aligned, and have the ranks and dtypes of the program."""
         if not self._pool.is_running:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Sequence
 
 from anyshape.backends.cpu.frame import Cells, aligned, call_python, reserve
-from anyshape.backends.cpu.llvm import BIT, I64, PTR, U8, VOID, Module, Value
+from anyshape.backends.cpu.llvm import BIT, I32, I64, PTR, U8, VOID, Module, Value
 from anyshape.backends.cpu.sizes import apply_size_function
 from anyshape.dims import Size, terms_of
 from anyshape.host import program as host
@@ -86,6 +87,8 @@ class _StepEmitter:
                 self._plan(step)
             case host.Launch():
                 self._call(kernel_name(step.kernel), fn.address_of(fn.module.table(step.arguments)))
+            case host.Timed():
+                self._timed(step)
             case host.CallPython():
                 call_python(frame, Header.CALL, [step.number, 0, 0])
             case host.Progress():
@@ -101,6 +104,20 @@ class _StepEmitter:
                     )
                     self.run(step.body)
                     frame[step.counter] = frame[step.counter] + 1
+
+    def _timed(self, step: host.Timed) -> None:
+        frame, start = self.frame, self._nanoseconds()
+        self.emit(step.launch)
+        frame[step.record + host.Record.START] = start
+        frame[step.record + host.Record.NANOSECONDS] += self._nanoseconds() - start
+        frame[step.record + host.Record.COUNT] += 1
+        frame[step.record + host.Record.OPERATIONS] += frame[step.operations]
+        frame[step.record + host.Record.BYTES] += frame[step.bytes]
+
+    def _nanoseconds(self) -> Value:
+        fn, now = self.fn, Cells(self.fn.stack(I64, 2))
+        fn.call("clock_gettime", I32, [fn.constant(time.CLOCK_MONOTONIC, I32), now.pointer])
+        return now[0] * 10**9 + now[1]
 
     def _compute(self, step: host.Compute) -> None:
         """What is only compared saturates, since exporters write "to the end" as 2**63 - 1."""

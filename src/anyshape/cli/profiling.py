@@ -1,0 +1,130 @@
+"""The profile of `anyshape bench --profile`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anyshape.api import Model
+from anyshape.backends.cpu.limits import Limits, measure_limits
+from anyshape.cli.reporting import print_table
+from anyshape.graph import Module
+from anyshape.host.profiling import Probe, add_probes
+from anyshape.host.program import Program, Record
+from anyshape.runtime.pool import default_threads
+
+_CALLS = 5
+_LISTED_NODES = 3
+
+
+class ProfiledModel(Model):
+    """A compilation of its own, since timing every kernel would slow down the benchmark."""
+
+    def __init__(self, source: Any, target: str, threads: int | None) -> None:
+        self._probes: dict[int, list[Probe]] = {}  # by the number of the compilation
+        super().__init__(source, target, threads or default_threads(), None, False)
+
+    def _lower(self, module: Module) -> Program:
+        program = super()._lower(module)
+        self._probes[self._compilations] = add_probes(program)
+        return program
+
+    def limits(self) -> Limits:
+        return measure_limits(self._target, self._threads)
+
+    def _records(self) -> tuple[list[Probe], np.ndarray[Any, Any]]:
+        probes, rows = [], []
+        for compiled in self._programs.values():
+            frame = compiled.executable.last_frame
+            probes += self._probes[compiled.number]
+            rows += [frame[p.cell : p.cell + len(Record)] for p in self._probes[compiled.number]]
+        return probes, np.array(rows, np.int64).reshape(-1, len(Record))
+
+    def launches(self, feed: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """What ran in a call of median length. A launch inside a loop is summed over it."""
+        self(feed)
+        calls = []
+        for _ in range(_CALLS):
+            probes, before = self._records()
+            self(feed)
+            after = self._records()[1]
+            calls.append(after - before)
+            calls[-1][:, Record.START] = after[:, Record.START]
+        call = sorted(calls, key=lambda records: records[:, Record.NANOSECONDS].sum())[_CALLS // 2]
+        return [
+            {
+                "kernel": probe.kernel,
+                "kind": probe.kind,
+                "nodes": probe.origins,
+                **{field.name.lower(): record[field] for field in Record},
+            }
+            for probe, record in zip(probes, call.tolist(), strict=True)
+            if record[Record.COUNT]
+        ]
+
+
+def by_kernel(launches: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Layers that share code are one row, with the nodes of the first. The slowest comes first."""
+    groups: dict[int, list[Mapping[str, Any]]] = {}
+    for launch in launches:
+        groups.setdefault(launch["kernel"], []).append(launch)
+    rows = []
+    for group in groups.values():
+        count, time, operations, moved = (
+            sum(x[key] for x in group) for key in ("count", "nanoseconds", "operations", "bytes")
+        )
+        rates = {"gflops": operations / max(time, 1), "gigabytes_per_second": moved / max(time, 1)}
+        rows.append(
+            {
+                "kind": group[0]["kind"],
+                "launches": count,
+                "ms": time / 1e6,
+                **rates,
+                "nodes": group[0]["nodes"],
+            }
+        )
+    return sorted(rows, key=lambda row: -row["ms"])
+
+
+def print_profile(rows: Sequence[Mapping[str, Any]], limits: Limits) -> None:
+    whole = sum(row["ms"] for row in rows) or 1
+
+    def cells(row: Mapping[str, Any]) -> list[Any]:
+        nodes = [node.removeprefix("node ") for node in row["nodes"]]
+        if len(nodes) > _LISTED_NODES:
+            nodes[_LISTED_NODES - 1 : -1] = [f"{len(nodes) - _LISTED_NODES} more"]
+        rates = (
+            f"{row[key]:.1f} ({row[key] / limit:.0%})" for key, limit in limits._asdict().items()
+        )
+        return [
+            row["kind"],
+            row["launches"],
+            row["ms"],
+            f"{row['ms'] / whole:.0%}",
+            *rates,
+            ", ".join(nodes),
+        ]
+
+    headers = [f"GFLOP/s (of {limits.gflops:.0f})", f"GB/s (of {limits.gigabytes_per_second:.0f})"]
+    print_table(["kind", "launches", "ms", "share", *headers, "nodes"], map(cells, rows))
+
+
+def write_trace(path: Path, runs: Sequence[Sequence[Mapping[str, Any]]]) -> None:
+    """In Chrome's trace format, with one track for each run."""
+    events = []
+    for track, launches in enumerate(runs):
+        origin = min((launch["start"] for launch in launches), default=0)
+        for launch in launches:
+            times = {
+                "ts": (launch["start"] - origin) / 1e3,
+                "dur": launch["nanoseconds"] / launch["count"] / 1e3,
+            }
+            name = f"{launch['kind']} {launch['kernel']}"
+            events.append(
+                {"name": name, "ph": "X", "pid": 0, "tid": track, **times, "args": launch}
+            )
+    path.write_text(json.dumps({"traceEvents": events}))

@@ -1,0 +1,47 @@
+"""How much a kernel computes and moves, as expressions over its sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from anyshape.dims import Size, estimate, product, total
+from anyshape.loops.kernels import AttentionKernel, Kernel, MatmulKernel, Rows
+from anyshape.loops.statements import TaskKernel
+from anyshape.loops.terms import Apply, Buffer, Load, Store, axes_of, walk
+from anyshape.loops.views import Axis
+
+
+def _points(axes: Iterable[Axis]) -> Size:
+    return product(axis.extent for axis in axes)
+
+
+def operations(kernel: Kernel) -> Size:
+    """Of a template, the multiplications and additions of its products; else scalar functions."""
+    match kernel:
+        case MatmulKernel():
+            return 2 * _points((*kernel.batch, kernel.row, kernel.column)) * kernel.inner
+        case AttentionKernel():
+            scores = _points((*kernel.batch, kernel.row, kernel.key))
+            return 2 * scores * (kernel.depth + kernel.column.extent)
+        case TaskKernel():
+            return 0  # its loops depend on data
+    return total(_points(term.axes) for term in walk(kernel.stores) if isinstance(term, Apply))
+
+
+def traffic(kernel: Kernel) -> Size:
+    """The bytes that it loads and stores. Further passes over one buffer count as cached."""
+    if isinstance(kernel, TaskKernel):
+        return 0
+    touched: list[tuple[Buffer, Size]] = [
+        (term.buffer, _points(term.axes))
+        for term in walk(kernel.stores)
+        if isinstance(term, Load | Store) and term.buffer not in kernel.private
+    ]
+    if isinstance(kernel, MatmulKernel):
+        for rows, axis in ((kernel.a, kernel.row), (kernel.panels, kernel.column)):
+            if isinstance(rows, Rows):
+                touched.append(
+                    (rows.buffer, _points({axis, *axes_of([rows.offset])}) * kernel.inner)
+                )
+    largest = dict(sorted(touched, key=lambda pair: estimate(pair[1])))
+    return total(count * buffer.dtype.itemsize for buffer, count in largest.items())
