@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx.parser
+import pytest
 
 import anyshape
 
@@ -45,3 +46,29 @@ def test_a_region_may_capture_the_end_of_a_long_static_chain():
         >
     }}""")
     np.testing.assert_array_equal(model(np.ones(4096, np.float32), True)["y"], np.arange(601, 4697))
+
+
+def test_a_size_may_use_each_of_its_parts_twice():
+    step = "t{i} = Div(w{i}, three) u{i} = Mod(w{i}, prime) w{j} = Add(t{i}, u{i})"
+    model = compiled(f"""
+    (float[n] x) => (float[?] y) <int64[1] three = {{3}}, int64[1] prime = {{101}}>
+    {{
+        w0 = Shape(x)
+        {repeated(step, 30)}
+        y = ConstantOfShape(w30)
+    }}""")
+    size = 300
+    for _ in range(30):
+        size = size // 3 + size % 101
+    assert model(np.ones(300, np.float32))["y"].shape == (size,)
+    assert len(model.outputs[0].shape[0]) < 30_000
+
+
+def test_sizes_nested_beyond_the_stack_are_refused_in_words():
+    step = "w{j} = Slice(w{i}, first, last)"
+    with pytest.raises(anyshape.ModelError, match="too deeply"):
+        compiled(f"""
+        (float[n] w0) => (float[?] w500) <int64[1] first = {{1}}, int64[1] last = {{-1}}>
+        {{
+            {repeated(step, 500)}
+        }}""")

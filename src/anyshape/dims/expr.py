@@ -18,6 +18,10 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 AtomT = TypeVar("AtomT", bound="Atom")
 
+# Sizes share their parts, so text can grow exponentially. Past these, a part is only named.
+_LONGEST_TEXT = 10_000
+_DEEPEST_TEXT = 64
+
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
 
@@ -79,19 +83,27 @@ SymbolT = TypeVar("SymbolT", bound=Symbol)
 class Call(Atom):
     """One of `functions.FUNCTIONS`, applied to sizes. Build it through that module."""
 
-    __slots__ = ("args", "function")
+    __slots__ = ("_text", "args", "function")
     function: str
     args: tuple[Size, ...]
+    _text: str
 
     @classmethod
     def of(cls, function: str, *args: Size) -> Expr:
         call = cls()
-        call.function, call.args = function, args
+        call.function, call.args, call._text = function, args, ""
         call.symbols = frozenset().union(*map(symbols_of, args))
         call._place(function, args)
         return call._intern(function, args).size
 
     def __repr__(self) -> str:
+        if not self._text:
+            depth, _, digest = self.order
+            text = self._spelled() if depth <= _DEEPEST_TEXT else ""
+            self._text = text if 0 < len(text) <= _LONGEST_TEXT else f"size_{digest % 2**64:x}"
+        return self._text
+
+    def _spelled(self) -> str:
         match self.function, self.args:
             case "floordiv" | "mod", (left, right):
                 sign = "//" if self.function == "floordiv" else "%"
