@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from anyshape.dims import Size, estimate, product, total
 from anyshape.loops.kernels import AttentionKernel, Kernel, MatmulKernel, Rows
 from anyshape.loops.statements import TaskKernel
-from anyshape.loops.terms import Apply, Buffer, Load, Store, axes_of, walk
+from anyshape.loops.terms import Apply, Buffer, Load, axes_of, walk
 from anyshape.loops.views import Axis
 
 
@@ -35,7 +35,7 @@ def traffic(kernel: Kernel) -> Size:
     touched: list[tuple[Buffer, Size]] = [
         (term.buffer, _points(term.axes))
         for term in walk(kernel.stores)
-        if isinstance(term, Load | Store) and term.buffer not in kernel.private
+        if isinstance(term, Load) and term.buffer not in kernel.private
     ]
     if isinstance(kernel, MatmulKernel):
         for rows, axis in ((kernel.a, kernel.row), (kernel.panels, kernel.column)):
@@ -44,4 +44,5 @@ def traffic(kernel: Kernel) -> Size:
                     (rows.buffer, _points({axis, *axes_of([rows.offset])}) * kernel.inner)
                 )
     largest = dict(sorted(touched, key=lambda pair: estimate(pair[1])))
-    return total(count * buffer.dtype.itemsize for buffer, count in largest.items())
+    stored = [(s.buffer, _points(s.axes)) for s in kernel.stores if s.buffer not in kernel.private]
+    return total(count * buffer.dtype.itemsize for buffer, count in (*largest.items(), *stored))
