@@ -99,6 +99,8 @@ class Facts:
         if condition.relation == "<=":
             return True if holds(gap) else False if holds(-gap - 1) else None
         if condition.relation == "broadcasts with":
+            if Condition(right, condition.relation, left) in self._recorded:
+                return True
             cases = [self.prove(eq(*pair)) for pair in ((left, right), (left, 1), (right, 1))]
             return True if True in cases else None if None in cases else False
         if holds(gap) and holds(-gap):

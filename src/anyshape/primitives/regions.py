@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from anyshape import dims
-from anyshape.dims import Size, Symbol
+from anyshape.dims import Atom, Call, Size, Symbol
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.graph import TensorType, Value
 from anyshape.graph.dtypes import BOOL
+from anyshape.loops.terms import postorder
 from anyshape.primitives.base import expect
 from anyshape.primitives.builder import GraphBuilder
 from anyshape.primitives.control import If, Loop
@@ -59,8 +60,18 @@ def build_if(b: GraphBuilder, test: Size, then: Branch, otherwise: Branch) -> Se
 
 
 def _is_outer(size: Size, region: GraphBuilder, also_inner: Sequence[Symbol] = ()) -> bool:
+    """Whether `size` means the same outside. A `bcast` needs its guard, which may stay inside."""
+    if any(guard.condition.relation == "broadcasts with" for guard in region.facts.guards):
+        atoms = postorder(dims.atoms_of(size), _parts)
+        if any(isinstance(atom, Call) and atom.function == "bcast" for atom in atoms):
+            return False
     inner = {symbol for node in region.graph.nodes for symbol in node.op.binds}.union(also_inner)
     return inner.isdisjoint(dims.symbols_of(size))
+
+
+def _parts(atom: Atom) -> list[Atom]:
+    arguments = atom.args if isinstance(atom, Call) else ()
+    return [part for argument in arguments for part in dims.atoms_of(argument)]
 
 
 def _joined(

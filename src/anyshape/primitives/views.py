@@ -108,7 +108,7 @@ class Broadcast(View):
             facts.require(le(0, full), "a size cannot be negative")
             if size not in (1, full) and facts.simplify(dims.bcast(size, full)) != full:
                 facts.require(eq(facts.broadcast(size, full), full), "a size must be 1 to repeat")
-            elif size not in (1, full) and isinstance(full, int):
+            elif size not in (1, full) and (isinstance(full, int) or facts.proves(le(2, full))):
                 facts.require(
                     Condition(size, "broadcasts with", full), "a size must be 1 to repeat"
                 )
