@@ -120,3 +120,23 @@ def test_an_index_is_checked_even_where_every_position_holds_the_same(nodes):
     with pytest.raises(anyshape.InputError, match=r"index 3 is out of range.*'at'"):
         model(x, np.int64([0, 3]))
     assert model(x, np.int64([0, -1]))["y"].tolist() == [5, 5]
+
+
+def test_what_a_data_dependent_size_will_require_is_not_relied_on_before():
+    """TopK needs `n` to exceed `far`, but that is only checked after the Gather has run."""
+    text = """
+    <ir_version: 9, opset_import: ["" : 20]>
+    early (float[n] x) => (float[?] top) <int64[1] far = {50000000}, float zero = {0}>
+    {
+        picked = Gather(x, far)
+        positive = Greater(picked, zero)
+        kept = Compress(picked, positive)
+        count = Shape(kept)
+        more = Add(count, far)
+        k = Add(more, far)
+        top, places = TopK(x, k)
+    }
+    """
+    model = anyshape.compile(onnx.parser.parse_model(text))
+    with pytest.raises(anyshape.InputError, match=r"'picked'.*out of range"):
+        model(np.ones(9, np.float32))

@@ -47,6 +47,10 @@ def _floor_ratio(a: int | float, b: int | float) -> int | float:
     return -(a < 0) if isinstance(b, float) else a // b
 
 
+def _born(size: Size) -> int:
+    return max(symbol.born for symbol in symbols_of(size))
+
+
 class Prover:
     """Answers for one fixed set of facts, so it may cache."""
 
@@ -114,7 +118,9 @@ class Prover:
             return False
         atoms = set(atoms_of(size))
         for known in self._nonnegative:
-            if not atoms.isdisjoint(atoms_of(known)) and self.interval(size - known).low >= 0:
+            # A fact is checked once its symbols are bound, and `size` may be in use before that.
+            applies = not atoms.isdisjoint(atoms_of(known)) and _born(known) <= _born(size)
+            if applies and self.interval(size - known).low >= 0:
                 return True
         for atom in sorted(atoms, key=lambda atom: atom.order, reverse=True):
             if parts := split_linear(size, atom):
