@@ -69,7 +69,11 @@ def _column_major(b: GraphBuilder, flat: Value, lengths: Sequence[Size]) -> Valu
     return result
 
 
-@converter("AveragePool")
+@converter(
+    "AveragePool",
+    limits="`count_include_pad` does not count what `ceil_mode` adds past the padding, "
+    "as in onnxruntime; onnx's reference counts it.",
+)
 def average_pool(n: NodeContext) -> Value:
     b, x, windows = n.b, n[0], _windows(n)
     wide = widened(x.dtype)
