@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from native import EDGES, RUNNABLE, Native, module_of, weights
 
-from anyshape.backends.cpu.assembler import disassemble
 from anyshape.backends.cpu.codegen import build_image, emit_program
+from anyshape.backends.native.assembler import disassemble
 from anyshape.compiler import host_program
 from anyshape.loops import AttentionKernel, MatmulKernel
 from anyshape.loops.functions import FUNCTIONS

@@ -6,9 +6,9 @@ import re
 import numpy as np
 import pytest
 
-from anyshape.backends.cpu import llvm
-from anyshape.backends.cpu.assembler import assemble, disassemble
 from anyshape.backends.cpu.vector_math import FLOAT32_FUNCTIONS
+from anyshape.backends.native import llvm
+from anyshape.backends.native.assembler import assemble, disassemble
 from anyshape.runtime.loader import Library
 from anyshape.target import resolve_target
 

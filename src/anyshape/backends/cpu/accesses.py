@@ -7,8 +7,8 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from anyshape.backends.cpu.llvm import BIT, I32, I64, Type, Value
-from anyshape.backends.cpu.sizes import Sizes
+from anyshape.backends.native.llvm import BIT, I32, I64, Type, Value
+from anyshape.backends.native.sizes import Sizes
 from anyshape.dims import Size
 from anyshape.loops import Axis, When
 from anyshape.loops.access import is_flag, linear_in

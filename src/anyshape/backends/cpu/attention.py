@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
-from anyshape.backends.cpu.llvm import I64, PTR, VOID, Module, Type, Value
 from anyshape.backends.cpu.micro_kernel import Matrix, MicroKernel
 from anyshape.backends.cpu.nests import Span, emit_nest
 from anyshape.backends.cpu.templates import bind_flat, count_of, row_tiles
+from anyshape.backends.native.llvm import I64, PTR, VOID, Module, Type, Value
 from anyshape.loops import AttentionKernel
 from anyshape.tiling.matmul import AttentionPlan, Tile, attention_tile, plan_attention
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anyshape.backends.cpu.llvm import U16, Type, Value
+from anyshape.backends.native.llvm import U16, Type, Value
 
 _I16 = Type("i", 16)
 _PAIRED_PRODUCTS = {

@@ -7,16 +7,16 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from anyshape.backends.cpu.assembler import assemble
 from anyshape.backends.cpu.attention import emit_attention
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
-from anyshape.backends.cpu.host import emit_entry, kernel_name
-from anyshape.backends.cpu.llvm import PTR, VOID, Module
 from anyshape.backends.cpu.loop_kernel import emit_loop_kernel
 from anyshape.backends.cpu.matmul import emit_matmul
 from anyshape.backends.cpu.pool import emit_pool
 from anyshape.backends.cpu.sort import emit_sort
 from anyshape.backends.cpu.task_kernel import emit_task_kernel
+from anyshape.backends.native.assembler import assemble
+from anyshape.backends.native.host import emit_entry, kernel_name
+from anyshape.backends.native.llvm import PTR, VOID, Module
 from anyshape.host.program import Program
 from anyshape.loops import AttentionKernel, Kernel, LoopKernel, MatmulKernel, SortKernel
 from anyshape.loops.listing import Listing

@@ -1,55 +1,17 @@
-"""A function's access to the frame, and a kernel's to its arguments and scratch memory."""
+"""A kernel's access to its arguments and scratch memory."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from anyshape.backends.cpu.llvm import I64, PTR, U8, VOID, Function, Module, Operand, Value
-from anyshape.backends.cpu.sizes import Sizes
+from anyshape.backends.native.cells import Cells, aligned, reserve
+from anyshape.backends.native.llvm import I64, PTR, U8, VOID, Function, Module, Value
+from anyshape.backends.native.sizes import Sizes
 from anyshape.dims import Size
 from anyshape.loops import Buffer, Failure
 from anyshape.loops.listing import Listing
-from anyshape.runtime.abi import ALIGNMENT, Header, Status
+from anyshape.runtime.abi import Header
 from anyshape.target import Target
-
-
-class Cells:
-    """An array of int64, such as the frame."""
-
-    def __init__(self, pointer: Value) -> None:
-        self.fn, self.pointer = pointer.fn, pointer
-
-    def address(self, cell: Operand) -> Value:
-        return self.fn.at(self.pointer, cell, I64)
-
-    def __getitem__(self, cell: Operand) -> Value:
-        return self.fn.load(self.address(cell), I64)
-
-    def __setitem__(self, cell: Operand, value: Operand) -> None:
-        self.fn.store(self.address(cell), self.fn.operand(value, I64))
-
-    def pointer_in(self, cell: Operand) -> Value:
-        return self.fn.load(self.address(cell), PTR)
-
-
-def aligned(size: Value) -> Value:
-    return (size + (ALIGNMENT - 1)) & -ALIGNMENT
-
-
-def reserve(frame: Cells, slot: int, size: Value, keep: Operand = 0) -> None:
-    """Grows `slot` to `size` bytes if it is smaller. Returns from the function if that fails."""
-    fn = frame.fn
-    with fn.when(size > frame[slot + 1]):
-        call_python(frame, Header.GROW, [slot, size, fn.operand(keep, I64)])
-
-
-def call_python(frame: Cells, callback: Header, arguments: list[Value | int]) -> None:
-    fn = frame.fn
-    frame[Header.ANSWERED] = 0
-    fn.call(frame.pointer_in(callback), VOID, arguments)
-    with fn.when(frame[Header.ANSWERED].eq(0)):
-        frame[Header.STATUS] = Status.PYTHON_ERROR
-        fn.ret()
 
 
 class KernelFunction:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from anyshape.backends.cpu.assembler import assemble
-from anyshape.backends.cpu.llvm import F32, I64, PTR, VOID, Module
+from anyshape.backends.native.assembler import assemble
+from anyshape.backends.native.llvm import F32, I64, PTR, VOID, Module
 from anyshape.runtime.loader import Library
 from anyshape.runtime.memory import allocate
 from anyshape.target import Target

@@ -7,8 +7,8 @@ import math
 from collections.abc import Sequence
 
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
-from anyshape.backends.cpu.llvm import BIT, I64, Value
 from anyshape.backends.cpu.nests import NestEmitter, Point, Span, vector_width
+from anyshape.backends.native.llvm import BIT, I64, Value
 from anyshape.dims import atoms_of
 from anyshape.loops import Load, LoopKernel, Nest, Store, Term
 from anyshape.loops.schedule import Loop, Step, nest_loops, own_cost, schedule

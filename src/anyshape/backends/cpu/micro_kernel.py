@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.byte_products import add_byte_products
-from anyshape.backends.cpu.llvm import I64, U8, VOID, Function, Module, Operand, Type, Value
+from anyshape.backends.native.llvm import I64, U8, VOID, Function, Module, Operand, Type, Value
 from anyshape.graph import DType
 from anyshape.tiling.matmul import Tile, terms_per_step
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.accesses import MOST_LANES, Accesses, Lanes, all_of, lanes_below
 from anyshape.backends.cpu.frame import Task
-from anyshape.backends.cpu.llvm import BIT, I64, U8, Function, Type, Value, Variable
-from anyshape.backends.cpu.sizes import Sizes
+from anyshape.backends.native.llvm import BIT, I64, U8, Function, Type, Value, Variable
+from anyshape.backends.native.sizes import Sizes
 from anyshape.dims import Call, Size, symbols_of, terms_of
 from anyshape.loops import Axis, Nest
 from anyshape.loops import terms as ir

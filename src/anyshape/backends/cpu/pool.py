@@ -8,8 +8,8 @@ waits for tasks, never for workers.
 
 from __future__ import annotations
 
-from anyshape.backends.cpu.frame import Cells
-from anyshape.backends.cpu.llvm import I32, I64, PTR, U8, VOID, Module, Operand, Value
+from anyshape.backends.native.cells import Cells
+from anyshape.backends.native.llvm import I32, I64, PTR, U8, VOID, Module, Operand, Value
 from anyshape.runtime.abi import PoolCell, WorkerCell
 
 _SPINS = 8_000  # a few tenths of a millisecond

@@ -9,7 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from anyshape.backends.cpu import vector_math
-from anyshape.backends.cpu.llvm import BIT, F16, F32, F64, U8, U16, U32, Type, Value
+from anyshape.backends.native.division import floor_divide, truncated_quotient
+from anyshape.backends.native.llvm import BIT, F16, F32, F64, U8, U16, U32, Type, Value
 from anyshape.graph.dtypes import BOOL, DType, is_float
 from anyshape.loops.functions import conversion_type
 
@@ -78,32 +79,12 @@ def convert(value: Value, dtype: DType) -> Value:
     return from_memory(to_memory(value.to(target), dtype), dtype)
 
 
-def floor_divide(a: Value, b: Value) -> tuple[Value, Value]:
-    """Python's `divmod`. A zero divisor gives `(0, a)` and does not trap."""
-    fn = a.fn
-    if isinstance(b.known, int) and b.known > 0 and b.known.bit_count() == 1:
-        return a >> b.known.bit_length() - 1, a & b.known - 1
-    quotient = _truncated_quotient(a, b)
-    rest = a - quotient * b
-    overshot = rest.ne(0) & ((rest ^ b) < 0) & b.ne(0)
-    return fn.select(overshot, quotient - 1, quotient), fn.select(overshot, rest + b, rest)
-
-
-def _truncated_quotient(a: Value, b: Value) -> Value:
-    fn = a.fn
-    if isinstance(b.known, int) and b.known > 0:
-        return a / b
-    # The hardware traps on 0, and on -1 under the smallest number.
-    traps = b.eq(0) | b.eq(-1) if a.type.kind == "i" else b.eq(0)
-    return fn.select(traps, a * b, a / fn.select(traps, 1, b))
-
-
 def _divide(a: Value, b: Value) -> Value:
-    return a / b if a.type.is_float else _truncated_quotient(a, b)
+    return a / b if a.type.is_float else truncated_quotient(a, b)
 
 
 def _remainder(a: Value, b: Value) -> Value:
-    return a % b if a.type.is_float else a - _truncated_quotient(a, b) * b
+    return a % b if a.type.is_float else a - truncated_quotient(a, b) * b
 
 
 def _power(base: Value, exponent: Value) -> Value:

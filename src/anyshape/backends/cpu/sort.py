@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from anyshape.backends.cpu.frame import Cells, KernelFunction, NewTask, Task
-from anyshape.backends.cpu.llvm import I64, Function, Value
+from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.nests import emit_nest
 from anyshape.backends.cpu.templates import bind_flat, count_of
+from anyshape.backends.native.cells import Cells
+from anyshape.backends.native.llvm import I64, Function, Value
 from anyshape.loops import SortKernel
 from anyshape.tiling.matmul import useful_threads
 

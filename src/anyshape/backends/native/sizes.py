@@ -6,8 +6,8 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from anyshape.backends.cpu.llvm import I64, Function, Value
-from anyshape.backends.cpu.scalars import floor_divide
+from anyshape.backends.native.division import floor_divide
+from anyshape.backends.native.llvm import I64, Function, Value
 from anyshape.dims import Atom, Call, Size, Symbol, terms_of
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from anyshape.backends.cpu.frame import Cells, aligned, call_python, reserve
-from anyshape.backends.cpu.llvm import BIT, I32, I64, PTR, U8, VOID, Module, Value
-from anyshape.backends.cpu.sizes import apply_size_function
+from anyshape.backends.native.cells import Cells, aligned, call_python, reserve
+from anyshape.backends.native.llvm import BIT, I32, I64, PTR, U8, VOID, Module, Value
+from anyshape.backends.native.sizes import apply_size_function
 from anyshape.dims import Size, terms_of
 from anyshape.host import program as host
 from anyshape.runtime.abi import Header, Status
@@ -19,16 +19,18 @@ _LARGEST = 2**63 - 1
 _LARGEST_BUFFER = 2**52  # thousands of them can be added without overflow
 
 
-def emit_entry(module: Module, name: str, steps: Sequence[host.Step]) -> None:
+def emit_entry(
+    module: Module, name: str, steps: Sequence[host.Step], emitter: NewEmitter | None = None
+) -> None:
     fn = module.function(name, I64, [PTR], exported=True)
-    fn.call(_emit_steps(module, steps), VOID, fn.parameters)
+    fn.call(_emit_steps(module, steps, emitter or StepEmitter), VOID, fn.parameters)
     fn.ret(Cells(fn.parameters[0])[Header.STATUS])
 
 
-def _emit_steps(module: Module, steps: Sequence[host.Step]) -> str:
+def _emit_steps(module: Module, steps: Sequence[host.Step], new_emitter: NewEmitter) -> str:
     """The name of a new function that runs `steps`."""
     fn = module.function(f"steps{len(module.functions)}", VOID, [PTR])
-    emitter = _StepEmitter(Cells(fn.parameters[0]))
+    emitter = new_emitter(Cells(fn.parameters[0]))
     if len(steps) <= _STEPS_PER_FUNCTION:
         for step in steps:
             emitter.emit(step)
@@ -38,14 +40,20 @@ def _emit_steps(module: Module, steps: Sequence[host.Step]) -> str:
     return fn.name
 
 
-class _StepEmitter:
+class StepEmitter:
+    """For kernels that are functions of the same module. A device overrides what touches data."""
+
     def __init__(self, frame: Cells) -> None:
         self.frame, self.fn = frame, frame.fn
 
-    def run(self, steps: Sequence[host.Step]) -> None:
-        self._call(_emit_steps(self.fn.module, steps))
+    def nested(self, frame: Cells) -> StepEmitter:
+        """The emitter for a function that this one calls."""
+        return StepEmitter(frame)
 
-    def _call(self, name: str, *arguments: Value) -> None:
+    def run(self, steps: Sequence[host.Step]) -> None:
+        self.call(_emit_steps(self.fn.module, steps, self.nested))
+
+    def call(self, name: str, *arguments: Value) -> None:
         self.fn.call(name, VOID, [self.frame.pointer, *arguments])
         with self.fn.when(self.frame[Header.STATUS].ne(0)):
             self.fn.ret()
@@ -86,7 +94,7 @@ class _StepEmitter:
             case host.Plan():
                 self._plan(step)
             case host.Launch():
-                self._call(kernel_name(step.kernel), fn.address_of(fn.module.table(step.arguments)))
+                self.call(kernel_name(step.kernel), fn.address_of(fn.module.table(step.arguments)))
             case host.Timed():
                 self._timed(step)
             case host.CallPython():
@@ -178,6 +186,9 @@ class _StepEmitter:
         for place, start in zip(step.places, starts, strict=True):
             for cell in place.cells:
                 frame[cell] = base + start
+
+
+NewEmitter = Callable[[Cells], StepEmitter]
 
 
 def kernel_name(number: int) -> str:
