@@ -10,38 +10,57 @@ from typing import Any
 import numpy as np
 
 from anyshape.api import Model
+from anyshape.api.cpu import CpuBackend
 from anyshape.backends.cpu.limits import Limits, measure_limits
 from anyshape.cli.reporting import print_table
 from anyshape.graph import Module
 from anyshape.host.profiling import Probe, add_probes
 from anyshape.host.program import Program, Record
+from anyshape.runtime.executable import Executable
+from anyshape.runtime.image import Image
 from anyshape.runtime.pool import default_threads
 
 _CALLS = 5
 _LISTED_NODES = 3
 
 
+class _ProbingBackend(CpuBackend):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.probed: list[tuple[Executable, list[Probe]]] = []
+        self._probes: list[Probe] = []
+
+    @property
+    def code_key(self) -> None:
+        return None
+
+    def lower(self, module: Module) -> Program:
+        program = super().lower(module)
+        self._probes = add_probes(program)
+        return program
+
+    def load(self, image: Image, threads: int) -> Executable:
+        executable = super().load(image, threads)
+        self.probed.append((executable, self._probes))
+        return executable
+
+
 class ProfiledModel(Model):
     """A compilation of its own, since timing every kernel would slow down the benchmark."""
 
     def __init__(self, source: Any, target: str, threads: int | None) -> None:
-        self._probes: dict[int, list[Probe]] = {}  # by the number of the compilation
-        super().__init__(source, target, threads or default_threads(), None, False)
-
-    def _lower(self, module: Module) -> Program:
-        program = super()._lower(module)
-        self._probes[self._compilations] = add_probes(program)
-        return program
+        self._probing = _ProbingBackend(target)
+        super().__init__(source, self._probing, threads or default_threads(), None, False)
 
     def limits(self) -> Limits:
-        return measure_limits(self._target, self._threads)
+        return measure_limits(self._probing.target, self._threads)
 
     def _records(self) -> tuple[list[Probe], np.ndarray[Any, Any]]:
         probes, rows = [], []
-        for compiled in self._programs.values():
-            frame = compiled.executable.last_frame
-            probes += self._probes[compiled.number]
-            rows += [frame[p.cell : p.cell + len(Record)] for p in self._probes[compiled.number]]
+        for executable, own in self._probing.probed:
+            frame = executable.last_frame
+            probes += own
+            rows += [frame[p.cell : p.cell + len(Record)] for p in own]
         return probes, np.array(rows, np.int64).reshape(-1, len(Record))
 
     def launches(self, feed: Mapping[str, Any]) -> list[dict[str, Any]]:

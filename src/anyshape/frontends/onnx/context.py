@@ -16,6 +16,7 @@ from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.onnx.ordering import name_of
 from anyshape.frontends.onnx.registry import Entry, TensorList, TensorStack
 from anyshape.frontends.onnx.tensors import numpy_dtype
+from anyshape.frontends.source import NeedsValuesError
 from anyshape.graph import Array, DType, TensorType, Value
 from anyshape.graph.dtypes import is_integer
 from anyshape.primitives import GraphBuilder
@@ -32,14 +33,6 @@ class _Required(enum.Enum):
 _REQUIRED = _Required.REQUIRED
 
 RULE = "_inference_rule"  # the attribute that holds a node's JSON shape rule
-
-
-class NeedsValuesError(Exception):
-    """A rank or an axis depends on the values of these graph inputs: pin them and import again."""
-
-    def __init__(self, names: Sequence[str], message: str) -> None:
-        super().__init__(message)
-        self.names = tuple(names)
 
 
 class NodeContext:

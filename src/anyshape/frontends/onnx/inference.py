@@ -5,9 +5,9 @@ from __future__ import annotations
 import onnx
 
 from anyshape.errors import ModelError
-from anyshape.frontends.onnx.context import NeedsValuesError
 from anyshape.frontends.onnx.source import Conversion, OnnxSource
 from anyshape.frontends.onnx.tensors import onnx_dtype
+from anyshape.frontends.source import NeedsValuesError
 from anyshape.graph import TensorType
 
 

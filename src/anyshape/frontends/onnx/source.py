@@ -18,6 +18,7 @@ from anyshape.frontends.onnx.scope import ModelContext, Scope
 from anyshape.frontends.onnx.signature import ShapesOption, Signature, declared_input
 from anyshape.frontends.onnx.support import check_support
 from anyshape.frontends.onnx.tensors import TensorReader
+from anyshape.frontends.source import Archive
 from anyshape.graph import Array, Module, TensorType, Value
 from anyshape.primitives import GraphBuilder
 
@@ -86,6 +87,9 @@ class OnnxSource:
         if self._current_stamp() != self._stamp:
             raise ModelError(f"'{self.path}' has changed since it was opened")
         return model
+
+    def archive(self) -> Archive:
+        raise NotImplementedError
 
     def signature(self, shapes: ShapesOption | None = None) -> dict[str, TensorType]:
         """The type of every graph input, optional ones included."""

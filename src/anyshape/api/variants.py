@@ -1,0 +1,99 @@
+"""The programs of a model: what each is compiled for, and how it is built."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from anyshape.errors import ModelError, UnsupportedError
+
+if TYPE_CHECKING:
+    from anyshape.api.backend import Backend
+    from anyshape.dims import Size
+    from anyshape.frontends.source import ShapesOption, Source
+    from anyshape.graph import Module
+
+
+class TensorInfo(NamedTuple):
+    """A size is a number, or a Python expression over the names of the inputs' sizes."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...]
+
+
+class Options(NamedTuple):
+    shapes: ShapesOption | None = None
+    strict: bool = False
+
+
+class Variant(NamedTuple):
+    """What a program is compiled for. Nearly every model only ever needs `Variant()`."""
+
+    general: bool = False  # it assumes nothing, not even that axes of one name agree
+    overridden: frozenset[str] = frozenset()
+    pinned: tuple[tuple[str, tuple[int, ...], bytes], ...] = ()
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What callers can learn about a program."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[TensorInfo, ...]
+    constraints: tuple[str, ...]
+    kernels: int
+
+
+def tensor_info(name: str, dtype: np.dtype[Any], shape: Sequence[Size]) -> TensorInfo:
+    return TensorInfo(
+        name, dtype, tuple(size if isinstance(size, int) else str(size) for size in shape)
+    )
+
+
+def convert(source: Source, options: Options, variant: Variant) -> Module:
+    types = source.signature(options.shapes) if variant.pinned else {}
+    pinned = {
+        name: np.frombuffer(data, types[name].dtype).reshape(shape)
+        for name, shape, data in variant.pinned
+    }
+    to_module = functools.partial(
+        source.to_module, shapes=options.shapes, overridden=variant.overridden, pinned=pinned
+    )
+    try:
+        return to_module(general=variant.general)
+    except ModelError as error:
+        if variant.general or options.strict or isinstance(error, UnsupportedError):
+            raise
+        try:  # the names may be what makes the model impossible
+            return to_module(general=True)
+        except ModelError:
+            raise error from None
+
+
+def build(
+    source: Source, options: Options, variant: Variant, backend: Backend
+) -> tuple[Outline, Any]:
+    """A program's outline and its image. May raise `NeedsValuesError`."""
+    from anyshape.compiler import without_collections
+
+    try:
+        with without_collections():
+            module = convert(source, options, variant)
+            facts = module.graph.facts
+            constraints = tuple(map(str, facts.constraints))
+            outputs = tuple(
+                tensor_info(name, value.dtype, [facts.simplify(size) for size in value.shape])
+                for name, value in zip(module.output_names, module.graph.outputs, strict=True)
+            )
+            program = backend.lower(module)
+            outline = Outline(module.input_names, outputs, constraints, program.launches)
+            return outline, backend.build(program)
+    except RecursionError:
+        raise UnsupportedError(
+            "the model nests its subgraphs or its size arithmetic too deeply"
+        ) from None
