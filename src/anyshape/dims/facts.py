@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from anyshape.dims.conditions import Condition, Guard, deciding_test, eq, le, plain_bound
@@ -66,6 +66,12 @@ class Facts:
         inner._nonzero, inner._bounded_by = set(self._nonzero), dict(self._bounded_by)
         inner._forget_answers()
         return inner
+
+    @property
+    def knowledge(self) -> Hashable:
+        """Equal for scopes that have learned the same, and so can rely on each other's proofs."""
+        learned = (self._recorded, self._nonzero, self._ranges.items(), self._equal.items())
+        return tuple(map(frozenset, learned))
 
     def fresh(self, lower: Size | None = 0, upper: Size | None = None) -> Symbol:
         """A symbol for a number that only the run can tell. The bounds are trusted."""

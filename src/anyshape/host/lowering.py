@@ -11,8 +11,8 @@ from anyshape.host.control_flow import lower_control
 from anyshape.host.program import Launch, Move, Program, Progress, Read, Reserve
 from anyshape.host.scope import Scope
 from anyshape.loops import Buffer, Kernel
-from anyshape.loops.listing import listing_of
-from anyshape.passes.fusion import Fused, fuse
+from anyshape.loops.listing import Listing, listing_of
+from anyshape.passes.fusion import Fused, Precedents, fuse
 from anyshape.passes.storage import behind_reshapes
 from anyshape.primitives.control import Control, WrittenKernel
 from anyshape.primitives.sources import Constant
@@ -48,6 +48,8 @@ class _Shared:
         self.init = Scope(self.program.layout)
         self.init.open_stage([])
         self.axes_of: dict[Symbol, list[tuple[str, int]]] = {}
+        self.precedents: Precedents = {}
+        self.listings: dict[int, tuple[Kernel, Listing]] = {}  # by the identity of the kernel
         self.kernels: dict[str, int] = {}
         self.constants: dict[int, int] = {}
 
@@ -100,7 +102,7 @@ class _GraphLowering:
         slots: Sequence[int],
     ) -> None:
         self.shared, self.scope, self.graph = shared, scope, graph
-        self.fused = fuse(graph, shared.target)
+        self.fused = fuse(graph, shared.target, shared.precedents)
         self.addresses: dict[Value, int] = dict(zip(graph.inputs, inputs, strict=True))
         self.slots = dict(zip(map(behind_reshapes, graph.outputs), slots, strict=True))
         self.unchecked = list(graph.facts.guards)
@@ -194,10 +196,9 @@ class _GraphLowering:
         for root in step.roots:
             self.addresses[root] = self._allocate(root, scope)
         if step.kernel is not None:
-            values = self.fused.storage.values
             origins = (m.producer.origin for m in step.members if m.producer and m.operands)
             self._launch_kernel(
-                step.kernel, scope, lambda x: self.address(values[x], scope), origins
+                step.kernel, scope, lambda x: self.address(step.values[x], scope), origins
             )
             if scope is shared.init:
                 scope.steps.append(Progress())
@@ -205,7 +206,10 @@ class _GraphLowering:
     def _launch_kernel(
         self, kernel: Kernel, scope: Scope, cell_of: Callable[[Buffer], int], origins: Iterable[str]
     ) -> None:
-        shared, listing = self.shared, listing_of(kernel)
+        shared = self.shared
+        if id(kernel) not in shared.listings:
+            shared.listings[id(kernel)] = kernel, listing_of(kernel)
+        _, listing = shared.listings[id(kernel)]
         if listing.text not in shared.kernels:
             shared.kernels[listing.text] = len(shared.program.kernels)
             shared.program.kernels.append((kernel, listing))

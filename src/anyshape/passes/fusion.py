@@ -7,14 +7,14 @@ and costs the work that it repeats, which `waste` measures on the scheduled kern
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from anyshape.dims import estimate
 from anyshape.graph import Graph, Node, Value
-from anyshape.loops import Kernel
+from anyshape.loops import Buffer, Kernel
 from anyshape.loops.broadcasts import broadcast_scalars
-from anyshape.loops.terms import postorder
+from anyshape.loops.terms import Checked, postorder, walk
 from anyshape.loops.verifier import verify_terms
 from anyshape.passes.elements import Elements, MustStoreError
 from anyshape.passes.groups import (
@@ -25,6 +25,7 @@ from anyshape.passes.groups import (
     MatmulGroup,
     StandaloneGroup,
 )
+from anyshape.passes.likeness import Lowered, likeness_of
 from anyshape.passes.patterns import Patterns
 from anyshape.passes.storage import Storage, behind_reshapes
 from anyshape.passes.waste import wasted_values
@@ -49,7 +50,8 @@ class Fused:
 
     roots: tuple[Value, ...]
     members: tuple[Value, ...]
-    kernel: Kernel | None
+    kernel: Kernel | None  # like groups share one
+    values: dict[Buffer, Value]  # what its buffers hold here
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,14 @@ class FusedGraph:
     steps: list[Fused | Node]  # the nodes are control operations
 
 
-def fuse(graph: Graph, target: Target) -> FusedGraph:
+# By what a graph's facts know, then by likeness.
+Precedents = dict[Hashable, dict[Hashable, Lowered]]
+
+
+def fuse(graph: Graph, target: Target, precedents: Precedents | None = None) -> FusedGraph:
     """Each output must be, but for reshapes, a value of its own that a kernel can compute."""
-    return _Fuser(graph, target).run()
+    alike = {} if precedents is None else precedents.setdefault(graph.facts.knowledge, {})
+    return _Fuser(graph, target, alike).run()
 
 
 def _is_short_chain(value: Value, steps: int = 2) -> bool:
@@ -92,8 +99,8 @@ def _is_free_to_repeat(value: Value) -> bool:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self.graph, self.target = graph, target
+    def __init__(self, graph: Graph, target: Target, alike: dict[Hashable, Lowered]) -> None:
+        self.graph, self.target, self._alike = graph, target, alike
         self.patterns = Patterns(graph)
         self.users = self.patterns.users
         self.storage = Storage(graph, self.users)
@@ -129,10 +136,6 @@ class _Fuser:
                 self._append(steps, lowered[node.results[0]][0])
         # Init runs first, and `_append` relies on that when it moves a step past a static one.
         steps.sort(key=lambda step: not (isinstance(step, Fused) and step.roots[0].is_static))
-        for step in steps:
-            if isinstance(step, Fused) and step.kernel:
-                broadcast_scalars(step.kernel.stores, self.graph.facts)
-                verify_terms(step.kernel.stores, self.graph.facts)
         return FusedGraph(self.graph, self.storage, steps)
 
     def _find_templates(self) -> None:
@@ -240,18 +243,36 @@ class _Fuser:
 
         members = tuple(postorder(group.roots, inlined))
         if (group, members) not in self._lowered:
-            kernel, wasted = None, []
-            if 0 not in group.roots[0].shape:
-                elements = Elements(
-                    self.graph.facts, self.storage, group.roots, self.inside_templates
-                )
-                try:
-                    kernel = group.kernel(elements, self.target)
-                    wasted = wasted_values(kernel, elements, members)
-                except MustStoreError as error:
-                    wasted = [error.value]
-            self._lowered[group, members] = Fused(group.roots, members, kernel), wasted
+            likeness, buffers = likeness_of(group, members, self.storage, self.inside_templates)
+            if (lowered := self._alike.get(likeness)) is None:
+                lowered = self._lower_afresh(group, members, buffers)
+                terms = walk(lowered.kernel.stores) if lowered.kernel else []
+                if not any(isinstance(term, Checked) for term in terms):  # those name their node
+                    self._alike[likeness] = lowered
+            values = dict(
+                zip(lowered.buffers, map(self.storage.values.__getitem__, buffers), strict=True)
+            )
+            self._lowered[group, members] = (
+                Fused(group.roots, members, lowered.kernel, values),
+                [members[position] for position in lowered.wasted],
+            )
         return self._lowered[group, members]
+
+    def _lower_afresh(
+        self, group: Group, members: tuple[Value, ...], buffers: tuple[Buffer, ...]
+    ) -> Lowered:
+        if 0 in group.roots[0].shape:
+            return Lowered(None, buffers, ())
+        facts = self.graph.facts
+        elements = Elements(facts, self.storage, group.roots, self.inside_templates)
+        try:
+            kernel = group.kernel(elements, self.target)
+        except MustStoreError as error:
+            return Lowered(None, buffers, (members.index(error.value),))
+        wasted = wasted_values(kernel, elements, members)
+        broadcast_scalars(kernel.stores, facts)
+        verify_terms(kernel.stores, facts)
+        return Lowered(kernel, buffers, tuple(map(members.index, wasted)))
 
     def _append(self, steps: list[Fused | Node], step: Fused) -> None:
         """Joins the step to a recent one if they run over one shape and share what they read."""

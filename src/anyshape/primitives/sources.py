@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,16 +30,28 @@ class Constant(Fusible):
     def evaluate(self, *operands: Array) -> Array:
         return self.array
 
-    def lower(self, site: Site, index: Shape) -> Term:
+    @functools.cached_property
+    def formula(self) -> tuple[bytes, tuple[int, ...]] | None:
+        """The first element and the steps, none if all are 0, where no element need be loaded."""
         array = self.array
-        if array.size <= SMALL_CONSTANT and is_computable(array.dtype):
-            first = array.flat[0]
-            if array.tobytes() == first.tobytes() * array.size:
-                return site.terms.literal(first.item(), array.dtype)
-            if steps := _arithmetic_steps(array):
-                position = site.terms.index(int(first) + flatten(index, steps))
-                return site.terms.convert(position, array.dtype)
-        return site.storage(flatten(index, dense_strides(array.shape)))
+        if not (0 < array.size <= SMALL_CONSTANT and is_computable(array.dtype)):
+            return None
+        first = array.flat[0].tobytes()
+        steps = [] if array.tobytes() == first * array.size else _arithmetic_steps(array)
+        return None if steps is None else (first, tuple(steps))
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {"array": self.array}
+
+    def lower(self, site: Site, index: Shape) -> Term:
+        array, terms = self.array, site.terms
+        if self.formula is None:
+            return site.storage(flatten(index, dense_strides(array.shape)))
+        first, steps = array.flat[0].item(), self.formula[1]
+        if steps:
+            return terms.convert(terms.index(first + flatten(index, steps)), array.dtype)
+        return terms.literal(first, array.dtype)
 
 
 def _arithmetic_steps(array: Array) -> list[int] | None:

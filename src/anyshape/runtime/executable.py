@@ -36,7 +36,7 @@ class Executable:
 
     def __init__(self, image: Image, threads: int) -> None:
         layout = image.layout
-        self._library = Library(image.code)
+        self._library = Library(*image.code)
         self._main = _Entry(self._library.address("main"))
         self._pool = pool_of(threads, image.pool_code)
         self._pack_inputs = struct.Struct(

@@ -68,6 +68,6 @@ class Layout:
 class Image:
     """`code` exports `init` and `main`; `pool_code` exports `parallel` and `worker`."""
 
-    code: bytes
+    code: tuple[bytes, ...]  # object files, linked by name
     pool_code: bytes
     layout: Layout

@@ -20,7 +20,9 @@ def _initialise() -> None:
         binding.load_library_permanently("libm.so.6")
 
 
-def _unload(engine: binding.ExecutionEngine, context: binding.ContextRef, code: bytes) -> None:
+def _unload(
+    engine: binding.ExecutionEngine, context: binding.ContextRef, code: tuple[bytes, ...]
+) -> None:
     """In this order, which the cycle collector would not keep. The engine refers to `code`."""
     engine.close()
     context.close()
@@ -29,7 +31,7 @@ def _unload(engine: binding.ExecutionEngine, context: binding.ContextRef, code: 
 class Library:
     """Object code, mapped for as long as this object lives."""
 
-    def __init__(self, code: bytes) -> None:
+    def __init__(self, *code: bytes) -> None:
         with _loading:
             _initialise()
             machine = binding.Target.from_triple(
@@ -41,7 +43,8 @@ class Library:
             )
             # Not at exit, since worker threads still run then.
             weakref.finalize(self, _unload, self._engine, context, code).atexit = False
-            self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+            for part in code:
+                self._engine.add_object_file(binding.ObjectFileRef.from_data(part))
             self._engine.finalize_object()
 
     def address(self, name: str) -> int:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from anyshape.backends.cpu.attention import emit_attention
@@ -14,7 +15,7 @@ from anyshape.backends.cpu.matmul import emit_matmul
 from anyshape.backends.cpu.pool import emit_pool
 from anyshape.backends.cpu.sort import emit_sort
 from anyshape.backends.cpu.task_kernel import emit_task_kernel
-from anyshape.backends.native.assembler import assemble
+from anyshape.backends.native.assembler import assemble, assemble_parts
 from anyshape.backends.native.host import emit_entry, kernel_name
 from anyshape.backends.native.llvm import PTR, VOID, Module
 from anyshape.host.program import Program
@@ -31,23 +32,33 @@ _EMITTERS: dict[type[Kernel], Callable[[Any, KernelFunction, NewTask], None]] = 
     SortKernel: emit_sort,
     TaskKernel: emit_task_kernel,
 }
+_LINES_PER_PART = 2_000  # about a tenth of a second of LLVM's time
 
 
 def emit_program(program: Program, target: Target) -> str:
-    """The program as LLVM IR."""
+    """The program as one module of LLVM IR."""
+    (whole,) = _emit_parts(program, target, math.inf)
+    return whole
+
+
+def _emit_parts(program: Program, target: Target, lines: float) -> Iterator[str]:
     module = Module(target.features)
-    for number, (kernel, listing) in enumerate(program.kernels):
-        _emit_kernel(module, kernel_name(number), kernel, listing, target)
     emit_entry(module, "init", program.init)
     emit_entry(module, "main", program.main)
-    return str(module)
+    for number, (kernel, listing) in enumerate(program.kernels):
+        if module.pending_lines > lines:
+            yield module.take_part()
+        _emit_kernel(module, kernel_name(number), kernel, listing, target)
+    yield module.take_part()
 
 
 def _emit_kernel(
     module: Module, name: str, kernel: Kernel, listing: Listing, target: Target
 ) -> None:
     names = (f"{name}_task{number}" for number in itertools.count())
-    entry = KernelFunction(module.function(name, VOID, [PTR, PTR]), listing, target)
+    entry = KernelFunction(
+        module.function(name, VOID, [PTR, PTR], optimised=False), listing, target
+    )
     _EMITTERS[type(kernel)](kernel, entry, lambda: Task(module, next(names), listing, target))
 
 
@@ -59,6 +70,5 @@ def _pool_code(target: Target) -> bytes:
 
 
 def build_image(program: Program, target: Target) -> Image:
-    return Image(
-        assemble(emit_program(program, target), target), _pool_code(target), program.layout
-    )
+    code = assemble_parts(_emit_parts(program, target, _LINES_PER_PART), target)
+    return Image(code, _pool_code(target), program.layout)

@@ -1,21 +1,29 @@
-"""Turns LLVM IR into an object file."""
+"""Turns LLVM IR into object files."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
-import threading
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from llvmlite import binding
 
+from anyshape.runtime.pool import default_threads
 from anyshape.target import Target
 
-_compiling = threading.Lock()  # LLVM's global context is not thread-safe
+_MOST_THREADS = 8  # Python cannot write parts for more
 
 
 @functools.cache
-def _machine(target: Target) -> binding.TargetMachine:
+def _initialise() -> None:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+
+
+def _machine(target: Target) -> binding.TargetMachine:
+    _initialise()
     flags = [f"-{name}" for name in sorted(target.lacks)] + [
         f"+{name}" for name in sorted(target.features)
     ]
@@ -24,7 +32,7 @@ def _machine(target: Target) -> binding.TargetMachine:
     )
 
 
-def _prepared(text: str, target: Target) -> binding.ModuleRef:
+def _prepared(text: str, target: Target) -> tuple[binding.TargetMachine, binding.ModuleRef]:
     """Only the cheapest passes run: the loop IR has already hoisted and shared what it can."""
     machine = _machine(target)
     module = binding.parse_assembly(text, binding.create_context())
@@ -36,16 +44,46 @@ def _prepared(text: str, target: Target) -> binding.ModuleRef:
     passes.run(
         module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
     )
-    return module
+    return machine, module
+
+
+@functools.cache
+def _unlocked_emitter() -> Any:
+    """llvmlite lets one thread at a time into LLVM. Those that share no context need not wait."""
+    locked = binding.ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    function = ctypes.CDLL(binding.ffi.lib._name).LLVMPY_TargetMachineEmitToMemory
+    function.argtypes, function.restype = locked.argtypes, locked.restype
+    return function
+
+
+def _emit_object(machine: binding.TargetMachine, module: binding.ModuleRef) -> bytes:
+    library, problem = binding.ffi.lib, ctypes.c_char_p()
+    buffer = _unlocked_emitter()(machine, module, 1, ctypes.byref(problem))
+    assert buffer, problem.value
+    try:
+        return ctypes.string_at(
+            library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
+        )
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def assemble(text: str, target: Target) -> bytes:
-    with _compiling:
-        code: bytes = _machine(target).emit_object(_prepared(text, target))
-    return code
+    return _emit_object(*_prepared(text, target))
+
+
+def assemble_parts(parts: Iterable[str], target: Target) -> tuple[bytes, ...]:
+    """Other cores compile each part while this thread writes the next."""
+    objects: list[Future[bytes]] = []
+    workers = ThreadPoolExecutor(min(default_threads(), _MOST_THREADS), "anyshape-compiler")
+    try:
+        objects += (workers.submit(_emit_object, *_prepared(part, target)) for part in parts)
+        return tuple(future.result() for future in objects)
+    finally:
+        workers.shutdown(cancel_futures=True)
 
 
 def disassemble(text: str, target: Target) -> str:
-    with _compiling:
-        listing: str = _machine(target).emit_assembly(_prepared(text, target))
+    machine, module = _prepared(text, target)
+    listing: str = machine.emit_assembly(module)
     return listing

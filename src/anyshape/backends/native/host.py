@@ -29,7 +29,7 @@ def emit_entry(
 
 def _emit_steps(module: Module, steps: Sequence[host.Step], new_emitter: NewEmitter) -> str:
     """The name of a new function that runs `steps`."""
-    fn = module.function(f"steps{len(module.functions)}", VOID, [PTR])
+    fn = module.function(f"steps{len(module.functions)}", VOID, [PTR], optimised=False)
     emitter = new_emitter(Cells(fn.parameters[0]))
     if len(steps) <= _STEPS_PER_FUNCTION:
         for step in steps:

@@ -50,13 +50,21 @@ class Module:
         self.functions: dict[str, Function] = {}
         self._declarations: dict[str, str] = {}
         self._tables: dict[tuple[int, ...], str] = {}
+        self._pending: dict[str, Function] = {}
 
     def function(
-        self, name: str, result: Type, parameters: Sequence[Type], exported: bool = False
+        self,
+        name: str,
+        result: Type,
+        parameters: Sequence[Type],
+        exported: bool = False,
+        optimised: bool = True,
     ) -> Function:
+        """Code that runs once for each launch is not worth the time that optimising it takes."""
         assert name not in self.functions, name
-        self.functions[name] = Function(self, name, result, parameters, exported)
-        return self.functions[name]
+        function = Function(self, name, result, parameters, exported, optimised)
+        self.functions[name] = self._pending[name] = function
+        return function
 
     def declare(self, name: str, result: Type, parameters: Sequence[Type]) -> None:
         self._declarations[name] = f"declare {result} @{name}({', '.join(map(str, parameters))})"
@@ -65,31 +73,58 @@ class Module:
         """The name of a constant array of int64."""
         return self._tables.setdefault(tuple(numbers), f"table{len(self._tables)}")
 
+    @property
+    def pending_lines(self) -> int:
+        return sum(len(function._lines) for function in self._pending.values())
+
+    def take_part(self) -> str:
+        """The functions since the last part, which must be finished. Parts are linked by name."""
+        text = str(self)
+        for function in self._pending.values():
+            function._lines.clear()
+        self._pending, self._declarations, self._tables = {}, {}, {}
+        return text
+
     def __str__(self) -> str:
-        parts = [text for name, text in self._declarations.items() if name not in self.functions]
+        parts = [text for name, text in self._declarations.items() if name not in self._pending]
         for numbers, name in self._tables.items():
             items = ", ".join(f"i64 {number}" for number in numbers)
             parts.append(f"@{name} = private constant [{len(numbers)} x i64] [{items}]")
         # Without this, LLVM splits 512-bit vectors in two.
         attributes = 'attributes #0 = { nounwind noinline "min-legal-vector-width"="512" }'
-        return "\n".join([*parts, *map(str, self.functions.values()), attributes])
+        return "\n".join([*parts, *map(str, self._pending.values()), attributes])
 
 
 class Function:
     def __init__(
-        self, module: Module, name: str, result: Type, parameters: Sequence[Type], exported: bool
+        self,
+        module: Module,
+        name: str,
+        result: Type,
+        parameters: Sequence[Type],
+        exported: bool,
+        optimised: bool,
     ) -> None:
         self.module, self.name, self.result, self._exported = module, name, result, exported
         self.parameters = [Value(self, kind, f"%p{n}") for n, kind in enumerate(parameters)]
+        self._optimised = optimised
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self._count = 0
 
     def __str__(self) -> str:
-        linkage = "" if self._exported else "internal "
+        linkage = "" if self._exported else "dso_local "
         head = f"define {linkage}{self.result} @{self.name}({', '.join(map(str, self.parameters))})"
         end = "ret void" if self.result == VOID else "unreachable"
-        return "\n".join([f"{head} #0 {{", *self._allocations, *self._lines, end, "}"])
+        return "\n".join(
+            [
+                f"{head} {'' if self._optimised else 'optnone '}#0 {{",
+                *self._allocations,
+                *self._lines,
+                end,
+                "}",
+            ]
+        )
 
     def _fresh(self, prefix: str) -> str:
         self._count += 1
