@@ -8,6 +8,7 @@ from pathlib import Path
 
 from anyshape.errors import Error
 
+_X86_ALWAYS = "64bit cmov mmx".split()
 _X86_BASE = "cx8 fxsr sse sse2".split()
 _X86_V2 = [*_X86_BASE, *"cx16 popcnt sse3 ssse3 sse4.1 sse4.2".split()]
 _X86_V3 = [*_X86_V2, *"avx avx2 bmi bmi2 f16c fma lzcnt movbe".split()]
@@ -24,7 +25,21 @@ _NAMED_CPUS = {
     "cortex-a72 cortex-a76 cortex-a78 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 apple-m1 "
     "apple-m2 apple-m3 apple-m4": ["neon"],
 }
+_PLAIN_ARM_CPUS = ("generic", "cortex-a72")
 _DEFAULT_CACHE_BYTES = 512 * 1024
+
+
+@dataclass(frozen=True)
+class Device:
+    """An accelerator that runs the kernels, while a CPU runs the host program."""
+
+    name: str  # such as "sm_90" or "ascend910b"
+    cores: int
+    buffer_bytes: int  # what one program may have of on-chip memory
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.name.startswith("sm_")
 
 
 @dataclass(frozen=True)
@@ -34,6 +49,13 @@ class Target:
     features: frozenset[str]  # those that it has
     lacks: frozenset[str] = frozenset()  # those that its name implies but that are turned off
     cache_bytes: int = _DEFAULT_CACHE_BYTES  # the largest cache that one core has to itself
+    device: Device | None = None
+
+    @property
+    def key(self) -> str:
+        """All of it as text, which is the same in every process."""
+        fields = vars(self).values()
+        return repr([sorted(each) if isinstance(each, frozenset) else each for each in fields])
 
     @property
     def vector_bytes(self) -> int:
@@ -53,6 +75,8 @@ class Target:
     @property
     def runs_here(self) -> bool:
         host = host_target()
+        if "neon" in self.features and self.cpu not in (host.cpu, *_PLAIN_ARM_CPUS):
+            return False  # LLVM does not list every feature of an Arm CPU
         return self.triple == host.triple and self.features <= host.features
 
 
@@ -69,6 +93,14 @@ def host_target() -> Target:
         flags["neon"] = True
     has = frozenset(name for name, present in flags.items() if present)
     return Target(triple, binding.get_host_cpu_name(), has, frozenset(flags) - has, _cache_bytes())
+
+
+def driving(device: Device) -> Target:
+    """Any CPU of this machine's kind, with `device`."""
+    host = host_target()
+    if "neon" in host.features:
+        return Target(host.triple, "generic", frozenset(["neon"]), device=device)
+    return Target(host.triple, "x86-64", frozenset(_X86_BASE), device=device)
 
 
 def _cache_bytes() -> int:
@@ -89,7 +121,12 @@ def resolve_target(name: str) -> Target:
         if kind == "cpu" and cpu in names.split():
             native = ("neon" in features) == ("neon" in host.features)
             foreign = f"{'aarch64' if 'neon' in features else 'x86_64'}-unknown-linux-gnu"
-            return Target(host.triple if native else foreign, cpu, frozenset(features))
+            triple = host.triple if native else foreign
+            if not native or "neon" in features:
+                return Target(triple, names.split()[0], frozenset(features))
+            # To LLVM a name implies more, and code must use only what `runs_here` checks.
+            lacks = (host.features | host.lacks).difference(features, _X86_ALWAYS)
+            return Target(triple, cpu, frozenset(features), lacks)
     if name == f"cpu:{host.cpu}":
         return host
     known = ", ".join(" ".join(_NAMED_CPUS).split())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from anyshape import dims
 from anyshape.dims import Guard, Size, Symbol
+from anyshape.dims.prover import Interval
 from anyshape.graph import Graph, Module, Node, Value
 from anyshape.host.control_flow import lower_control
 from anyshape.host.program import Launch, Move, Program, Progress, Read, Reserve
@@ -213,6 +214,8 @@ class _GraphLowering:
         if listing.text not in shared.kernels:
             shared.kernels[listing.text] = len(shared.program.kernels)
             shared.program.kernels.append((kernel, listing))
+        if shared.target.device:
+            self._widen_ranges(shared.kernels[listing.text], listing)
         sizes = [scope.cell(atom.size) for atom in listing.sizes]
         buffers = map(cell_of, listing.buffers)
         statuses = [
@@ -223,6 +226,14 @@ class _GraphLowering:
         scope.steps.append(
             Launch(shared.kernels[listing.text], arguments, tuple(dict.fromkeys(origins)))
         )
+
+    def _widen_ranges(self, number: int, listing: Listing) -> None:
+        here = [self.graph.facts.interval(atom.size) for atom in listing.sizes]
+        before = self.shared.program.ranges.get(number, here)
+        self.shared.program.ranges[number] = [
+            Interval(min(a.low, b.low), max(a.high, b.high))
+            for a, b in zip(before, here, strict=True)
+        ]
 
     def _control(self, node: Node) -> None:
         op, scope = node.op, self.scope

@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import TypeAlias
 
 from anyshape.dims import Atom, Size
+from anyshape.dims.prover import Interval
 from anyshape.loops import Kernel
 from anyshape.loops.listing import Listing
 from anyshape.runtime.image import Layout
@@ -165,6 +166,8 @@ class Program:
     init: list[Step] = field(default_factory=list)
     main: list[Step] = field(default_factory=list)
     kernels: list[tuple[Kernel, Listing]] = field(default_factory=list)  # each distinct one once
+    # For a device: by kernel, what each of its sizes stays within in all of its launches.
+    ranges: dict[int, list[Interval]] = field(default_factory=dict)
 
     @property
     def launches(self) -> int:

@@ -16,6 +16,7 @@ from anyshape.loops import Buffer, Kernel
 from anyshape.loops.broadcasts import broadcast_scalars
 from anyshape.loops.terms import Checked, postorder, walk
 from anyshape.loops.verifier import verify_terms
+from anyshape.passes.block_groups import BlockAttentionGroup, BlockMatmulGroup
 from anyshape.passes.elements import Elements, MustStoreError
 from anyshape.passes.groups import (
     AttentionGroup,
@@ -27,12 +28,14 @@ from anyshape.passes.groups import (
 )
 from anyshape.passes.likeness import Lowered, likeness_of
 from anyshape.passes.patterns import Patterns
+from anyshape.passes.simplify import unbroadcast
+from anyshape.passes.masks import cheap_masks
 from anyshape.passes.storage import Storage, behind_reshapes
 from anyshape.passes.waste import wasted_values
 from anyshape.primitives.base import Fusible, Standalone
 from anyshape.primitives.control import Control
 from anyshape.primitives.indexing import Gather, Take
-from anyshape.primitives.matmul import PanelMatMul
+from anyshape.primitives.matmul import BlockMatMul, MatMul, PanelMatMul, VisibleKeys
 from anyshape.primitives.pointwise import Bitcast, Cast, Pointwise
 from anyshape.primitives.sources import Constant
 from anyshape.primitives.views import Broadcast, Concat, Copy, Transpose, View, Window
@@ -106,6 +109,7 @@ class _Fuser:
         self.storage = Storage(graph, self.users)
         self.templates: dict[Value, Group] = {}
         self.inside_templates: set[Value] = set()
+        self.masks: set[Value] = set()
         self._lowered: dict[tuple[Group, tuple[Value, ...]], tuple[Fused, list[Value]]] = {}
 
     def run(self) -> FusedGraph:
@@ -139,10 +143,12 @@ class _Fuser:
         return FusedGraph(self.graph, self.storage, steps)
 
     def _find_templates(self) -> None:
+        attention = BlockAttentionGroup if self.target.device else AttentionGroup
+        matmul = BlockMatmulGroup if self.target.device else MatmulGroup
         attentions = {match.result: match for match in self.patterns.attentions()}
         claimed = {value for match in attentions.values() for value in (match.scores, *match.chain)}
         for node in self.graph.nodes:
-            if isinstance(node.op, PanelMatMul) or any(
+            if isinstance(node.op, PanelMatMul | BlockMatMul) or any(
                 value in attentions for value in node.results
             ):
                 (product,) = node.results
@@ -150,9 +156,10 @@ class _Fuser:
                 claimed.update(chain)
                 roots, match = (chain[-1],), attentions.get(product)
                 self.templates[chain[-1]] = (
-                    AttentionGroup(roots, match) if match else MatmulGroup(roots, product)
+                    attention(roots, match) if match else matmul(roots, product)
                 )
         self.inside_templates = claimed.difference(self.templates)
+        self.masks = cheap_masks(attentions.values())
 
     def _must_store(self) -> Iterator[tuple[Value, str]]:
         for output in self.graph.outputs:
@@ -166,6 +173,8 @@ class _Fuser:
                         yield operand, "the host program reads it"
             elif isinstance(node.op, Standalone | Copy):
                 yield node.results[0], "it is written in an order of its own"
+            elif node.op == VisibleKeys() and (ends := unbroadcast(node.operands[1])).operands:
+                yield ends, "it tells attention which keys to skip"
 
     def _store_shared_values(self) -> None:
         """Walks from the outputs back, knowing for each value the kernels that it would join."""
@@ -192,6 +201,10 @@ class _Fuser:
                 reread.update(node.operands)
             elif isinstance(node.op, PanelMatMul | Gather | Take):
                 reread.add(node.operands[0])
+            elif isinstance(node.op, BlockMatMul):
+                reread.update(node.operands)
+            elif self.target.device and isinstance(node.op, MatMul):
+                reread.add(node.operands[1])  # attention reads its keys for each block of rows
 
     def _reason_to_store(self, value: Value, kernels: set[Value], depth: int, reread: bool) -> str:
         op = value.op
@@ -205,7 +218,7 @@ class _Fuser:
             and not _shows_a_copy(value)
         ):
             return "it is the same in every call"
-        if computes and len(kernels) > 1:
+        if computes and len(kernels) > 1 and value not in self.masks:
             return "several kernels need it"
         if computes and reread and not isinstance(op, Concat | Gather):
             return "a matrix product or a gather reads it many times"
@@ -243,7 +256,7 @@ class _Fuser:
 
         members = tuple(postorder(group.roots, inlined))
         if (group, members) not in self._lowered:
-            likeness, buffers = likeness_of(group, members, self.storage, self.inside_templates)
+            likeness, buffers = likeness_of(group, members, self.storage, self.inside_templates, self.masks)
             if (lowered := self._alike.get(likeness)) is None:
                 lowered = self._lower_afresh(group, members, buffers)
                 terms = walk(lowered.kernel.stores) if lowered.kernel else []
@@ -269,7 +282,7 @@ class _Fuser:
             kernel = group.kernel(elements, self.target)
         except MustStoreError as error:
             return Lowered(None, buffers, (members.index(error.value),))
-        wasted = wasted_values(kernel, elements, members)
+        wasted = wasted_values(kernel, elements, [x for x in members if x not in self.masks])
         broadcast_scalars(kernel.stores, facts)
         verify_terms(kernel.stores, facts)
         return Lowered(kernel, buffers, tuple(map(members.index, wasted)))

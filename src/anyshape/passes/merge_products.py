@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anyshape.dims import total
-from anyshape.graph import Graph, Node, Value
-from anyshape.graph.dtypes import is_float
+from anyshape.graph import DType, Graph, Node, Value
+from anyshape.graph.dtypes import FLOAT32, is_float, widened
 from anyshape.passes.rewrite import Rule, remade, rewrite
 from anyshape.passes.simplify import unbroadcast
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.matmul import MatMul
-from anyshape.primitives.pointwise import Elementwise, Pointwise
+from anyshape.primitives.pointwise import Cast, Elementwise, Pointwise
 from anyshape.primitives.views import Broadcast
 
 _MOST_SIBLINGS = 8
@@ -24,6 +24,10 @@ class _Linear:
     bias: Value | None
     result: Value
 
+    @property
+    def sum_type(self) -> DType:
+        return (self.bias or self.result).dtype
+
 
 def merge_products(graph: Graph) -> Graph:
     return rewrite(graph, _rule_for)
@@ -34,25 +38,35 @@ def _linear(product: Value, users: dict[Value, list[Node]]) -> _Linear | None:
     weights, bias, result = product.operands[1], None, product
     if not weights.is_static or product.rank != 2 or not is_float(product.dtype):
         return None
-    if len(users[product]) == 1 and users[product][0].op == Elementwise("add"):
-        add = users[product][0]
-        other = unbroadcast(add.operands[add.operands[0] is product])
+    result = _rounded(result, users)
+    if len(users[result]) == 1 and users[result][0].op == Elementwise("add"):
+        add = users[result][0]
+        other = unbroadcast(add.operands[add.operands[0] is result])
         if other.is_static and other.shape[0] == 1:
-            bias, result = other, add.results[0]
+            bias, result = other, _rounded(add.results[0], users)
     if any(isinstance(user.op, Pointwise) for user in users[result]):
         return None
     return _Linear(weights, bias, result)
 
 
+def _rounded(x: Value, users: dict[Value, list[Node]]) -> Value:
+    """The 16-bit floats that `x` is only computed for, or else `x`."""
+    if len(users[x]) == 1 and isinstance(users[x][0].op, Cast) and x.dtype == FLOAT32:
+        (result,) = users[x][0].results
+        return result if widened(result.dtype) == FLOAT32 else x
+    return x
+
+
 def _rule_for(graph: Graph) -> Rule | None:
     users = graph.users()
-    families: dict[Value, list[_Linear]] = {}
+    families: dict[tuple[Value, DType, DType], list[_Linear]] = {}
     for node in graph.nodes:
         if isinstance(node.op, MatMul) and (linear := _linear(node.results[0], users)):
-            families.setdefault(node.operands[0], []).append(linear)
+            kind = node.operands[0], linear.sum_type, linear.result.dtype
+            families.setdefault(kind, []).append(linear)
     merged = {
         linear.result: (left, family)
-        for left, family in families.items()
+        for (left, _, _), family in families.items()
         if 1 < len(family) <= _MOST_SIBLINGS
         for linear in family
     }
@@ -66,13 +80,15 @@ def _rule_for(graph: Graph) -> Rule | None:
         left, family = merged[node.results[0]]
         widths = [linear.weights.shape[1] for linear in family]
         weights = b.concat([remade(b, linear.weights) for linear in family], 1)
-        whole = b.emit(MatMul(), new_left[left], weights)
+        product = MatMul(widens=left.dtype != widened(left.dtype))
+        whole = b.cast(b.emit(product, new_left[left], weights), family[0].sum_type)
         if any(linear.bias for linear in family):
             biases = [  # adding -0.0 changes no number
                 b.full((1, n), remade(b, linear.bias) if linear.bias else -0.0, whole.dtype)
                 for linear, n in zip(family, widths, strict=True)
             ]
             whole = b.add(whole, b.emit(Broadcast(whole.shape), b.concat(biases, 1)))
+        whole = b.cast(whole, family[0].result.dtype)
         position = next(n for n, linear in enumerate(family) if linear.result is node.results[0])
         return b.slice(whole, 1, total(widths[:position]), widths[position])
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.graph.dtypes import is_float
-from anyshape.primitives.matmul import MatMul
+from anyshape.primitives.matmul import MatMul, VisibleKeys
 from anyshape.primitives.pointwise import Pointwise
 from anyshape.primitives.reductions import Reduce
 from anyshape.primitives.views import Broadcast, Reshape
@@ -82,7 +82,8 @@ class Patterns:
         if len(users) != 1 or weights in self._outputs or not _is_between_activations(users[0]):
             return None
         (result,) = users[0].results
-        fits = weights.type == scores.type and users[0].operands[1] is not weights
+        is_alike = weights.shape == scores.shape and result.dtype == scores.dtype
+        fits = is_alike and users[0].operands[1] is not weights
         return (
             Attention(scores, tuple(chain), result)
             if fits and claimed.isdisjoint([scores, result])
@@ -100,7 +101,7 @@ def _is_between_activations(node: Node) -> bool:
 def _keeps_rows(node: Node) -> bool:
     """Whether each row of the result needs only the row of the same number in the operands."""
     if not isinstance(node.op, Reduce | Broadcast | Reshape):
-        return isinstance(node.op, Pointwise)
+        return isinstance(node.op, Pointwise | VisibleKeys)
     before, after = node.operands[0].shape, node.results[0].shape
     if isinstance(node.op, Reshape):
         return before[-1:] == after[-1:]

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator
 
 from anyshape.graph import Graph, Node, Value, verify_graph
 from anyshape.passes.byte_products import multiply_bytes
+from anyshape.passes.devices import block_products, narrow_products, widen_scatters
+from anyshape.passes.hidden_keys import skip_hidden_keys
+from anyshape.passes.narrowing import narrow
 from anyshape.passes.layout import pack_products
 from anyshape.passes.log_sums import keep_small_terms
 from anyshape.passes.merge_products import merge_products
@@ -18,21 +21,39 @@ from anyshape.primitives.control import Loop
 from anyshape.primitives.views import Copy
 from anyshape.target import Target
 
+Pass = Callable[[Graph], Graph]
+
+
+def _passes(target: Target) -> dict[str, Pass]:
+    def only_if(wanted: bool, passes: dict[str, Pass]) -> dict[str, Pass]:
+        return passes if wanted else {}
+
+    on_cpu = target.device is None
+    return {
+        "simplify": simplify,
+        "keep small terms": keep_small_terms,
+        **only_if(on_cpu, {"multiply bytes": multiply_bytes}),
+        **only_if(not on_cpu, {"narrow products": narrow_products}),
+        "use reciprocals": use_reciprocals,
+        "narrow": narrow,
+        "sink views": sink_views,
+        "merge products": merge_products,
+        **only_if(
+            on_cpu,
+            {
+                "skip hidden keys": skip_hidden_keys,
+                "winograd": use_winograd,
+                "pack products": lambda graph: pack_products(graph, target),
+            },
+        ),
+        **only_if(not on_cpu, {"widen scatters": widen_scatters, "block products": block_products}),
+        "own outputs": _with_own_outputs,
+    }
+
 
 def stages(graph: Graph, target: Target) -> Iterator[tuple[str, Graph]]:
     """The graph after each pass, verified. The last is ready for fusion."""
-    passes: dict[str, Callable[[Graph], Graph]] = {
-        "simplify": simplify,
-        "keep small terms": keep_small_terms,
-        "multiply bytes": multiply_bytes,
-        "use reciprocals": use_reciprocals,
-        "sink views": sink_views,
-        "merge products": merge_products,
-        "winograd": use_winograd,
-        "pack products": lambda graph: pack_products(graph, target),
-        "own outputs": _with_own_outputs,
-    }
-    for name, run in passes.items():
+    for name, run in _passes(target).items():
         before, graph = graph, run(graph)
         if graph is not before:
             verify_graph(graph)

@@ -134,7 +134,7 @@ def _compare_positions_with_zero(
 def _widen_product(b: GraphBuilder, op: MatMul, operands: Sequence[Value]) -> Value | None:
     """The micro-kernels multiply 32 and 64 bits."""
     dtype = operands[0].dtype
-    if dtype.itemsize >= 4:
+    if dtype.itemsize >= 4 or op.widens:
         return None
     wide = widened(dtype) if is_float(dtype) else np.dtype(np.int32)
     return b.cast(b.emit(op, *(b.cast(x, wide) for x in operands)), dtype)

@@ -37,6 +37,8 @@ class MatMul(Fusible):
     The layout pass turns all but the narrowest into `PanelMatMul`, unless they form an attention.
     """
 
+    widens: bool = False  # 16-bit floats give a float32 result; only devices ask for this
+
     def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
         a, b = operands
         require_same_dtype(facts, operands)
@@ -45,16 +47,53 @@ class MatMul(Fusible):
         facts.require(
             eq(a.shape[-1], b.shape[-2]), "the inner sizes of a matrix product must agree"
         )
-        return TensorType(a.dtype, (*a.shape[:-1], b.shape[-1]))
+        dtype = widened(a.dtype) if self.widens else a.dtype
+        return TensorType(dtype, (*a.shape[:-1], b.shape[-1]))
 
     def evaluate(self, *operands: Array) -> Array:
-        return _multiply(*operands)
+        return _multiply(*(x.astype(widened(x.dtype)) if self.widens else x for x in operands))
 
     def lower(self, site: Site, index: Shape) -> Term:
         *batch, row, column = index
         inner = site.new_axis(site.operands[0].shape[-1])
         a, b = site.read(0, (*batch, row, inner.size)), site.read(1, (*batch, inner.size, column))
+        a, b = (site.terms.convert(x, site.result.dtype) for x in (a, b))
         return site.terms.reduce("sum", inner, site.terms.apply("mul", a, b))
+
+
+@dataclass(frozen=True)
+class BlockMatMul(Primitive):
+    """`[..., m, k]` times `[..., k, n]`, or times the transpose of `[..., n, k]`, on a device.
+
+    Fusion lowers it to the block template, together with its neighbours.
+    """
+
+    dtype: DType
+    transposed: bool
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        a, b = operands
+        return TensorType(self.dtype, (*a.shape[:-1], b.shape[-2 if self.transposed else -1]))
+
+    def evaluate(self, *operands: Array) -> Array:
+        a, b = (x.astype(self.dtype) for x in operands)
+        return _multiply(a, b.swapaxes(-1, -2) if self.transposed else b)
+
+
+@dataclass(frozen=True)
+class VisibleKeys(Fusible):
+    """Attention weights as they are. The second operand tells where each row's trailing zeros start."""
+
+    is_view = True
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        return operands[0]
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0]
+
+    def lower(self, site: Site, index: Shape) -> Term:
+        return site.read(0, index)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,57 @@
+"""Templates for devices that multiply whole blocks, which they load straight from memory.
+
+A hook is a nest of one store to a private buffer. Only the stored value matters: the back end
+evaluates it for a block of the hook's axes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from anyshape.loops.kernels import Kernel, Nest
+from anyshape.loops.terms import Buffer
+from anyshape.loops.views import Axis
+
+
+@dataclass(frozen=True)
+class BlockMatmulKernel(Kernel):
+    """`epilogue(a @ b)` for each point of `batch`. The epilogue loads the product from `tile`."""
+
+    batch: tuple[Axis, ...]
+    row: Axis
+    column: Axis
+    inner: Axis
+    a: Nest
+    b: Nest
+    epilogue: Nest
+    tile: Buffer
+
+    @property
+    def private(self) -> tuple[Buffer, ...]:
+        return self.tile, *(hook.stores[0].buffer for hook in (self.a, self.b))
+
+
+@dataclass(frozen=True)
+class BlockAttentionKernel(Kernel):
+    """`epilogue(weigh(q @ k.T) @ v)` for each point of `batch`.
+
+    `weigh` loads from `scores` at the position of a key, and `epilogue` from `tile`.
+    """
+
+    batch: tuple[Axis, ...]
+    row: Axis
+    key: Axis
+    column: Axis
+    depth: Axis
+    q: Nest
+    k: Nest
+    v: Nest
+    weigh: Nest
+    epilogue: Nest
+    scores: Buffer
+    tile: Buffer
+
+    @property
+    def private(self) -> tuple[Buffer, ...]:
+        hooks = self.q, self.k, self.v, self.weigh
+        return self.scores, self.tile, *(hook.stores[0].buffer for hook in hooks)
