@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from anyshape.dims import Size
 from anyshape.graph import DType
 from anyshape.loops.terms import Buffer, Store
 from anyshape.loops.views import Axis
+
+# Queries, keys and values below this size give scores that no mask could be mistaken for.
+MODERATE = 2.0**36
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,29 @@ class Rows:
     buffer: Buffer
     offset: Size
     stride: Size
+
+
+class BlockCodes(NamedTuple):
+    """Weights as codes of `bits` bits, low bits first in 32-bit words, `block` to a scale.
+
+    For each block, a panel has a row of scales, maybe one of zero points, then the rows of words.
+    """
+
+    bits: int
+    block: int
+    has_zeros: bool
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    @property
+    def usual_zero(self) -> int:
+        return 1 << self.bits - 1
+
+    @property
+    def panel_rows(self) -> int:
+        return 1 + self.has_zeros + self.block // self.per_word
 
 
 class Kernel:
@@ -89,6 +116,7 @@ class MatmulKernel(Kernel):
     epilogue: Nest
     staged: Buffer
     tile: Buffer
+    codes: BlockCodes | None = None  # if the panels hold those
 
     @property
     def private(self) -> tuple[Buffer, ...]:
@@ -108,6 +136,10 @@ class AttentionKernel(Kernel):
     | v        | `values`           | `key*value_pitch + column` |
     | weigh    | `scores`, in place | `row*score_pitch + key`    |
     | epilogue | `tile`             | `row*value_pitch + column` |
+    | visible  | `ends`             | `row`                      |
+
+    If there is a `visible` hook, a row's weights are 0 from its end on, as long as all operands
+    are `MODERATE`, and `weigh` gives the others without looking that far.
     """
 
     dtype: DType
@@ -128,7 +160,9 @@ class AttentionKernel(Kernel):
     values: Buffer
     scores: Buffer
     tile: Buffer
+    visible: Nest | None
+    ends: Buffer
 
     @property
     def private(self) -> tuple[Buffer, ...]:
-        return self.queries, self.keys, self.values, self.scores, self.tile
+        return self.queries, self.keys, self.values, self.scores, self.tile, self.ends

@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from anyshape.dims import Shape, Size, flatten, symbols_of
+from anyshape.dims import Shape, Size, flatten, floordiv, product, symbols_of
 from anyshape.graph import Value
+from anyshape.graph.dtypes import INT32
 from anyshape.loops import (
     AttentionKernel,
     Axis,
@@ -22,14 +23,17 @@ from anyshape.loops import (
     Term,
 )
 from anyshape.loops.access import linear_in
-from anyshape.loops.terms import Indirect, axes_of
+from anyshape.loops.terms import Indirect, Reduce, axes_of, walk
 from anyshape.passes.domains import nest_over
 from anyshape.passes.elements import Elements
 from anyshape.passes.patterns import Attention
-from anyshape.primitives.base import Standalone
+from anyshape.primitives.base import Standalone, replaced
+from anyshape.primitives.matmul import PanelMatMul, VisibleKeys
 from anyshape.primitives.views import Concat
 from anyshape.target import Target
 from anyshape.tiling.matmul import attention_tile, round_up
+
+_MOST_HEADS = 256
 
 
 @dataclass(frozen=True)
@@ -96,23 +100,33 @@ class StandaloneGroup(Group):
 
 
 class _Template:
-    """Builds the hooks of a template whose result has the batch axes, `row` and `column`."""
+    """Builds the hooks of a template whose result has the batch axes, `row` and `column`.
 
-    def __init__(self, elements: Elements, shape: Shape) -> None:
+    Each `group` neighbours along the last batch axis share their right operands. They count as
+    one, and their rows take turns.
+    """
+
+    def __init__(self, elements: Elements, shape: Shape, group: int = 1) -> None:
         self.elements, self.terms = elements, elements.terms
-        self.batch, self.batch_index = self.terms.domain(shape[:-2])
-        self.row = self.terms.axis(shape[-2], set(self.batch))
-        self.column = self.terms.axis(shape[-1], {*self.batch, self.row})
+        *batch, rows, columns = shape
+        batch[-1:] = [floordiv(size, group) for size in batch[-1:]]
+        self.batch, index = self.terms.domain(batch)
+        self.row = self.terms.axis(rows * group, set(self.batch))
+        self.column = self.terms.axis(columns, {*self.batch, self.row})
+        self.batch_index = (*index[:-1], *(i * group for i in index[-1:]))
+        row, member = self.terms.facts.divide(self.row.size, group)
+        self.row_index = (*index[:-1], *(i * group + member for i in index[-1:]), row)
 
     def staging(
         self, source: Value, along: Axis, buffer: Buffer, pitch: Size, transposed: bool = False
     ) -> Nest:
         """Copies the rows `along` of `source`, or else its columns, to `buffer`."""
+        *batch, line = self.row_index if along is self.row else (*self.batch_index, along.size)
 
         def body(index: Shape, axes: tuple[Axis, ...]) -> list[Store]:
             self.elements.forget()
-            place = (index[0], along.size) if transposed else (along.size, index[0])
-            value = self.elements.at(source, (*self.batch_index, *place))
+            place = (index[0], line) if transposed else (line, index[0])
+            value = self.elements.at(source, (*batch, *place))
             return [self.terms.store(buffer, along.size * pitch + index[0], value, axes)]
 
         length = source.shape[-2 if transposed else -1]
@@ -125,7 +139,7 @@ class _Template:
         )
 
     def epilogue(self, root: Value) -> Nest:
-        index = (*self.batch_index, self.row.size, self.column.size)
+        index = (*self.row_index, self.column.size)
         axes = (*self.batch, self.row, self.column)
         store = _stored(self.elements, root, index, self.elements.at(root, index), axes)
         return Nest((self.row, self.column), (store,))
@@ -137,14 +151,16 @@ class MatmulGroup(Group):
 
     def kernel(self, elements: Elements, target: Target) -> Kernel:
         left, packed = self.product.operands
-        dtype, inner, width = self.product.dtype, left.shape[-1], packed.shape[-2]
+        assert isinstance(self.product.op, PanelMatMul)
+        dtype, inner, codes = self.product.dtype, left.shape[-1], self.product.op.codes
+        width = packed.shape[-1 if codes else -2]
         assert isinstance(width, int)
         hooks = _Template(elements, self.product.shape)
         staged, tile = Buffer(left.dtype, "staged"), Buffer(dtype, "tile")
         a = _rows_in_place(hooks, left) or hooks.staging(left, hooks.row, staged, inner)
         first = elements.at(packed, (*hooks.batch_index, 0, 0, 0, 0))
         assert isinstance(first, Load)
-        panels = Rows(first.buffer, first.offset, inner * width)
+        panels = Rows(first.buffer, first.offset, product(packed.shape[-3:]))
         hooks.give(self.product, tile, width)
         epilogue = hooks.epilogue(self.roots[0])
         return MatmulKernel(
@@ -159,6 +175,7 @@ class MatmulGroup(Group):
             epilogue,
             staged,
             tile,
+            codes,
         )
 
 
@@ -183,7 +200,7 @@ class AttentionGroup(Group):
     def kernel(self, elements: Elements, target: Target) -> Kernel:
         (q, k), (weights, v) = self.match.scores.operands, self.match.result.operands
         dtype, depth, terms = q.dtype, q.shape[-1], elements.terms
-        hooks = _Template(elements, self.match.result.shape)
+        hooks = _Template(elements, self.match.result.shape, _sharing_heads(elements, k, v))
         batch, row = hooks.batch, hooks.row
         key = terms.axis(weights.shape[-1], {*batch, row})
         shape = attention_tile(target, dtype.itemsize)
@@ -199,7 +216,12 @@ class AttentionGroup(Group):
         )
         hooks.give(self.match.scores, scores, score_pitch)
         hooks.give(self.match.result, tile, value_pitch)
-        weight = elements.at(weights, (*hooks.batch_index, row.size, key.size))
+        weight = elements.at(weights, (*hooks.row_index, key.size))
+        ends, visible = Buffer(INT32, "ends"), None
+        # A further reduction would be one inside the mask, which needs all keys.
+        if weights.op == VisibleKeys() and sum(isinstance(t, Reduce) for t in walk([weight])) == 2:
+            end = elements.at(weights.operands[1], (*hooks.row_index, 0))
+            visible = Nest((row,), (terms.store(ends, row.size, end, (*batch, row)),))
         store = terms.store(scores, row.size * score_pitch + key.size, weight, (*batch, row, key))
         return AttentionKernel(
             dtype,
@@ -218,4 +240,26 @@ class AttentionGroup(Group):
             values,
             scores,
             tile,
+            visible,
+            ends,
         )
+
+
+def _sharing_heads(elements: Elements, *operands: Value) -> int:
+    """How many neighbouring heads read the same elements of `operands`, however they repeat."""
+    shape, terms, group = operands[0].shape, elements.terms, 1
+    heads = shape[-3] if len(shape) > 2 else 1
+    for size in range(2, heads + 1) if isinstance(heads, int) and heads <= _MOST_HEADS else ():
+        if heads % size == 0 and size % group == 0:  # type: ignore[operator]
+            member = terms.axis(size, set())
+
+            def varies(x: Value, size: int = size, member: Axis = member) -> bool:
+                elements.forget()
+                _, index = terms.domain(
+                    replaced(x.shape, x.rank - 3, floordiv(heads, size)), [member]
+                )
+                head = index[-3] * size + member.size
+                return member in elements.at(x, replaced(index, x.rank - 3, head)).axes
+
+            group = group if any(map(varies, operands)) else size
+    return group

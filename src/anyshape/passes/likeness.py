@@ -22,7 +22,7 @@ class Lowered:
 
 
 def likeness_of(
-    group: Group, members: Sequence[Value], storage: Storage, inside_templates: Set[Value]
+    group: Group, members: Sequence[Value], storage: Storage, *classes: Set[Value]
 ) -> tuple[Hashable, tuple[Buffer, ...]]:
     """All that lowering can see of `group`, and the buffers that its kernel may touch."""
     buffers: dict[Buffer, int] = {}
@@ -36,7 +36,7 @@ def likeness_of(
         if isinstance(member.op, Constant):
             return member.op.formula, memory(member)
         operands = tuple(positions[x] if x in positions else memory(x) for x in member.operands)
-        return member.op, member.type, member in inside_templates, operands
+        return member.op, member.type, tuple(member in values for values in classes), operands
 
     roots = tuple((positions[root], memory(root)) for root in group.roots)
     return (type(group), roots, tuple(map(described, members))), tuple(buffers)

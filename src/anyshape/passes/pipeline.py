@@ -8,10 +8,10 @@ from anyshape.graph import Graph, Node, Value, verify_graph
 from anyshape.passes.byte_products import multiply_bytes
 from anyshape.passes.devices import block_products, narrow_products, widen_scatters
 from anyshape.passes.hidden_keys import skip_hidden_keys
-from anyshape.passes.narrowing import narrow
 from anyshape.passes.layout import pack_products
 from anyshape.passes.log_sums import keep_small_terms
 from anyshape.passes.merge_products import merge_products
+from anyshape.passes.narrowing import narrow
 from anyshape.passes.reciprocals import use_reciprocals
 from anyshape.passes.simplify import simplify
 from anyshape.passes.sink_views import sink_views
@@ -32,7 +32,7 @@ def _passes(target: Target) -> dict[str, Pass]:
     return {
         "simplify": simplify,
         "keep small terms": keep_small_terms,
-        **only_if(on_cpu, {"multiply bytes": multiply_bytes}),
+        **only_if(on_cpu, {"multiply bytes": lambda graph: multiply_bytes(graph, target)}),
         **only_if(not on_cpu, {"narrow products": narrow_products}),
         "use reciprocals": use_reciprocals,
         "narrow": narrow,

@@ -11,6 +11,7 @@ from anyshape.dims import Facts, Shape, Size, eq
 from anyshape.graph import Array, DType, TensorType
 from anyshape.graph.dtypes import widened
 from anyshape.loops.functions import FUNCTIONS
+from anyshape.loops.kernels import BlockCodes
 from anyshape.primitives.base import (
     Fusible,
     Primitive,
@@ -20,6 +21,7 @@ from anyshape.primitives.base import (
     require_same_dtype,
     require_same_shape,
 )
+from anyshape.primitives.dequantize import Dequantize
 
 if TYPE_CHECKING:
     from anyshape.loops import Term
@@ -106,6 +108,7 @@ class PanelMatMul(Primitive):
 
     columns: Size
     dtype: DType
+    codes: BlockCodes | None = None  # then the panels are `[panels, blocks, rows, width]`
 
     def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
         a = operands[0]
@@ -113,6 +116,11 @@ class PanelMatMul(Primitive):
 
     def evaluate(self, *operands: Array) -> Array:
         a, panels = operands
+        if self.codes:
+            rows = np.moveaxis(panels, 3, 1).reshape(-1, *panels.shape[1:3])
+            header = np.moveaxis(rows[..., : 1 + self.codes.has_zeros], 2, 0).view(self.dtype)
+            weights = Dequantize(self.codes).evaluate(rows[..., len(header) :], *header)
+            return _multiply(a, weights[: numbers([self.columns])[0]].T)
         *batch, count, steps, width, group = panels.shape
         (columns,) = numbers([self.columns])
         b = np.moveaxis(panels, (-4, -2), (-2, -1)).reshape(*batch, steps * group, count * width)

@@ -86,12 +86,16 @@ def plan_matmul(
     columns: Size,
     inner: Size,
     threads: Size,
+    unit: int = 1,
 ) -> MatmulPlan:
-    """`inner` is in steps. `staged` says that each thread first copies its block of rows."""
+    """`inner` is in steps, and is only cut at multiples of `unit`.
+
+    `staged` says that each thread first copies its block of rows.
+    """
     panels = ceildiv(columns, tile.width)
     # The panel in use and the one being prefetched share the cache with the rows.
     most_inner = target.cache_bytes // 5 // (tile.vectors * target.vector_bytes)
-    block_inner = ceildiv(inner, maximum(ceildiv(inner, most_inner), 1))
+    block_inner = round_up(ceildiv(inner, maximum(ceildiv(inner, most_inner), 1)), unit)
     most_rows: Size = _MOST_BLOCK_ROWS
     if staged:
         fitting = floordiv(target.cache_bytes // 2 * tile.lanes // target.vector_bytes, inner + 1)
@@ -121,5 +125,8 @@ def plan_attention(
 ) -> AttentionPlan:
     """`depths` is the length of a key plus that of a value."""
     work = batch * (rows + tile.rows) * ceildiv(keys, tile.width) * tile.vectors * (depths + 32)
-    block_rows = _ATTENTION_BLOCK_TILES * tile.rows
-    return AttentionPlan(block_rows, ceildiv(rows, block_rows), useful_threads(work, threads))
+    threads = useful_threads(work, threads)
+    # With fewer heads than threads, blocks get shorter, though each thread packs its own keys.
+    blocks = maximum(floordiv(threads, maximum(batch, 1)), 1)
+    block_rows = maximum(minimum(ceildiv(rows, blocks), _ATTENTION_BLOCK_TILES * tile.rows), 1)
+    return AttentionPlan(block_rows, ceildiv(rows, block_rows), threads)

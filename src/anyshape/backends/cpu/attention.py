@@ -1,24 +1,37 @@
 """The attention template. A task is a block of the queries of one head.
 
-A thread packs a head's keys and values once. Scores exist for one tile of rows at a time, so
-memory is linear in the length, and the row-wise work between the products runs in the cache.
+A thread packs a head's keys and values while it multiplies its first tile of rows by them. If
+that tile is the only one, as in decoding, they just pass through the first-level cache. Scores
+exist for one tile at a time, so memory is linear in the length, and the row-wise work between
+the products runs in the cache.
 """
 
 from __future__ import annotations
 
+import math
+
 from anyshape.backends.cpu import scalars
+from anyshape.backends.cpu.accesses import MOST_LANES, lanes_below
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.micro_kernel import Matrix, MicroKernel
-from anyshape.backends.cpu.nests import Span, emit_nest
-from anyshape.backends.cpu.templates import bind_flat, count_of, row_tiles
-from anyshape.backends.native.llvm import I64, PTR, VOID, Module, Type, Value
-from anyshape.loops import AttentionKernel
+from anyshape.backends.cpu.nests import NestEmitter, Span, emit_nest
+from anyshape.backends.cpu.templates import bind_flat, ceil_div, count_of, row_tiles
+from anyshape.backends.cpu.transposition import transposer
+from anyshape.backends.native.cells import Cells
+from anyshape.backends.native.llvm import BIT, F32, I32, I64, PTR, VOID, Module, Value
+from anyshape.dims import Size, if_nonnegative
+from anyshape.loops import AttentionKernel, Nest
+from anyshape.loops.kernels import MODERATE
+from anyshape.loops.schedule import schedule
 from anyshape.tiling.matmul import AttentionPlan, Tile, attention_tile, plan_attention
+
+_STREAMED_VALUES = 32
+_UNKNOWN = -1
 
 
 def emit_attention(kernel: AttentionKernel, entry: KernelFunction, new_task: NewTask) -> None:
     tile, task = attention_tile(entry.target, kernel.dtype.itemsize), new_task()
-    _emit_task(kernel, task, tile)
+    _Attention(kernel, task, tile).emit()
     plan, fn = _plan(kernel, entry, tile), entry.fn
     tasks = count_of(entry, kernel.batch) * entry.sizes(plan.row_blocks)
     task.launch(
@@ -38,106 +51,153 @@ def _plan(kernel: AttentionKernel, function: KernelFunction, tile: Tile) -> Atte
     )
 
 
-def _emit_task(kernel: AttentionKernel, task: Task, tile: Tile) -> None:
-    fn, sizes, plan = task.fn, task.sizes, _plan(kernel, task, tile)
-    element = scalars.memory_type(kernel.dtype)
-    depth, keys, score_pitch, value_pitch = map(
-        sizes, (kernel.depth, kernel.key.extent, kernel.score_pitch, kernel.value_pitch)
-    )
-    row_blocks, block_rows = sizes(plan.row_blocks), sizes(plan.block_rows)
-    head, micro = task.number / row_blocks, MicroKernel(tile, kernel.dtype, kernel.dtype)
-    bind_flat(sizes, kernel.batch, head)
-    queries = task.scratch(tile.rows * kernel.depth * element.bytes)
-    scores = task.scratch(tile.rows * kernel.score_pitch * element.bytes)
-    sums = task.scratch(tile.rows * kernel.value_pitch * element.bytes)
-    # The transposition writes whole squares, so the last may reach past the last panel.
-    panels = task.scratch(
-        (kernel.score_pitch * kernel.depth + tile.lanes * tile.width) * element.bytes
-    )
-    values = task.pointers[kernel.values] = task.scratch(
-        kernel.key.extent * kernel.value_pitch * element.bytes
-    )
-    with fn.when((task.previous < 0) | (task.previous / row_blocks).ne(head)):
-        _pack_keys(kernel, task, tile, panels)
-        if kernel.value_pitch != kernel.column.extent:  # stale subnormal numbers would be slow
-            fn.zero(values, keys * value_pitch * element.bytes)
-        emit_nest(task, sizes, kernel.v, {})
+class _Attention:
+    def __init__(self, kernel: AttentionKernel, task: Task, tile: Tile) -> None:
+        self.kernel, self.task, self.tile, self.fn = kernel, task, tile, task.fn
+        self.element = scalars.memory_type(kernel.dtype)
+        self.micro = MicroKernel(tile, kernel.dtype, kernel.dtype)
+        self.depth, self.keys, self.score_pitch, self.value_pitch = map(
+            task.sizes, (kernel.depth, kernel.key.extent, kernel.score_pitch, kernel.value_pitch)
+        )
+        rows = task.sizes.named("rows", kernel.row.extent)
+        self.streams = task.sizes(rows) <= tile.rows
 
-    top = task.number % row_blocks * block_rows
-    bottom = fn.min(top + block_rows, sizes(kernel.row.extent))
-    with row_tiles(fn, top, bottom, tile.rows) as (_, first, end):
-        rows = {kernel.row: Span(first, end)}
-        for buffer, memory, pitch in (
-            (kernel.queries, queries, depth),
-            (kernel.scores, scores, score_pitch),
-            (kernel.tile, sums, value_pitch),
-        ):
-            task.pointers[buffer] = fn.at(memory, -(first * pitch), element)
-        with fn.when(depth > 0):
-            emit_nest(task, sizes, kernel.q, rows)
-        with fn.loop(0, keys, tile.width) as key:
-            panel, part = fn.at(panels, key * depth, element), fn.at(scores, key, element)
-            micro.call(
-                end - first,
-                depth,
-                Matrix(queries, depth),
-                Matrix(panel, tile.width),
-                Matrix(part, score_pitch),
-            )
-        with fn.when(keys > 0):
-            emit_nest(task, sizes, kernel.weigh, rows)
-        with fn.loop(0, value_pitch, tile.width) as column:
-            panel, part = fn.at(values, column, element), fn.at(sums, column, element)
-            micro.call(
-                end - first,
-                keys,
-                Matrix(scores, score_pitch),
-                Matrix(panel, value_pitch),
-                Matrix(part, value_pitch),
-            )
-        emit_nest(task, sizes, kernel.epilogue, rows)
+        def room(count: Size) -> Value:
+            return task.scratch(count * self.element.bytes)
 
+        def held(streamed: int, every: Size) -> Size:
+            return if_nonnegative(tile.rows - rows, streamed, every)
 
-def _pack_keys(kernel: AttentionKernel, task: Task, tile: Tile, panels: Value) -> None:
-    """Stages one panel's keys as rows, and transposes them in registers."""
-    fn, sizes, element = task.fn, task.sizes.inner(), scalars.memory_type(kernel.dtype)
-    depth, keys = sizes(kernel.depth), sizes(kernel.key.extent)
-    staged = task.scratch((tile.width * kernel.depth + tile.lanes) * element.bytes)
-    with fn.when(depth > 0), fn.loop(0, keys, tile.width) as first:
-        end = fn.min(first + tile.width, keys)
+        self.queries, self.sums = (room(tile.rows * n) for n in (kernel.depth, kernel.value_pitch))
+        self.scores = room(tile.rows * kernel.score_pitch)
+        self.staged = room(tile.width * kernel.depth + tile.lanes)
+        # The transposition writes whole squares, so the last may reach past the last panel.
+        self.panels = room(
+            held(tile.width, kernel.score_pitch) * kernel.depth + tile.lanes * tile.width
+        )
+        self.values = room(held(_STREAMED_VALUES, kernel.key.extent) * kernel.value_pitch)
+        # Whether the keys and values that this thread has packed are moderate: 0, 1 or unknown.
+        self.verdict = Cells(task.scratch(I64.bytes))
+
+    def emit(self) -> None:
+        kernel, task, fn, sizes = self.kernel, self.task, self.fn, self.task.sizes
+        plan = _plan(kernel, task, self.tile)
+        row_blocks, block_rows = sizes(plan.row_blocks), sizes(plan.block_rows)
+        head, top = task.number / row_blocks, task.number % row_blocks * block_rows
+        bind_flat(sizes, kernel.batch, head)
+        is_new = self.streams | (task.previous < 0) | (task.previous / row_blocks).ne(head)
+        bottom = fn.min(top + block_rows, sizes(kernel.row.extent))
+        with row_tiles(fn, top, bottom, self.tile.rows) as (number, first, end):
+            rows, packs = Span(first, end), is_new & number.eq(0)
+            for buffer, memory, pitch in (
+                (kernel.queries, self.queries, self.depth),
+                (kernel.scores, self.scores, self.score_pitch),
+                (kernel.tile, self.sums, self.value_pitch),
+            ):
+                task.pointers[buffer] = fn.at(memory, -(first * pitch), self.element)
+            with fn.when(self.depth > 0):
+                emit_nest(task, sizes, kernel.q, {kernel.row: rows})
+            keys = self._visible(kernel.visible, rows, packs) if kernel.visible else self.keys
+            self._score(end - first, keys, packs)
+            with fn.when(keys > 0):
+                self._weigh(rows, keys)
+            self._mix(end - first, keys, packs)
+            emit_nest(task, sizes, kernel.epilogue, {kernel.row: rows})
+
+    def _visible(self, hook: Nest, rows: Span, packs: Value) -> Value:
+        """How many keys these rows need. Leaving out whole vectors of zeros changes no bit."""
+        fn, task, count = self.fn, self.task, self.fn.variable(self.keys)
+        ends = task.scratch(self.tile.rows * I32.bytes)
+        task.pointers[self.kernel.ends] = fn.at(ends, -rows.start, I32)
+        for is_packing in fn.either(packs):
+            if is_packing:
+                self.verdict[0] = _UNKNOWN
+                continue
+            emit_nest(task, task.sizes, hook, {self.kernel.row: rows})
+            last = fn.variable(1)
+            with fn.loop(0, rows.stop - rows.start) as row:
+                last.set(fn.max(last.get(), fn.load(fn.at(ends, row, I32), I32).to(I64)))
+            needed = ceil_div(last.get(), MOST_LANES) * MOST_LANES
+            with fn.when((needed < self.keys) & (self.keys < 2**31)):
+                with fn.when(self.verdict[0].eq(_UNKNOWN)):
+                    packed = ceil_div(self.keys, self.tile.width) * self.tile.width * self.depth
+                    self.verdict[0] = (
+                        self._is_moderate(self.panels, packed)
+                        & self._is_moderate(self.values, self.keys * self.value_pitch)
+                    ).to(I64)
+                is_safe = self._is_moderate(self.queries, (rows.stop - rows.start) * self.depth)
+                count.set(fn.select(is_safe & self.verdict[0].eq(1), needed, self.keys))
+        return count.get()
+
+    def _is_moderate(self, numbers: Value, count: Value) -> Value:
+        return self.fn.call(
+            _moderation_test(self.fn.module, self.tile.lanes), BIT, [numbers, count]
+        )
+
+    def _score(self, rows: Value, keys: Value, packs: Value) -> None:
+        fn, width = self.fn, self.tile.width
+        with fn.loop(0, keys, width) as key:
+            panel = fn.at(self.panels, fn.select(self.streams, 0, key * self.depth), self.element)
+            with fn.when(packs & (self.depth > 0)):
+                self._pack_keys(key, panel)
+            part = Matrix(fn.at(self.scores, key, self.element), self.score_pitch)
+            left = Matrix(self.queries, self.depth)
+            self.micro.call(rows, self.depth, left, Matrix(panel, width), part)
+
+    def _pack_keys(self, first: Value, panel: Value) -> None:
+        """Stages one panel's keys as rows, and transposes them in registers."""
+        fn, task, tile, element, depth = self.fn, self.task, self.tile, self.element, self.depth
+        end = fn.min(first + tile.width, self.keys)
         with fn.when(end - first < tile.width):
-            fn.zero(staged, depth * (tile.width * element.bytes))
-        task.pointers[kernel.keys] = fn.at(staged, -(first * depth), element)
-        emit_nest(task, sizes, kernel.k, {kernel.key: Span(first, end)})
+            fn.zero(self.staged, depth * (tile.width * element.bytes))
+        task.pointers[self.kernel.keys] = fn.at(self.staged, -(first * depth), element)
+        emit_nest(task, task.sizes, self.kernel.k, {self.kernel.key: Span(first, end)})
         with fn.loop(0, depth, tile.lanes) as d, fn.loop(0, tile.width, tile.lanes) as key:
-            source = fn.at(staged, key * depth + d, element)
-            target = fn.at(panels, first * depth + d * tile.width + key, element)
-            fn.call(
-                _transposer(fn.module, element, tile.lanes),
-                VOID,
-                [source, depth, target, tile.width],
-            )
+            source = fn.at(self.staged, key * depth + d, element)
+            target = fn.at(panel, d * tile.width + key, element)
+            name = transposer(fn.module, element, tile.lanes)
+            fn.call(name, VOID, [source, depth, target, tile.width])
+
+    def _weigh(self, rows: Span, keys: Value) -> None:
+        kernel, sizes = self.kernel, self.task.sizes
+        whole = Span.over(kernel.key, sizes)
+        # With `visible`, every loop but that of the rows is one over the keys.
+        needed = Span(whole.start, keys, math.gcd(whole.granule, MOST_LANES), whole.most)
+        others = needed if kernel.visible else None
+        NestEmitter(
+            self.task,
+            lambda loop, _: rows if loop.axis is kernel.row and not loop.reduction else others,
+        ).emit(schedule(kernel.weigh), sizes)
+
+    def _mix(self, rows: Value, keys: Value, packs: Value) -> None:
+        kernel, task, fn, element = self.kernel, self.task, self.fn, self.element
+        pitch, every = self.value_pitch, fn.max(keys, 1)
+        block = fn.select(self.streams, _STREAMED_VALUES, every)
+        with fn.loop(0, every, block) as first:
+            count = fn.min(block, keys - first)
+            with fn.when(packs):
+                if kernel.value_pitch != kernel.column.extent:  # stale subnormals would be slow
+                    fn.zero(self.values, count * pitch * element.bytes)
+                task.pointers[kernel.values] = fn.at(self.values, -(first * pitch), element)
+                emit_nest(task, task.sizes, kernel.v, {kernel.key: Span(first, first + count)})
+            weights = Matrix(fn.at(self.scores, first, element), self.score_pitch)
+            with fn.loop(0, pitch, self.tile.width) as column:
+                panel, part = (fn.at(x, column, element) for x in (self.values, self.sums))
+                self.micro.call(
+                    rows, count, weights, Matrix(panel, pitch), Matrix(part, pitch), first
+                )
 
 
-def _transposer(module: Module, element: Type, lanes: int) -> str:
-    """A function (source, stride, target, stride) that transposes one square of vectors."""
-    name = f"transpose_{element.times(lanes).suffix}"
+def _moderation_test(module: Module, lanes: int) -> str:
+    """A function (numbers, count): whether all are finite and less than `MODERATE` in size."""
+    name = "is_moderate"
     if name not in module.functions:
-        fn = module.function(name, VOID, [PTR, I64, PTR, I64])
-        source, source_stride, target, target_stride = fn.parameters
-        rows = [
-            fn.load(fn.at(source, source_stride * n, element), element.times(lanes))
-            for n in range(lanes)
-        ]
-        half = lanes // 2
-        zips = [
-            [side * lanes + start + n for n in range(half) for side in (0, 1)]
-            for start in (0, half)
-        ]
-        for _ in range(lanes.bit_length() - 1):  # this many perfect shuffles are a transposition
-            rows = [
-                fn.shuffle(rows[n], rows[n + half], picks) for n in range(half) for picks in zips
-            ]
-        for n, row in enumerate(rows):
-            fn.store(fn.at(target, target_stride * n, element), row)
+        fn = module.function(name, BIT, [PTR, I64])
+        numbers, count = fn.parameters
+        with fn.loop(0, count, lanes) as start:
+            mask = lanes_below(count - start, lanes)
+            part = fn.load(fn.at(numbers, start, F32), F32.times(lanes), mask)
+            with fn.when(fn.any(~(fn.intrinsic("fabs", part) < MODERATE))):
+                fn.ret(0)
+        fn.ret(1)
     return name

@@ -61,7 +61,7 @@ class Point:
         return Point(Sizes(self.sizes.fn, {**atoms, axis: position}), terms, lanes)
 
 
-# The span of a loop of the nest, given the point just before it; None for its whole axis.
+# The span of a loop, given the point just before it; None for its whole axis.
 Spans = Callable[[Loop, Point], Span | None]
 
 
@@ -94,7 +94,8 @@ def vector_width(loop: Loop, target: Target, span: Span | None = None) -> int:
 
 
 def emit_nest(task: Task, sizes: Sizes, nest: Nest, spans: Mapping[Axis, Span]) -> None:
-    NestEmitter(task, lambda loop, _: spans.get(loop.axis)).emit(schedule(nest), sizes)
+    emitter = NestEmitter(task, lambda loop, _: None if loop.reduction else spans.get(loop.axis))
+    emitter.emit(schedule(nest), sizes)
 
 
 class NestEmitter:
@@ -121,9 +122,7 @@ class NestEmitter:
 
     def _loop(self, loop: Loop, point: Point) -> None:
         fn, reduction = self.fn, loop.reduction
-        span = (None if reduction else self._spans(loop, point)) or Span.over(
-            loop.axis, point.sizes
-        )
+        span = self._spans(loop, point) or Span.over(loop.axis, point.sizes)
         width = vector_width(loop, self.task.target, span) if loop.is_vector else 0
         around = point.lanes
         if reduction and around and around.axis not in reduction.axes:

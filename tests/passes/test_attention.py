@@ -1,0 +1,99 @@
+"""Grouped heads, streamed keys, skipped keys and masks that are never stored."""
+
+import numpy as np
+import pytest
+from native import RUNNABLE, Native, program_of
+
+from anyshape.loops import AttentionKernel
+from anyshape.primitives import interpret
+
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def attentions(program):
+    return [kernel for kernel, _ in program.kernels if isinstance(kernel, AttentionKernel)]
+
+
+def repeated(b, x, times):
+    batch, heads, keys, depth = x.shape
+    spread = b.broadcast_to(b.unsqueeze(x, [2]), (batch, heads, times, keys, depth))
+    return b.reshape(spread, (batch, heads * times, keys, depth))
+
+
+def decoder(fill=LOWEST, selects=False, layers=1):
+    def build(b, q, k, v, kept):
+        rows, keys = q.shape[2], k.shape[2]
+        causal = b.apply("le", b.iota(keys, 3, 4), b.add(b.iota(rows, 2, 4), keys - rows))
+        visible = b.apply("and", causal, b.unsqueeze(kept, [1, 2]))
+        mask = b.where(visible, b.scalar(0, q.dtype), fill)
+        k, v = (repeated(b, x, q.shape[1] // x.shape[1]) for x in (k, v))
+        for _ in range(layers):
+            scores = b.mul(b.matmul(q, b.moveaxis(k, 2, 3)), 0.25)
+            weights = b.softmax(
+                b.where(visible, scores, fill) if selects else b.add(scores, mask), [3]
+            )
+            q = b.matmul(b.where(b.apply("ne", weights, weights), 0, weights), v)
+        return q
+
+    return build
+
+
+def specs(heads=6, shared=2):
+    cache = ("batch", shared, "keys", 20)
+    return ("batch", heads, "rows", 20), cache, cache, (bool, "batch", "keys")
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("build", [decoder(), decoder(-np.inf, selects=True), decoder(-3.0)])
+def test_masked_grouped_attention_is_right_either_side_of_each_block(build, target):
+    native = Native(build, *specs(), target=target)
+    assert attentions(native.program)[0].visible
+    for rows, keys in [(0, 3), (2, 0), (1, 1), (1, 97), (4, 64), (5, 65), (70, 70), (45, 200)]:
+        *tensors, kept = native.inputs(batch=3, rows=rows, keys=keys)
+        kept[0], kept[1, keys // 3 :], kept[2] = True, False, False
+        native.check([*tensors, kept])
+
+
+@pytest.mark.parametrize(("heads", "shared"), [(6, 6), (6, 3), (6, 2), (6, 1)])
+def test_heads_that_share_keys_are_one_task(heads, shared):
+    native = Native(decoder(), *specs(heads, shared))
+    (kernel,) = attentions(native.program)
+    assert str(kernel.row.extent).removesuffix("rows").rstrip("*") in (str(heads // shared), "")
+    assert [axis.extent for axis in kernel.batch[1:]] == ([shared] if shared > 1 else [])
+    native.check(batch=2, rows=7, keys=40)
+
+
+@pytest.mark.parametrize("operand", [0, 1, 2])
+@pytest.mark.parametrize("number", [np.nan, np.inf, 3e37])
+def test_a_wild_number_behind_the_mask_has_its_usual_effect(operand, number):
+    native = Native(decoder(-1e31), *specs())
+    arrays = native.inputs(batch=1, rows=200, keys=200)
+    arrays[3][:] = True
+    arrays[operand][0, 0, 199 if operand else 50, 0] = number
+    (got,), (want,) = native.run(arrays), interpret(native.module, arrays)
+    np.testing.assert_allclose(got, want, 1e-4, 1e-4)
+
+
+def test_skipping_keys_changes_no_bit():
+    """Each thread's first tile skips nothing, so other threads skip other keys."""
+    one, many = (Native(decoder(), *specs(), threads=threads) for threads in (1, 5))
+    arrays = one.inputs(batch=1, rows=300, keys=333)
+    np.testing.assert_array_equal(one.run(arrays)[0], many.run(arrays)[0])
+
+
+def test_memory_is_linear_in_the_length():
+    native, arenas = Native(decoder(layers=3), *specs()), []
+    for length in (100, 400):
+        native.run(native.inputs(batch=1, rows=length, keys=length))
+        arenas.append(native.executable.arena_bytes)
+    assert 0 < arenas[1] <= 4 * arenas[0]
+
+
+def test_other_row_work_skips_no_keys():
+    def build(b, q, k, v, kept):
+        mask = b.where(b.unsqueeze(kept, [1, 2]), b.scalar(0, q.dtype), LOWEST)
+        powers = b.apply("exp", b.add(b.matmul(q, b.moveaxis(k, 2, 3)), mask))
+        return b.matmul(b.sub(powers, b.mean(powers, [3])), v)
+
+    (kernel,) = attentions(program_of(build, *specs(2, 2)))
+    assert kernel.visible is None
