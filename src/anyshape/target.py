@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,8 +23,9 @@ _NAMED_CPUS = {
     "znver1 znver2 znver3": _X86_V3,
     "x86-64-v4 skylake-avx512 cascadelake cooperlake icelake-client icelake-server tigerlake "
     "sapphirerapids emeraldrapids graniterapids znver4 znver5": _X86_V4,
-    "cortex-a72 cortex-a76 cortex-a78 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 apple-m1 "
-    "apple-m2 apple-m3 apple-m4": ["neon"],
+    "cortex-a72": ["neon"],
+    "cortex-a76 cortex-a78 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 apple-m1 "
+    "apple-m2 apple-m3 apple-m4": ["neon", "dotprod"],
 }
 _PLAIN_ARM_CPUS = ("generic", "cortex-a72")
 _DEFAULT_CACHE_BYTES = 512 * 1024
@@ -91,6 +93,8 @@ def host_target() -> Target:
         flags = {}
     if not triple.startswith("x86_64"):
         flags["neon"] = True
+        if _has_dot_products(triple):
+            flags["dotprod"] = True
     has = frozenset(name for name, present in flags.items() if present)
     return Target(triple, binding.get_host_cpu_name(), has, frozenset(flags) - has, _cache_bytes())
 
@@ -101,6 +105,13 @@ def driving(device: Device) -> Target:
     if "neon" in host.features:
         return Target(host.triple, "generic", frozenset(["neon"]), device=device)
     return Target(host.triple, "x86-64", frozenset(_X86_BASE), device=device)
+
+
+def _has_dot_products(triple: str) -> bool:
+    """LLVM does not always say. Every Arm Mac has them."""
+    with contextlib.suppress(OSError):
+        return "asimddp" in Path("/proc/cpuinfo").read_text().split()
+    return "darwin" in triple
 
 
 def _cache_bytes() -> int:

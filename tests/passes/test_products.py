@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 from native import EDGES, RUNNABLE, Native, module_of, program_of, weights
 
-from anyshape.backends.cpu.codegen import build_image
+from anyshape.backends.cpu.codegen import emit_program
+from anyshape.backends.native.assembler import disassemble
 from anyshape.compiler import host_program
 from anyshape.graph.dtypes import INT32
 from anyshape.host.program import Branch
 from anyshape.loops import MatmulKernel
+from anyshape.loops.kernels import BlockCodes
+from anyshape.primitives.dequantize import Dequantize
 from anyshape.target import resolve_target
 
 RNG = np.random.default_rng(0)
@@ -45,14 +48,45 @@ def test_byte_products_are_exact(target, left, right, inner):
     native.check([np.full((3, inner), np.iinfo(left).max, left), np.zeros((3, 1), left)])
 
 
-def test_the_portable_byte_product_is_exact_and_compiles_for_neon():
+def test_the_portable_byte_product_is_exact_and_neon_has_its_own():
     specs = (np.uint8, "m", 9), (np.uint8,)
     haswell = resolve_target("cpu:haswell")
     if haswell.runs_here:  # without SSE2 among its features, code takes the path that NEON takes
         portable = dataclasses.replace(haswell, features=haswell.features - {"sse2"})
         Native(quantised(np.int8, 9), *specs, target=portable).check(m=7)
     neon = resolve_target("cpu:neoverse-n1")
-    assert build_image(host_program(module_of(quantised(np.int8, 9), *specs), neon), neon).code
+    program = host_program(module_of(quantised(np.int8, 9), *specs), neon)
+    assert "sdot" in disassemble(emit_program(program, neon), neon)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize(
+    ("codes", "inner", "columns"),
+    [
+        ((4, 32, False), 4100, 70),
+        ((4, 16, True), 48, 16),
+        ((2, 16, False), 40, 33),
+        ((8, 64, True), 64, 9),
+    ],
+)
+def test_coded_weights_are_multiplied_as_they_are(target, codes, inner, columns):
+    codes, rng = BlockCodes(*codes), np.random.default_rng(0)
+    shape = (columns, -(-inner // codes.block))
+    words = rng.integers(0, 2**32, (*shape, codes.block // codes.per_word), np.uint32)
+    scales = rng.random(shape, np.float32) / 2**codes.bits / inner**0.5
+    zeros = [rng.random(shape, np.float32) * 2**codes.bits] * codes.has_zeros
+
+    def build(b, x):
+        weights = b.emit(Dequantize(codes), *map(b.constant, (words, scales, *zeros)))
+        right = b.transpose(b.slice(weights, 1, 0, inner), (1, 0))
+        return b.matmul(x, right), b.add(b.slice(weights, 0, 1, 1), b.mean(x, [0, 1]))
+
+    native = Native(build, ("m", inner), target=target)
+    assert [kernel.codes for kernel in products(native.program)] == [codes]
+    for m in (1, 2, 3, 4, 13):
+        native.check(m=m)
+    (x,) = native.inputs(m=9)  # decoded into the cache or in registers, a row has the same sums
+    np.testing.assert_array_equal(native.run([x])[0][:2], native.run([x[:2]])[0])
 
 
 def test_a_zero_point_that_varies_along_the_sum_is_left_alone():

@@ -6,6 +6,7 @@ exact in int32 even where it wraps. The corrections become the product's epilogu
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,11 +19,18 @@ from anyshape.primitives import GraphBuilder
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Cast, Elementwise
 from anyshape.primitives.views import Broadcast, Reshape, Transpose
+from anyshape.target import Target
 
 
-def multiply_bytes(graph: Graph) -> Graph:
+def left_byte_type(target: Target) -> DType:
+    """x86 multiplies unsigned by signed bytes, and Arm signed by signed."""
+    return INT8 if "neon" in target.features else UINT8
+
+
+def multiply_bytes(graph: Graph, target: Target) -> Graph:
     def rule_for(region: Graph) -> Rule | None:
-        return _rule if any(map(_is_integer_product, region.nodes)) else None
+        rule = functools.partial(_rule, left_byte_type(target))
+        return rule if any(map(_is_integer_product, region.nodes)) else None
 
     return rewrite(graph, rule_for, SimplifyingBuilder)
 
@@ -31,10 +39,10 @@ def _is_integer_product(node: Node) -> bool:
     return isinstance(node.op, MatMul) and node.results[0].dtype == INT32
 
 
-def _rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
+def _rule(left_type: DType, b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
     if not _is_integer_product(node):
         return None
-    left, right = _as_bytes(b, operands[0], UINT8, -1), _as_bytes(b, operands[1], INT8, -2)
+    left, right = _as_bytes(b, operands[0], left_type, -1), _as_bytes(b, operands[1], INT8, -2)
     if left is None or right is None:
         return None
     (rows, row_zero), (columns, column_zero) = left, right

@@ -10,13 +10,15 @@ from collections.abc import Sequence
 
 from anyshape.dims import Shape, ceildiv
 from anyshape.graph import DType, Graph, Node, Value
-from anyshape.graph.dtypes import INT8, INT32, UINT8, is_float
+from anyshape.graph.dtypes import INT8, INT32, is_float
+from anyshape.passes.byte_products import left_byte_type
 from anyshape.passes.narrow_weights import exact_storage
 from anyshape.passes.patterns import Patterns
 from anyshape.passes.rewrite import remade, rewrite
 from anyshape.passes.simplify import unbroadcast
 from anyshape.passes.storage import behind_reshapes
 from anyshape.primitives import GraphBuilder
+from anyshape.primitives.dequantize import Dequantize
 from anyshape.primitives.indexing import Gather
 from anyshape.primitives.matmul import MatMul, PanelMatMul
 from anyshape.primitives.pointwise import Cast
@@ -60,9 +62,14 @@ class _Packer:
 
     def _product(self, b: GraphBuilder, left: Value, right: Value) -> Value:
         dtype, (*batch, inner, columns) = left.dtype, right.shape
+        if coded := _coded(right):
+            return self._coded_product(b, left, coded)
         if unbroadcast(right).shape[-2:] == (inner, columns):
             right = unbroadcast(right)
-        left_bytes, right_bytes = _bytes_of(b, left, UINT8), _bytes_of(b, right, INT8)
+        left_bytes, right_bytes = (
+            _bytes_of(b, left, left_byte_type(self._target)),
+            _bytes_of(b, right, INT8),
+        )
         if left_bytes and right_bytes:
             left, right = left_bytes, right_bytes
         panels = self._panels(b, right)
@@ -70,6 +77,21 @@ class _Packer:
         left = b.pad(left, -1, 0, b.facts.simplify(steps * group - inner))
         spread = b.broadcast_to(panels, (*batch, *panels.shape[-4:]))
         return b.emit(PanelMatMul(columns, dtype), left, spread)
+
+    def _coded_product(self, b: GraphBuilder, left: Value, weights: Value) -> Value:
+        assert isinstance(weights.op, Dequantize)
+        (words, *per_block), (columns, inner) = weights.operands, weights.shape
+        header = [b.unsqueeze(b.bitcast(x, words.dtype), [2]) for x in per_block]
+        width = matmul_tile(self._target, 4, columns).width
+        count = ceildiv(columns, width)
+
+        def turned(x: Value) -> Value:
+            padded = b.pad(x, 0, 0, count * width - columns)
+            return b.transpose(b.reshape(padded, (count, width, *x.shape[1:])), (0, 2, 3, 1))
+
+        panels = b.emit(Copy(), b.concat([turned(x) for x in (*header, words)], 2))
+        left = b.pad(left, -1, 0, inner - left.shape[-1])
+        return b.emit(PanelMatMul(columns, left.dtype, weights.op.codes), left, panels)
 
     def _panels(self, b: GraphBuilder, right: Value) -> Value:
         if chosen := _chosen_from_constants(right):  # all are packed in init, and one is chosen
@@ -86,6 +108,15 @@ class _Packer:
         padded = b.pad(padded, -2, 0, b.facts.simplify(steps * group - inner))
         cut = b.reshape(padded, (*batch, steps, group, count, width))
         return b.emit(Copy(), b.transpose(cut, (*range(len(batch)), -2, -4, -1, -3)))
+
+
+def _coded(right: Value) -> Value | None:
+    """The dequantised weights that `right` is the transpose of, but for the last block's excess."""
+    if not right.is_static or right.op != Transpose((1, 0)):
+        return None
+    (x,) = right.operands
+    x = x.operands[0] if x.op == Slice(1, 0, x.shape[1]) else x
+    return x if isinstance(x.op, Dequantize) else None
 
 
 def _chosen_from_constants(right: Value) -> Value | None:

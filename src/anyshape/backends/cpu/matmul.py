@@ -7,8 +7,11 @@ a block once, and while it multiplies by one panel it prefetches the next.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 from anyshape.backends.cpu import scalars
+from anyshape.backends.cpu.block_codes import DIRECT_ROWS, CodedPanel
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.micro_kernel import LINE_BYTES, Matrix, MicroKernel, Prefetch
 from anyshape.backends.cpu.nests import Span, emit_nest
@@ -17,13 +20,27 @@ from anyshape.backends.native.llvm import I64, Value
 from anyshape.dims import Size, floordiv
 from anyshape.loops import Load, MatmulKernel, Nest, Store
 from anyshape.loops.access import is_plain, linear_in
+from anyshape.loops.kernels import BlockCodes
 from anyshape.loops.terms import walk
 from anyshape.tiling.matmul import MatmulPlan, plan_matmul, tile_of_width
+
+# Emits the product of one tile: (its number, its rows, the left operand, where the sums go).
+_Multiply = Callable[[Value, Value, Matrix, Value], None]
+
+
+class _Terms(NamedTuple):
+    """A part of the inner axis, by which `rows` rows are multiplied."""
+
+    first: Value
+    count: Value
+    rows: Value
 
 
 def emit_matmul(kernel: MatmulKernel, entry: KernelFunction, new_task: NewTask) -> None:
     tile, task = tile_of_width(entry.target, kernel.dtype.itemsize, kernel.width), new_task()
-    micro = MicroKernel(tile, kernel.dtype, kernel.panels.buffer.dtype)
+    micro = MicroKernel(
+        tile, kernel.dtype, kernel.dtype if kernel.codes else kernel.panels.buffer.dtype
+    )
     _emit_task(kernel, task, micro)
     plan = _plan(kernel, entry, micro)
     tasks = count_of(entry, kernel.batch) * entry.sizes(plan.row_blocks * plan.panels)
@@ -36,14 +53,24 @@ def _plan(kernel: MatmulKernel, function: KernelFunction, micro: MicroKernel) ->
     rows, columns = named("rows", kernel.row.extent), named("columns", kernel.column.extent)
     steps = floordiv(named("inner", kernel.inner), micro.group)
     return plan_matmul(
-        function.target, micro.tile, is_staged, batch, rows, columns, steps, function.threads
+        function.target,
+        micro.tile,
+        is_staged,
+        batch,
+        rows,
+        columns,
+        steps,
+        function.threads,
+        kernel.codes.block if kernel.codes else 1,
     )
 
 
 def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel) -> None:
     fn, sizes, plan = task.fn, task.sizes, _plan(kernel, task, micro)
     element, width = micro.element, kernel.width
-    a_element, b_element = map(scalars.memory_type, (kernel.staged.dtype, micro.right))
+    a_element, b_element = map(
+        scalars.memory_type, (kernel.staged.dtype, kernel.panels.buffer.dtype)
+    )
     panels, row_blocks, block_rows = map(sizes, (plan.panels, plan.row_blocks, plan.block_rows))
     inner, block_inner = sizes(kernel.inner), sizes(plan.block_inner * micro.group)
     block, panel = task.number / panels, task.number % panels
@@ -51,33 +78,67 @@ def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel) -> None:
     top, left = block % row_blocks * block_rows, panel * width
     bottom = fn.min(top + block_rows, sizes(kernel.row.extent))
     a = _left_operand(kernel, task, plan.block_rows, Span(top, bottom), panels)
-    b_offset = sizes(kernel.panels.offset) + left * inner
+    b_offset = sizes(kernel.panels.offset) + panel * sizes(kernel.panels.stride)
     b = fn.at(task.pointers[kernel.panels.buffer], b_offset, b_element)
     sums = task.scratch(plan.block_rows * width * element.bytes)
     whole = Span.over(kernel.column, sizes)
     granule, most = math.gcd(width, whole.granule), min(width, whole.most or width)
     columns = Span(left, fn.min(left + width, whole.stop), granule, most)
 
-    tiles = ceil_div(bottom - top, micro.tile.rows)
-    prefetch_step = ceil_div(fn.constant(LINE_BYTES, I64), tiles)
     with fn.loop(0, fn.max(inner, 1), block_inner) as k:
         count = fn.min(block_inner, inner - k)
-        b_block = Matrix(fn.at(b, k * width, b_element), width)
+        terms = _Terms(k, count, bottom - top)
+        multiply = (
+            _coded_block(task, micro, b, terms, kernel.codes, plan.block_inner)
+            if kernel.codes
+            else _plain_block(task, micro, b, terms)
+        )
         with row_tiles(fn, top, bottom, micro.tile.rows) as (number, first, end):
             rows = Matrix(fn.at(a.pointer, first * a.stride + k, a_element), a.stride)
             # Sums that are finished at once can all use the same lines of the cache.
             c = fn.at(sums, fn.select(inner > block_inner, (first - top) * width, 0), element)
-            # Each row tile prefetches its share of the next block of the panels.
-            share = count * width + number * count * width / tiles
-            ahead = Prefetch(fn.at(b_block.pointer, share, b_element), prefetch_step)
             is_last = k + count >= inner
             with fn.when(is_last):
                 _prefetch_epilogue(kernel, task, Span(first, end), left)
-            micro.call(end - first, count, rows, b_block, Matrix(c, width), k, ahead)
+            multiply(number, end - first, rows, c)
             with fn.when(is_last):
                 task.pointers[kernel.tile] = fn.at(c, -(first * width + left), element)
                 spans = {kernel.row: Span(first, end), kernel.column: columns}
                 emit_nest(task, sizes, kernel.epilogue, spans)
+
+
+def _plain_block(task: Task, micro: MicroKernel, panel: Value, terms: _Terms) -> _Multiply:
+    fn, width, element = task.fn, micro.tile.width, scalars.memory_type(micro.right)
+    right = Matrix(fn.at(panel, terms.first * width, element), width)
+    tiles, size = ceil_div(terms.rows, micro.tile.rows), terms.count * width
+    step = ceil_div(fn.constant(LINE_BYTES, I64), tiles)
+
+    def multiply(number: Value, rows: Value, left: Matrix, sums: Value) -> None:
+        # Each row tile prefetches its share of the next block of the panels.
+        ahead = Prefetch(fn.at(right.pointer, size + number * size / tiles, element), step)
+        micro.call(rows, terms.count, left, right, Matrix(sums, width), terms.first, ahead)
+
+    return multiply
+
+
+def _coded_block(
+    task: Task, micro: MicroKernel, panel: Value, terms: _Terms, codes: BlockCodes, most: Size
+) -> _Multiply:
+    fn, width, coded = task.fn, micro.tile.width, CodedPanel(micro.tile, codes)
+    words = fn.at(panel, terms.first / codes.block * (codes.panel_rows * width), micro.element)
+    decoded, is_direct = task.scratch(most * width * micro.element.bytes), terms.rows <= DIRECT_ROWS
+    with fn.when(~is_direct):
+        coded.decode(words, terms.count, decoded)
+
+    def multiply(number: Value, rows: Value, left: Matrix, sums: Value) -> None:
+        for directly in fn.either(is_direct):
+            if directly:
+                coded.multiply(rows, terms.count, left, words, sums, terms.first)
+            else:
+                right = Matrix(decoded, width)
+                micro.call(rows, terms.count, left, right, Matrix(sums, width), terms.first)
+
+    return multiply
 
 
 def _prefetch_epilogue(kernel: MatmulKernel, task: Task, rows: Span, left: Value) -> None:

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.byte_products import add_byte_products
-from anyshape.backends.native.llvm import I64, U8, VOID, Function, Module, Operand, Type, Value
+from anyshape.backends.native.llvm import (
+    I64,
+    U8,
+    VOID,
+    Function,
+    Module,
+    Operand,
+    Type,
+    Value,
+    Variable,
+)
 from anyshape.graph import DType
 from anyshape.tiling.matmul import Tile, terms_per_step
 
@@ -33,7 +44,7 @@ class Prefetch:
 class MicroKernel:
     """Sums in `dtype`. The right operand is stored as `right`: the same, 16-bit floats, or int8.
 
-    With int8 the left operand is uint8, and each step takes four terms of every sum at once.
+    With int8 the left operand is bytes too, and each step takes four terms of every sum at once.
     """
 
     tile: Tile
@@ -101,12 +112,7 @@ class MicroKernel:
                 for total, factor in zip(row, right, strict=True):
                     multiply_add = fn.multiply_add if group == 1 else add_byte_products
                     total.set(multiply_add(left, factor, total.get()))
-        for is_adding in fn.either(adds.ne(0)):
-            for number, row in enumerate(sums):
-                for n, total in enumerate(row):
-                    place = fn.at(fn.at(c, c_stride * number, element), n * tile.lanes, element)
-                    result = total.get() + fn.load(place, vector) if is_adding else total.get()
-                    fn.store(place, result)
+        store_sums(sums, Matrix(c, c_stride), adds)
 
     def _load_right(self, pointer: Value) -> list[Value]:
         fn, tile = pointer.fn, self.tile
@@ -114,3 +120,13 @@ class MicroKernel:
         vector = scalars.memory_type(stored).times(tile.lanes)
         places = [fn.at(pointer, n * tile.lanes, vector) for n in range(tile.vectors)]
         return [scalars.from_memory(fn.load(place, vector), stored) for place in places]
+
+
+def store_sums(sums: Sequence[Sequence[Variable]], c: Matrix, adds: Value) -> None:
+    fn, vector = adds.fn, sums[0][0].type
+    for is_adding in fn.either(adds.ne(0)):
+        for number, row in enumerate(sums):
+            start = fn.at(c.pointer, c.stride * number, vector)
+            for n, total in enumerate(row):
+                place = fn.at(start, n * vector.lanes, vector)
+                fn.store(place, total.get() + fn.load(place, vector) if is_adding else total.get())

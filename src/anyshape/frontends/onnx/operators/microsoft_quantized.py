@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from anyshape import dims
 from anyshape.dims import Size
+from anyshape.frontends.layers.formula import Formula
+from anyshape.frontends.layers.functions import logistic
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.formula import Formula
-from anyshape.frontends.onnx.operators.activations import logistic
 from anyshape.frontends.onnx.operators.microsoft_attention import attend_packed
 from anyshape.frontends.onnx.operators.microsoft_layers import embed_layer_normalization
 from anyshape.frontends.onnx.operators.pooling import average_pool
@@ -27,7 +29,9 @@ from anyshape.frontends.onnx.operators.recurrent import lstm
 from anyshape.frontends.onnx.registry import MICROSOFT, Results, converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, widened
+from anyshape.loops.kernels import BlockCodes
 from anyshape.primitives import GraphBuilder
+from anyshape.primitives.dequantize import Dequantize
 
 converter("QuantizeLinear", domain=MICROSOFT)(quantize_linear)
 converter("DequantizeLinear", domain=MICROSOFT)(dequantize_linear)
@@ -49,7 +53,7 @@ def _bits(n: NodeContext) -> int:
     return bits
 
 
-@converter("MatMulNBits", domain=MICROSOFT, limits="weights are expanded to floats when loaded")
+@converter("MatMulNBits", domain=MICROSOFT, limits="with g_idx, weights are expanded when loaded")
 def matmul_n_bits(n: NodeContext) -> Value:
     b, x, zeros, groups, bias = n.b, n[0], n.optional(3), n.optional(4), n.optional(5)
     depth, columns, block, bits = n.integer("K"), n.integer("N"), n.integer("block_size"), _bits(n)
@@ -67,11 +71,19 @@ def matmul_n_bits(n: NodeContext) -> Value:
             return repeat_blocks(b, per_block, 1, block, depth)
         return b.gather(per_block, groups, 1)
 
-    steps = Formula(b, _unpack(b, rows(n[1]), bits, depth)).to(wide)
     if zeros is not None and zeros.dtype == UINT8:
         zeros = _unpack(b, rows(zeros), bits, blocks)
-    weights = (steps - (2 ** (bits - 1) if zeros is None else per_weight(zeros))) * per_weight(n[2])
-    y = b.cast(b.matmul(b.cast(x, wide), b.transpose(weights.value, (1, 0))), x.dtype)
+    data, codes = n[1].constant, BlockCodes(bits, block, zeros is not None)
+    is_plain = groups is None and wide == FLOAT32 and block % codes.per_word == 0
+    if is_plain and data is not None and data.nbytes * 8 == columns * blocks * block * bits:
+        words = np.ascontiguousarray(data).reshape(columns, blocks, -1).view("<u4")
+        numbers = [b.cast(b.reshape(x, (columns, blocks)), wide) for x in (n[2], zeros) if x]
+        weights = b.slice(b.emit(Dequantize(codes), b.constant(words), *numbers), 1, 0, depth)
+    else:
+        steps = Formula(b, _unpack(b, rows(n[1]), bits, depth)).to(wide)
+        steps -= codes.usual_zero if zeros is None else per_weight(zeros)
+        weights = (steps * per_weight(n[2])).value
+    y = b.cast(b.matmul(b.cast(x, wide), b.transpose(weights, (1, 0))), x.dtype)
     return y if bias is None else b.add(y, bias)
 
 
