@@ -5,33 +5,51 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from anyshape import runtime  # noqa: F401 (it notes the time)
 from anyshape.errors import Error, InputError, ModelError
 
 if TYPE_CHECKING:
     from anyshape import kit, ops
-    from anyshape.api import Model, compile
+    from anyshape.api import Model, compile, load
+    from anyshape.api.decoder import Decoder, Decoding
     from anyshape.frontends.onnx import infer_shapes
     from anyshape.rules import ShapeRule
-    from anyshape.session import InferenceSession, SessionOptions
+    from anyshape.session import (
+        ExecutionMode,
+        GraphOptimizationLevel,
+        InferenceSession,
+        RunOptions,
+        SessionOptions,
+        get_available_providers,
+    )
 
 __all__ = [
-    "Error", "InferenceSession", "InputError", "Model", "ModelError", "SessionOptions",
-    "ShapeRule", "compile", "infer_shapes", "kit", "ops",
+    "Decoder", "Decoding",
+    "Error", "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "InputError", "Model",
+    "ModelError", "RunOptions", "SessionOptions", "ShapeRule", "compile", "get_available_providers",
+    "infer_shapes", "kit", "load", "ops",
 ]  # fmt: skip
 
 # Imported on first use: onnx and LLVM take a while to load.
 _HOMES = {
+    "Decoder": "api.decoder",
+    "Decoding": "api.decoder",
+    "ExecutionMode": "session",
+    "GraphOptimizationLevel": "session",
     "InferenceSession": "session",
     "Model": "api",
+    "RunOptions": "session",
     "SessionOptions": "session",
     "ShapeRule": "rules",
     "compile": "api",
+    "get_available_providers": "session",
     "infer_shapes": "frontends.onnx",
+    "load": "api",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("kit", "ops"):
+    if name in ("backend", "kit", "ops"):
         return importlib.import_module(f"anyshape.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'anyshape' has no attribute {name!r}")

@@ -27,18 +27,31 @@ def rewrite(
     b, rule = builder(graph.facts), rule_for(graph) if rule_for else None
     if rule_for and rule is None and not any(node.op.regions for node in graph.nodes):
         return graph
-    new = {value: b.input(value.type, value.name) for value in graph.inputs}
+    inputs = [b.input(value.type, value.name) for value in graph.inputs]
+    outputs = replay(b, graph, inputs, rule, lambda region: rewrite(region, rule_for, builder))
+    return without_dead_nodes(b.finish(outputs))
+
+
+def replay(
+    b: GraphBuilder,
+    graph: Graph,
+    inputs: Sequence[Value],
+    rule: Rule | None = None,
+    rewrite_region: Callable[[Graph], Graph] = rewrite,
+) -> list[Value]:
+    """Builds the nodes of `graph` in `b`, from `inputs`, and returns its outputs there."""
+    new = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         graph.facts.origin = node.origin
         op, operands = node.op, [new[operand] for operand in node.operands]
         if isinstance(op, Control):
-            regions = tuple(rewrite(region, rule_for, builder) for region in op.regions)
+            regions = tuple(map(rewrite_region, op.regions))
             results = b.emit_control(op.with_regions(regions), *operands)
         else:
             assert isinstance(op, Primitive)
             results = ((rule and rule(b, node, operands)) or b.emit(op, *operands),)
         new.update(zip(node.results, results, strict=True))
-    return without_dead_nodes(b.finish([new[output] for output in graph.outputs]))
+    return [new[output] for output in graph.outputs]
 
 
 def remade(b: GraphBuilder, value: Value, kind: type[Primitive] = Primitive) -> Value:

@@ -35,6 +35,7 @@ class ModelContext:
         self.opsets = opset_versions(proto.opset_import)
         self.inputs: dict[str, Value] = {}
         self.forks_left = _MOST_FORKS
+        self.uses_extensions = self.caches_only_grow = False
         self._functions = {
             (canonical_domain(f.domain), f.name, f.overload): f for f in proto.functions
         }
@@ -48,6 +49,7 @@ class ModelContext:
         """The first there is of: a definition, a reference evaluation, a standard body, a rule."""
         domain, name = canonical_domain(node.domain), node.op_type
         if domain == extensions.DOMAIN and (extension := extensions.find_extension(name)):
+            self.uses_extensions = True
             return functools.partial(custom.convert_extension, extension)
         if entry := find_converter(domain, name, opset):
             return entry.convert

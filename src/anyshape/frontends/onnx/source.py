@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 
 from anyshape.dims import Facts
 from anyshape.errors import ModelError
+from anyshape.frontends.model_files import ModelFiles
 from anyshape.frontends.onnx import files
+from anyshape.frontends.onnx.archive import archive_of
+from anyshape.frontends.onnx.description import describe_model
 from anyshape.frontends.onnx.scope import ModelContext, Scope
-from anyshape.frontends.onnx.signature import ShapesOption, Signature, declared_input
+from anyshape.frontends.onnx.signature import declared_input
 from anyshape.frontends.onnx.support import check_support
 from anyshape.frontends.onnx.tensors import TensorReader
+from anyshape.frontends.signature import ShapesOption, Signature
 from anyshape.frontends.source import Archive
 from anyshape.graph import Array, Module, TensorType, Value
 from anyshape.primitives import GraphBuilder
 
-Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
+Given: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
 
 # Before this IR version every initializer had to be listed as an input, and none is a default.
 _FIRST_IR_WITH_DEFAULTS = 4
@@ -42,19 +45,27 @@ class Conversion:
 class OnnxSource:
     """A model that can be converted many times. One from a file is read again each time."""
 
-    def __init__(self, source: Source) -> None:
-        self.path: Path | None = None
+    def __init__(
+        self, source: Given | ModelFiles, external: Callable[[str], Any] | None = None
+    ) -> None:
+        """`external` gives the external data of a model that is not a file."""
+        if isinstance(source, str | os.PathLike):
+            source = ModelFiles(os.fspath(source))
+        self._files = source if isinstance(source, ModelFiles) else None
+        self._external = self._files.read if self._files else external
+        self.path = self._files.path if self._files else None
+        self.caches_only_grow = False  # whether to require that of the fused attention operators
+        self.uses_extensions = False  # as far as the conversions so far have seen
         if isinstance(source, onnx.ModelProto):
             model = source
         elif isinstance(source, bytes | bytearray | memoryview):
             model = files.parse_model(bytes(source), "the given data")
-        elif isinstance(source, str | os.PathLike):
-            self.path = files.locate(os.fspath(source))
-            model = files.read_model(self.path, maps_weights=True)
-            self._stamp = self._current_stamp()
-            files.fetch_external_data(os.fspath(source), model)
+        elif isinstance(source, ModelFiles):
+            model = files.read_model(source, maps_weights=True)
+            source.fetch(files.external_files(model))
         else:
             raise ModelError(f"a model cannot be given as {type(source).__name__}")
+        self.description = describe_model(model)
         self._model: onnx.ModelProto | None = model
         defaults = {tensor.name: tensor for tensor in model.graph.initializer}
         self._declared = {
@@ -67,29 +78,22 @@ class OnnxSource:
         if not self.output_names:
             raise ModelError("the model has no outputs")
 
-    def _current_stamp(self) -> tuple[int, int]:
-        assert self.path is not None
-        status = self.path.stat()
-        return status.st_size, status.st_mtime_ns
-
     def load(self) -> onnx.ModelProto:
         """The model as it is stored, without its external data."""
-        if self.path is not None:
-            return files.read_model(self.path)
+        if self._files:
+            return files.read_model(self._files)
         assert self._model is not None
         return self._model
 
     def _take_model(self) -> onnx.ModelProto:
-        if self.path is None:
+        if not self._files:
             return self.load()
+        self._files.check_unchanged()
         model, self._model = self._model, None
-        model = model or files.read_model(self.path, maps_weights=True)
-        if self._current_stamp() != self._stamp:
-            raise ModelError(f"'{self.path}' has changed since it was opened")
-        return model
+        return model or files.read_model(self._files, maps_weights=True)
 
     def archive(self) -> Archive:
-        raise NotImplementedError
+        return archive_of(self._take_model(), TensorReader(self._external))
 
     def signature(self, shapes: ShapesOption | None = None) -> dict[str, TensorType]:
         """The type of every graph input, optional ones included."""
@@ -125,8 +129,9 @@ class OnnxSource:
         """
         pinned = pinned or {}
         proto = self._take_model()
-        folder = self.path.parent if self.path else None
-        model = ModelContext(proto, TensorReader(folder, weights_are_needed), weights_are_needed)
+        read = TensorReader(self._external, weights_are_needed)
+        model = ModelContext(proto, read, weights_are_needed)
+        model.caches_only_grow = self.caches_only_grow
         check_support(model)
         signature = Signature(self._declared, shapes, general)
         facts = Facts(optimistic=not general)
@@ -141,8 +146,13 @@ class OnnxSource:
         names = tuple(model.inputs)
         signature.require_bounds(facts, names)
         graph = builder.finish(scope.convert_graph(proto.graph))
+        self.uses_extensions |= model.uses_extensions
         signature.check_freed(facts)
         module = Module(
             graph, names, tuple(map(signature.types.__getitem__, names)), self.output_names
         )
         return Conversion(module, {n: v for n, v in scope.values.items() if isinstance(v, Value)})
+
+
+def restore(archive: Archive) -> OnnxSource:
+    return OnnxSource(archive.graph, archive.weights.__getitem__)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from anyshape import dims
 from anyshape.dims import Size, eq, le
-from anyshape.frontends.onnx import heads
+from anyshape.frontends.layers import heads
+from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.formula import Formula
 from anyshape.frontends.onnx.registry import MICROSOFT, Results, converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import INT64
@@ -89,7 +89,7 @@ def _attend(
 ) -> tuple[Value, Value]:
     """The result with its heads merged, and the scores."""
     b, (q, k, v) = n.b, qkv
-    scores = heads.scaled_scores(n, q, k)
+    scores = heads.scaled_scores(n.b, q, k, n.real("scale", 0.0) or None)
     query, key = heads.positions(b, scores)
     if bias is not None:
         scores = heads.biased(scores, bias)
@@ -146,16 +146,25 @@ def group_query_attention(n: NodeContext) -> Results:
     capacity = dims.maximum(total, n[3].shape[2]) if n.optional(3) else total
 
     ends = Formula(b, n[5]).to(INT64).reshape(batch, 1, 1, 1) + 1
-    fits = ((ends > 0) & (ends <= capacity)).reduce("min", 0)
-    n.facts.require(le(1, b.item(fits.value)), "seqlens_k must be within the cache")
+    if appends := n.scope.model.caches_only_grow and n.optional(3) is not None:
+        capacity = n[3].shape[2] + length
+        fits, rule = ends >= capacity, "a decoder with this operator cannot take padded sequences"
+    else:
+        fits, rule = ends > 0, "seqlens_k must be within the cache"
+    n.facts.require(le(1, b.item((fits & (ends <= capacity)).reduce("min", 0).value)), rule)
     starts = (ends - length).max(0)
     if n.flag("do_rotary"):
         places = n.optional(9) or (starts.reshape(batch, 1) + b.iota(length)).value
         cos, sin = b.gather(n[7], places), b.gather(n[8], places)
         q, k = (heads.rotate(b, x, cos, sin, n.flag("rotary_interleaved")) for x in (q, k))
-    k, v = (_cached(b, n.optional(i), x, starts, capacity) for i, x in ((3, k), (4, v)))
+    if appends:
+        k, v = b.concat([n[3], k], 2), b.concat([n[4], v], 2)
+    else:
+        k, v = (_cached(b, n.optional(i), x, starts, capacity) for i, x in ((3, k), (4, v)))
 
-    scores = heads.soft_capped(n, heads.scaled_scores(n, q, k))
+    scores = heads.soft_capped(
+        heads.scaled_scores(n.b, q, k, n.real("scale", 0.0) or None), n.real("softcap", 0.0)
+    )
     if bias := n.optional(10):
         n.facts.require(le(bias.shape[-1], capacity), "the bias cannot be longer than the cache")
         scores = heads.biased(scores, b.pad(bias, -1, 0, capacity - bias.shape[-1]))

@@ -1,0 +1,135 @@
+import itertools
+import runpy
+from pathlib import Path
+
+import numpy as np
+import onnx.parser
+import onnxruntime
+import pytest
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import anyshape
+
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate.py"))
+IDS = np.random.default_rng(0).integers(0, 50, (3, 90))
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=50, initializer_range=0.3, **sizes, **heads))
+    path = tmp_path_factory.mktemp("llama") / "model.onnx"
+    EXAMPLE["export"](model.eval(), path)
+    return model.requires_grad_(False), anyshape.Decoder(path)
+
+
+def close(got, want):
+    np.testing.assert_allclose(got, want, 2e-4, 2e-4)
+
+
+def test_a_language_model(llama):
+    model, decoder = llama
+    assert [info.name for info in decoder.inputs] == ["input_ids", "attention_mask", "position_ids"]
+    assert len(decoder.cache_names) == 4
+    want, decoding = model(torch.tensor(IDS)).logits.numpy(), decoder.start(capacity=4)
+    for start, stop, last in [(0, 7, None), (7, 8, 1), (8, 80, 2), (80, 85, 0), (85, 90, 99)]:
+        outputs = decoding.step(IDS[:, start:stop], last=last)
+        assert list(outputs) == ["logits"]
+        close(outputs["logits"], want[:, start if last is None else max(stop - last, start) : stop])
+    decoding.rewind(20)
+    decoding.select([2, 0, 0, 1])
+    close(decoding.step(IDS[[2, 0, 0, 1], 20:22])["logits"], want[[2, 0, 0, 1], 20:22])
+    assert (decoding.length, decoder.stats.compilations) == (22, 1)
+
+    padded, mask = decoder.start(), np.arange(9) >= np.array([[0], [4], [8]])
+    padded.step(input_ids=IDS[:, :9], attention_mask=mask)
+    got = padded.step(IDS[:, 9:10])["logits"]
+    for row, start in enumerate([0, 4, 8]):
+        close(got[row, 0], model(torch.tensor(IDS[row : row + 1, start:10])).logits[0, -1])
+
+    prompt = torch.tensor(IDS[:1, :5])
+    expected = model.generate(prompt, max_new_tokens=12, do_sample=False, eos_token_id=None)
+    tokens = itertools.islice(EXAMPLE["generate"](decoder, prompt[0].tolist()), 12)
+    assert list(tokens) == expected[0, 5:].tolist()
+
+
+def parsed(text):
+    imports = '<ir_version: 10, opset_import: ["" : 20, "com.microsoft" : 1]>'
+    return onnx.parser.parse_model(imports + text)
+
+
+LOOKUP = """
+g (int64[b, s] ids, float[2, b, ?, 4] past, float[b, ?, 4] other)
+  => (float[b, s, 4] y, float[2, b, t, 4] present, float[b, t, 4] more)
+  <float[3, 4] table = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12}, int64[1] zero = {0},
+   int64[2] across = {0, 2}, int64[1] one = {1}> {
+  x = Gather(table, ids)
+  half = Unsqueeze(x, zero)
+  new = Concat<axis = 0>(half, half)
+  present = Concat<axis = 2>(past, new)
+  more = Concat<axis = 1>(other, x)
+  all = ReduceSum<keepdims = 0>(present, across)
+  mean = ReduceMean(more, one)
+  row = Unsqueeze(all, one)
+  y = Sum(x, row, mean)
+}"""
+
+
+def test_a_failed_step_changes_nothing_and_history_stays_in_place():
+    decoder = anyshape.Decoder(parsed(LOOKUP))
+    decoding, table = decoder.start(), np.arange(1, 13, dtype=np.float32).reshape(3, 4)
+    decoding.step([[0, 1], [2, 2], [1, 1]])
+    memory = dict(decoding._memory)
+    for refused, cause in [
+        (lambda: decoding.step([[0], [3], [0]]), "index 3 is out of range"),
+        (lambda: decoding.step([[0]]), "holds 3 sequences, but this step has 1"),
+        (lambda: decoding.step(idz=[[0]]), "idz"),
+        (lambda: decoding.step([[0]] * 3, last=-1), "last must be"),
+        (lambda: decoding.rewind(3), "the length is 2"),
+        (lambda: decoding.select([3]), "within the batch of 3"),
+    ]:
+        with pytest.raises(anyshape.InputError, match=cause):
+            refused()
+    x = table[[[0, 1, 2], [2, 2, 0], [1, 1, 1]]]
+    want = x[:, 2:] + 2 * x.sum(1, keepdims=True) + x.mean(1, keepdims=True)
+    close(decoding.step([[2], [0], [1]])["y"], want)
+    assert all(decoding._memory[name] is array for name, array in memory.items())
+    decoding.rewind(2)
+    decoding.select([1])
+    close(decoding.step([[0]])["y"], want[1:2])
+
+
+def test_a_model_without_a_cache_is_refused():
+    model = parsed("g (float[n] x, bool[1] use_cache) => (float[n] y) { y = Relu(x) }")
+    with pytest.raises(anyshape.ModelError, match=r"no key-value cache.*'use_cache'"):
+        anyshape.Decoder(model)
+
+
+def test_the_fused_attention_operator_and_a_constant_switch():
+    model = parsed("""
+    g (float[b, s, 64] x, int64[b, t] attention_mask, float[b, 1, p, 16] pk, float[b, 1, p, 16] pv,
+       bool negates) => (float[b, s, 32] y, float[b, 1, t, 16] k, float[b, 1, t, 16] v)
+      <int64[1] one = {1}, int64 axis = {1}> {
+      counts = ReduceSum<keepdims = 0>(attention_mask, one)
+      lasts = Sub(counts, one)
+      seqlens = Cast<to = 6>(lasts)
+      shape = Shape(attention_mask)
+      length = Gather(shape, axis)
+      total = Cast<to = 6>(length)
+      z, k, v = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>(
+        x, "", "", pk, pv, seqlens, total)
+      minus = Neg(z)
+      y = Where(negates, minus, z)
+    }""")
+    x, empty = np.random.default_rng(0).random((1, 9, 64), np.float32), np.zeros((1, 1, 0, 16), "f")
+    feed = {"x": x, "attention_mask": np.ones((1, 9), int), "pk": empty, "pv": empty}
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    want = session.run(["y"], {**feed, "negates": np.array(True)})[0]
+    decoding = anyshape.Decoder(model, constants={"negates": True}).start()
+    close(decoding.step(x[:, :6])["y"], want[:, :6])
+    with pytest.raises(anyshape.InputError, match="cannot take padded sequences"):
+        decoding.step(x[:, 6:], [[1, 1, 0]])
+    close(decoding.step(x[:, 6:], last=1)["y"], want[:, 8:])
