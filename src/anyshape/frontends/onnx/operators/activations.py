@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 from anyshape import dims
+from anyshape.frontends.layers import functions
+from anyshape.frontends.layers.indexing import position_of_extreme
+from anyshape.frontends.layers.norms import normalize_rows
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.operators.reductions import position_of_extreme
 from anyshape.frontends.onnx.registry import Convert, converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, widened
@@ -29,26 +30,6 @@ def _activation(*names: str) -> Callable[[Activation], Convert]:
     return register
 
 
-def logistic(b: GraphBuilder, x: Value) -> Value:
-    return b.div(1, b.add(1, b.apply("exp", b.apply("neg", x))))
-
-
-def _softplus(b: GraphBuilder, x: Value) -> Value:
-    tail = b.apply("exp", b.apply("neg", b.apply("abs", x)))
-    # log1p through log, which has a vector form: the quotient undoes the rounding of 1 + tail.
-    rounded = b.add(1, tail)
-    corrected = b.mul(b.apply("log", rounded), b.div(tail, b.sub(rounded, 1)))
-    return b.add(b.apply("max", x, 0), b.where(b.apply("eq", rounded, 1), tail, corrected))
-
-
-def _hard_sigmoid(b: GraphBuilder, x: Value, alpha: float, beta: float) -> Value:
-    return b.apply("max", b.apply("min", b.add(b.mul(x, alpha), beta), 1), 0)
-
-
-def _elu(b: GraphBuilder, x: Value, alpha: float) -> Value:
-    return b.where(b.apply("lt", x, 0), b.mul(b.sub(b.apply("exp", x), 1), alpha), x)
-
-
 @converter("Relu")
 def relu(n: NodeContext) -> Value:
     return n.b.apply("max", n[0], 0)
@@ -56,12 +37,12 @@ def relu(n: NodeContext) -> Value:
 
 @converter("PRelu")
 def prelu(n: NodeContext) -> Value:
-    return n.b.where(n.b.apply("lt", n[0], 0), n.b.mul(n[0], n[1]), n[0])
+    return functions.leaky_relu(n.b, n[0], n[1])
 
 
 @_activation("LeakyRelu")
 def leaky_relu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
-    return b.where(b.apply("lt", x, 0), b.mul(x, n.real("alpha", 0.01)), x)
+    return functions.leaky_relu(b, x, n.real("alpha", 0.01))
 
 
 @_activation("ThresholdedRelu")
@@ -71,34 +52,35 @@ def thresholded_relu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
 
 @_activation("Sigmoid")
 def sigmoid(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
-    return logistic(b, x)
+    return functions.logistic(b, x)
 
 
 @_activation("Swish")
 def swish(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
     alpha = n.real("alpha", 1.0)
-    return b.mul(x, logistic(b, x if alpha == 1 else b.mul(x, alpha)))
+    return b.mul(x, functions.logistic(b, x if alpha == 1 else b.mul(x, alpha)))
 
 
 @_activation("HardSigmoid")
 def hard_sigmoid(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
-    return _hard_sigmoid(b, x, n.real("alpha", 0.2), n.real("beta", 0.5))
+    return functions.hard_sigmoid(b, x, n.real("alpha", 0.2), n.real("beta", 0.5))
 
 
 @_activation("HardSwish")
 def hard_swish(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
-    return b.mul(x, _hard_sigmoid(b, x, 1 / 6, 0.5))
+    return functions.hard_swish(b, x)
 
 
 @_activation("Elu")
 def elu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
-    return _elu(b, x, n.real("alpha", 1.0))
+    return functions.elu(b, x, n.real("alpha", 1.0))
 
 
 @_activation("Selu")
 def selu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
     return b.mul(
-        _elu(b, x, n.real("alpha", 1.6732632423543772)), n.real("gamma", 1.0507009873554805)
+        functions.elu(b, x, n.real("alpha", 1.6732632423543772)),
+        n.real("gamma", 1.0507009873554805),
     )
 
 
@@ -111,7 +93,7 @@ def celu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
 
 @_activation("Softplus")
 def softplus(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
-    return _softplus(b, x)
+    return functions.softplus(b, x)
 
 
 @_activation("Softsign")
@@ -121,17 +103,12 @@ def softsign(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
 
 @_activation("Mish")
 def mish(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
-    return b.mul(x, b.apply("tanh", _softplus(b, x)))
+    return functions.mish(b, x)
 
 
 @_activation("Gelu")
 def gelu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
-    if n.choice("approximate", "none", "tanh") == "none":
-        return b.mul(b.mul(x, 0.5), b.add(b.apply("erf", b.mul(x, math.sqrt(0.5))), 1))
-    # (1 + tanh(u))/2 is 1/(1 + exp(-2u)), which does not cancel for negative u.
-    scale = -2 * math.sqrt(2 / math.pi)
-    exponent = b.mul(x, b.add(b.mul(b.mul(x, x), 0.044715 * scale), scale))
-    return b.div(x, b.add(1, b.apply("exp", exponent)))
+    return functions.gelu(b, x, n.choice("approximate", "none", "tanh") == "tanh")
 
 
 def _row_axes(n: NodeContext, x: Value) -> Sequence[int]:
@@ -149,8 +126,7 @@ def softmax(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
 @_activation("LogSoftmax")
 def log_softmax(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
     axes = _row_axes(n, x)
-    shifted = b.sub(x, b.reduce("max_number", x, axes))
-    return b.sub(shifted, b.log_of_total(shifted, b.apply("exp", shifted), axes))
+    return functions.log_softmax(b, x, axes)
 
 
 @_activation("Hardmax")
@@ -167,13 +143,9 @@ def hardmax(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
 def row_normalization(n: NodeContext) -> Sequence[Value | None]:
     b, x, scale = n.b, n[0], n[1]
     axes = range(b.axis(n.integer("axis", -1), x.rank), x.rank)
-    centred, mean = b.cast(x, widened(x.dtype)), None
-    if n.op_type == "LayerNormalization":
-        mean = b.mean(centred, axes)
-        centred = b.sub(centred, mean)
-    variance = b.mean(b.mul(centred, centred), axes)
-    inverse = b.div(1, b.apply("sqrt", b.add(variance, n.real("epsilon", 1e-5))))
-    y = b.mul(b.cast(b.mul(centred, inverse), scale.dtype), scale)
+    centres = n.op_type == "LayerNormalization"
+    y, mean, inverse = normalize_rows(b, x, axes, n.real("epsilon", 1e-5), centres)
+    y = b.mul(b.cast(y, scale.dtype), scale)
     if bias := n.optional(2):
         y = b.add(y, bias)
     stash = n.dtype("stash_type", FLOAT32)

@@ -7,11 +7,11 @@ import math
 
 import numpy as np
 
+from anyshape.frontends.layers import functions
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, FLOAT64, is_float, is_integer, widened
-from anyshape.primitives import GraphBuilder
 
 _SAME_NAME = (
     "Abs Neg Not Sqrt Exp Log Log1p Expm1 Sin Cos Tan Asin Acos Atan "
@@ -24,9 +24,6 @@ _BINARY = {
 }  # fmt: skip
 _MIRRORED = {"Greater": "lt", "GreaterOrEqual": "le"}
 _VARIADIC = {"Max": "max", "Min": "min", "Sum": "add"}
-
-# Up to here, repeated multiplication stays within a few units in the last place.
-_LARGEST_UNROLLED_POWER = 8
 
 
 @converter(*_SAME_NAME.split())
@@ -74,8 +71,7 @@ def reciprocal(n: NodeContext) -> Value:
 
 @converter("Sign")
 def sign(n: NodeContext) -> Value:
-    b, x = n.b, n[0]
-    return b.where(b.apply("lt", 0, x), 1, b.where(b.apply("lt", x, 0), -1, x))
+    return functions.sign(n.b, n[0])
 
 
 @converter("BitwiseNot")
@@ -93,10 +89,7 @@ def modulo(n: NodeContext) -> Value:
     b, x, y = n.b, n[0], n[1]
     if n.flag("fmod") or not is_float(x.dtype):
         return b.apply("rem" if n.flag("fmod") else "mod", x, y)
-    rest, downward = b.apply("rem", x, y), b.apply("lt", y, 0)
-    moved = b.where(b.apply("ne", b.apply("lt", rest, 0), downward), b.add(rest, y), rest)
-    zero = b.where(downward, b.scalar(-0.0, x.dtype), 0.0)
-    return b.where(b.apply("eq", rest, 0), zero, moved)
+    return functions.floored_remainder(b, x, y)
 
 
 @converter("Pow")
@@ -104,7 +97,7 @@ def power(n: NodeContext) -> Value:
     b, x, exponent = n.b, n[0], n[1]
     if exponent.constant is not None and exponent.constant.size == 1:
         base = b.cast(x, widened(x.dtype))
-        if result := _small_power(b, base, float(exponent.constant.flat[0])):
+        if result := functions.small_power(b, base, float(exponent.constant.flat[0])):
             shape = b.broadcast_shapes(x.shape, exponent.shape)
             return b.broadcast_to(b.cast(result, x.dtype), shape)
     if is_float(x.dtype):
@@ -112,17 +105,6 @@ def power(n: NodeContext) -> Value:
     else:
         dtype = FLOAT64 if is_float(exponent.dtype) else x.dtype
     return b.cast(b.apply("pow", b.cast(x, dtype), b.cast(exponent, dtype)), x.dtype)
-
-
-def _small_power(b: GraphBuilder, x: Value, exponent: float) -> Value | None:
-    if is_float(x.dtype) and exponent in (-0.5, -1, -2):
-        positive = _small_power(b, x, -exponent)
-        return positive and b.div(1, positive)
-    if is_float(x.dtype) and exponent == 0.5:
-        return b.apply("sqrt", x)
-    if exponent in range(1, _LARGEST_UNROLLED_POWER + 1):
-        return functools.reduce(b.mul, [x] * int(exponent))
-    return None
 
 
 @converter("Where")

@@ -8,9 +8,9 @@ import operator
 
 from anyshape import dims
 from anyshape.dims import Size, eq, le
-from anyshape.frontends.onnx import heads
+from anyshape.frontends.layers import heads
+from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.formula import Formula
 from anyshape.frontends.onnx.registry import Results, converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL, FLOAT64, INT64
@@ -28,8 +28,8 @@ def attention(n: NodeContext) -> Results:
         n.expect(n.optional(6) is None, "nonpad_kv_seqlen cannot be combined with a past")
         k, v, past = b.concat([n[4], k], 2), b.concat([n[5], v], 2), n[4].shape[2]
 
-    raw = heads.scaled_scores(n, q, k)
-    capped = heads.soft_capped(n, raw)
+    raw = heads.scaled_scores(n.b, q, k, n.real("scale", 0.0) or None)
+    capped = heads.soft_capped(raw, n.real("softcap", 0.0))
     bias = _bias(n, capped, past)
     scores = capped if bias is None else heads.biased(capped, bias.value)
     precise = n.dtype("softmax_precision", dtype) == FLOAT64

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from anyshape.dims import eq
+from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.formula import Formula
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, INT32

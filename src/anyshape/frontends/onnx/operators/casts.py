@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from anyshape.frontends.layers.float_sizes import truncated
 from anyshape.frontends.onnx import narrow_types
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.float_sizes import truncated
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL, is_computable, is_float, is_integer

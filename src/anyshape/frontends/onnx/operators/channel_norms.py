@@ -6,8 +6,13 @@ import math
 
 from anyshape import dims
 from anyshape.dims import Size, eq
+from anyshape.frontends.layers.formula import Formula
+from anyshape.frontends.layers.norms import (
+    inverse_deviation,
+    normalize_by_statistics,
+    normalize_groups,
+)
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.formula import Formula
 from anyshape.frontends.onnx.registry import Results, converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import widened
@@ -35,21 +40,16 @@ def _moments(b: GraphBuilder, x: Formula, *axes: int) -> tuple[Formula, Formula]
     return mean, Formula(b, b.mean(((x - mean) * (x - mean)).value, axes))
 
 
-def _inverse_deviation(n: NodeContext, variance: Formula) -> Formula:
-    return 1 / (variance + n.real("epsilon", 1e-5)).apply("sqrt")
-
-
 @converter("BatchNormalization", since=7, limits="training mode only from opset 14")
 def batch_normalization(n: NodeContext) -> Results:
-    x = _input(n)
+    x, epsilon = _input(n), n.real("epsilon", 1e-5)
     scale, bias, mean, variance = (_per_channel(n, position, x) for position in range(1, 5))
     if not n.flag("training_mode"):
         if n.wants(1):
             n.unsupported("a statistic as output without training_mode")
-        factor = scale * _inverse_deviation(n, variance)
-        return (x * factor + (bias - mean * factor)).to(n[0].dtype).value
+        return normalize_by_statistics(x, scale, bias, mean, variance, epsilon).to(n[0].dtype).value
     seen_mean, seen_variance = _moments(n.b, x, 0, *range(2, n[0].rank))
-    y = (x - seen_mean) * (scale * _inverse_deviation(n, seen_variance)) + bias
+    y = (x - seen_mean) * (scale * inverse_deviation(seen_variance, epsilon)) + bias
     momentum = n.real("momentum", 0.9)
     running = [
         (old * momentum + new * (1 - momentum)).to(n[3].dtype).reshape(*n[3].shape).value
@@ -81,30 +81,12 @@ def group_normalization(n: NodeContext) -> Value:
     return _normalize_groups(n, n[0], groups, channels if n.opset >= 21 else groups)
 
 
-def _normalize_groups(n: NodeContext, tensor: Value, groups: Size, scales: Size) -> Value:
-    """Reduces each channel, then each group. The tensor keeps its shape, so any layout is fast."""
-    b, x = n.b, Formula(n.b, tensor).to(widened(tensor.dtype))
-    batch, channels, *lengths = tensor.shape
-
-    def spread(values: Value) -> Formula:
-        """`[rows, count, 1]` as `[rows, channels, 1...]`."""
-        rows, count, _ = values.shape
-        copies = b.broadcast_to(values, (rows, count, dims.floordiv(channels, count)))
-        return Formula(b, copies).reshape(rows, channels, *[1] * len(lengths))
-
-    def group_mean(y: Formula) -> Formula:
-        means = Formula(b, b.mean(y.value, range(2, tensor.rank))).stored()
-        grouped = means.reshape(batch, groups, dims.floordiv(channels, groups))
-        return spread(b.mean(grouped.value, [2]))
-
+def _normalize_groups(n: NodeContext, x: Value, groups: Size, scales: Size) -> Value:
     for position in (1, 2):
         n.facts.require(
             eq(n[position].count, scales), f"input {position} must have {scales} values"
         )
-    scale, bias = (spread(b.reshape(b.cast(n[i], x.value.dtype), (1, scales, 1))) for i in (1, 2))
-    centred = x - group_mean(x).stored()
-    factor = scale * _inverse_deviation(n, group_mean(centred * centred))
-    return (centred * factor.stored() + bias.stored()).to(tensor.dtype).value
+    return normalize_groups(n.b, x, groups, (n[1], n[2]), n.real("epsilon", 1e-5))
 
 
 @converter("LRN")

@@ -6,8 +6,8 @@ import math
 
 from anyshape import dims
 from anyshape.dims import Size, eq, le
+from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.formula import Formula
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT64, widened

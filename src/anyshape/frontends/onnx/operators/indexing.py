@@ -6,25 +6,12 @@ from collections.abc import Sequence
 
 from anyshape import dims
 from anyshape.dims import Shape
+from anyshape.frontends.layers.indexing import coordinates_along, take_along
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL, INT64, is_float, widened
-from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import replaced, require_same_shape
-
-
-def _coordinates(b: GraphBuilder, indices: Value, axis: int) -> list[Value]:
-    """`indices` for `axis`, and each element's own position for every other axis."""
-    return [
-        indices if other == axis else b.iota(size, other, indices.rank)
-        for other, size in enumerate(indices.shape)
-    ]
-
-
-def take_along(b: GraphBuilder, x: Value, indices: Value, axis: int) -> Value:
-    """NumPy's `take_along_axis`, where `indices` may be smaller than `x` on the other axes."""
-    return b.take(x, _coordinates(b, indices, axis))
 
 
 def _element_axis(n: NodeContext) -> int:
@@ -90,7 +77,7 @@ def _scatter(n: NodeContext, coordinates: Sequence[Value], updates: Value) -> Va
 def scatter_elements(n: NodeContext) -> Value:
     axis, indices, updates = _element_axis(n), n[1], n[2]
     require_same_shape(n.facts, indices.shape, updates.shape, "indices and updates")
-    return _scatter(n, _coordinates(n.b, indices, axis), updates)
+    return _scatter(n, coordinates_along(n.b, indices, axis), updates)
 
 
 @converter("ScatterND")
@@ -112,7 +99,9 @@ def tensor_scatter(n: NodeContext) -> Value:
         places = b.add(places, b.reshape(starts, (cache.shape[0], *[1] * (cache.rank - 1))))
     if n.choice("mode", "linear", "circular") == "circular":
         places = b.apply("mod", places, dims.maximum(cache.shape[axis], 1))
-    return b.scatter(cache, _coordinates(b, b.broadcast_to(places, update.shape), axis), update)
+    return b.scatter(
+        cache, coordinates_along(b, b.broadcast_to(places, update.shape), axis), update
+    )
 
 
 @converter("ReverseSequence")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anyshape.dims import le
+from anyshape.frontends.layers.formula import Formula
+from anyshape.frontends.layers.functions import logistic
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.formula import Formula
-from anyshape.frontends.onnx.operators.activations import logistic
 from anyshape.frontends.onnx.operators.convolution import conv
 from anyshape.frontends.onnx.operators.products import gemm
 from anyshape.frontends.onnx.registry import MICROSOFT, Results, converter

@@ -1,29 +1,26 @@
-"""Pooling, as reductions over windows of a channels-last tensor."""
+"""Pooling and unpooling."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-import numpy as np
-
-from anyshape import dims
 from anyshape.dims import Size, le, product
-from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.registry import Results, converter
-from anyshape.frontends.onnx.windows import (
+from anyshape.frontends.layers.pooling import places_of_maxima, pool_maxima, pool_means, rounded_up
+from anyshape.frontends.layers.windows import (
     Sliding,
     channels_first,
     channels_last,
     kernel_axes,
     patches,
+)
+from anyshape.frontends.onnx.context import NodeContext
+from anyshape.frontends.onnx.registry import Results, converter
+from anyshape.frontends.onnx.windows import (
     read_windows,
-    slide,
     spatial_shape,
 )
-from anyshape.graph import DType, Value
-from anyshape.graph.dtypes import INT64, widened
-from anyshape.loops.functions import identity_of
+from anyshape.graph import Value
+from anyshape.graph.dtypes import widened
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import require_same_shape
 
@@ -33,12 +30,6 @@ def _declared_windows(n: NodeContext) -> list[Sliding]:
 
 
 def _windows(n: NodeContext) -> list[Sliding]:
-    """`ceil_mode` is more padding: enough to finish a last window that starts within the input."""
-
-    def rounded_up(window: Sliding) -> Sliding:
-        after = dims.minimum(window.after + window.stride - 1, window.span - 1)
-        return window if window.covers else replace(window, after=dims.maximum(window.after, after))
-
     windows = _declared_windows(n)
     return list(map(rounded_up, windows)) if n.flag("ceil_mode") else windows
 
@@ -46,18 +37,11 @@ def _windows(n: NodeContext) -> list[Sliding]:
 @converter("MaxPool")
 def max_pool(n: NodeContext) -> Results:
     b, x, windows = n.b, n[0], _windows(n)
-    axes = kernel_axes(windows)
-    elements = patches(b, channels_last(b, x), windows, identity_of("max", x.dtype))
-    largest = b.reduce("max", elements, axes)
-    y = channels_first(b, b.squeeze(largest, axes))
+    y = pool_maxima(b, x, windows)
     if not n.wants(1):
         return y
-    nowhere = np.iinfo(INT64).max
-    places = patches(b, channels_last(b, b.reshape(b.iota(x.count), x.shape)), windows, nowhere)
-    wins = b.apply("or", b.apply("eq", elements, largest), b.apply("ne", elements, elements))
-    first = b.reduce("min", b.where(wins, places, nowhere), axes, keepdims=False)
-    indices = _column_major(b, first, x.shape[2:]) if n.flag("storage_order") else first
-    return y, channels_first(b, indices)
+    first = places_of_maxima(b, x, windows, b.reshape(b.iota(x.count), x.shape))
+    return y, _column_major(b, first, x.shape[2:]) if n.flag("storage_order") else first
 
 
 def _column_major(b: GraphBuilder, flat: Value, lengths: Sequence[Size]) -> Value:
@@ -75,26 +59,9 @@ def _column_major(b: GraphBuilder, flat: Value, lengths: Sequence[Size]) -> Valu
     "as in onnxruntime; onnx's reference counts it.",
 )
 def average_pool(n: NodeContext) -> Value:
-    b, x, windows = n.b, n[0], _windows(n)
-    wide = widened(x.dtype)
-    elements = patches(b, b.cast(channels_last(b, x), wide), windows)
-    total = b.reduce("sum", elements, kernel_axes(windows), keepdims=False)
-    divisor = b.scalar(1, wide)
-    for axis, (declared, window) in enumerate(zip(_declared_windows(n), windows, strict=True), 1):
-        start, length = (
-            (0, declared.padded) if n.flag("count_include_pad") else (window.before, window.length)
-        )
-        counts = _counted(b, window, start, length, wide)
-        divisor = b.mul(divisor, b.reshape(counts, (counts.count, *[1] * (x.rank - 1 - axis))))
-    return channels_first(b, b.cast(b.div(total, divisor), x.dtype))
-
-
-def _counted(b: GraphBuilder, window: Sliding, start: Size, length: Size, dtype: DType) -> Value:
-    """How many elements of each window are among the `length` from `start` of the padded axis."""
-    if length == window.padded:
-        return b.scalar(window.size, dtype)
-    marks = b.pad(b.full([length], 1, dtype), 0, start, window.padded - start - length)
-    return b.reduce("sum", slide(b, marks, 0, window), [1])
+    return pool_means(
+        n.b, n[0], _declared_windows(n), n.flag("ceil_mode"), n.flag("count_include_pad")
+    )
 
 
 @converter("LpPool", since=2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from anyshape.frontends.layers.einsum import einsum
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
@@ -31,3 +32,8 @@ def gemm(n: NodeContext) -> Value:
     if (bias := n.optional(2)) and beta != 0:
         result = b.add(result, b.broadcast_to(scaled(bias, beta), result.shape))
     return b.cast(result, left.dtype)
+
+
+@converter("Einsum")
+def einstein_sum(n: NodeContext) -> Value:
+    return einsum(n.b, n.text("equation"), n.operands)

@@ -7,12 +7,15 @@ import numpy as np
 
 from anyshape import dims
 from anyshape.dims import Size, eq
+from anyshape.frontends.layers.convolution import (
+    add_bias,
+)
+from anyshape.frontends.layers.formula import Formula
+from anyshape.frontends.layers.windows import channels_first
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.formula import Formula
 from anyshape.frontends.onnx.narrow_types import decode, encode
-from anyshape.frontends.onnx.operators.convolution import add_bias, convolve
+from anyshape.frontends.onnx.operators.convolution import convolve
 from anyshape.frontends.onnx.registry import Results, converter
-from anyshape.frontends.onnx.windows import channels_first
 from anyshape.graph import DType, Value
 from anyshape.graph.dtypes import FLOAT32, INT32, is_computable, is_float, widened
 from anyshape.primitives import GraphBuilder
@@ -172,6 +175,6 @@ def conv_integer(n: NodeContext) -> Value:
 @converter("QLinearConv")
 def qlinear_conv(n: NodeContext) -> Value:
     b = n.b
-    sums = Formula(b, add_bias(n, _integer_convolution(n, n[0], n[2], n[3], n[5]), n.optional(8)))
+    sums = Formula(b, add_bias(n.b, _integer_convolution(n, n[0], n[2], n[3], n[5]), n.optional(8)))
     y = requantize(n, sums, b.reshape(n[1], ()), along(b, n[4], -1), b.reshape(n[6], ()), n[7])
     return channels_first(b, y)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from anyshape import dims
+from anyshape.frontends.layers.functions import log_sum_exp
+from anyshape.frontends.layers.indexing import position_of_extreme, take_along
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.operators.indexing import take_along
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
-from anyshape.graph.dtypes import FLOAT64, INT64, is_float, widened
+from anyshape.graph.dtypes import FLOAT64, is_float, widened
 from anyshape.primitives import GraphBuilder
 
 _PLAIN = {"ReduceSum": "sum", "ReduceProd": "prod", "ReduceMax": "max", "ReduceMin": "min"}
@@ -45,24 +43,8 @@ def _reduced(b: GraphBuilder, op_type: str, x: Value, axes: Sequence[int]) -> Va
         case "ReduceLogSum":
             return b.apply("log", b.reduce("sum", x, axes))
         case "ReduceLogSumExp":
-            peak = b.reduce("max_number", x, axes)
-            shift = b.where(b.apply("lt", b.apply("abs", peak), math.inf), peak, 0)
-            total = b.reduce("sum", b.apply("exp", b.sub(x, shift)), axes)
-            return b.add(b.apply("log", total), shift)
+            return log_sum_exp(b, x, axes)
     return b.reduce(_PLAIN[op_type], x, axes)
-
-
-def position_of_extreme(
-    b: GraphBuilder, kind: str, x: Value, axis: int, last: bool = False
-) -> Value:
-    """Where the `max` or `min` along `axis` is. NaN beats every number. The axis stays."""
-    found = b.apply("eq", x, b.reduce(kind, x, [axis]))
-    if is_float(x.dtype):
-        found = b.apply("or", found, b.apply("ne", x, x))
-    places = b.where(
-        found, b.iota(x.shape[axis], axis, x.rank), -1 if last else np.iinfo(INT64).max
-    )
-    return b.reduce("max" if last else "min", places, [axis])
 
 
 @converter("ArgMax", "ArgMin")

@@ -12,10 +12,14 @@ import numpy as np
 
 from anyshape import dims
 from anyshape.dims import Size, le
+from anyshape.frontends.layers.formula import Formula
+from anyshape.frontends.layers.resampling import (
+    interpolate,
+    repeat_elements,
+    resizing_order,
+    whole_size,
+)
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.float_sizes import truncated
-from anyshape.frontends.onnx.formula import Formula
-from anyshape.frontends.onnx.interpolation import cubic_weight
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT64, is_float, is_integer, widened
@@ -23,7 +27,6 @@ from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import replaced
 from anyshape.primitives.views import Concat
 
-_ENOUGH_CHANNELS = 8
 _TRANSFORMATIONS = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
     "tf_half_pixel_for_nn", "tf_crop_and_resize",
@@ -86,12 +89,6 @@ def _real(b: GraphBuilder, size: Size) -> Formula:
     return Formula(b, b.scalar(size, FLOAT32))
 
 
-def _size(b: GraphBuilder, real: Formula) -> Size:
-    size = b.item(truncated(b, real.value, INT64))
-    b.facts.require(le(0, size), "a size cannot be negative")
-    return size
-
-
 def _by_scales(n: NodeContext, axes: Sequence[int], scales: Value) -> dict[int, _Axis]:
     b, plan = n.b, {}
     for axis, scale in zip(axes, _elements(b, scales, len(axes)), strict=True):
@@ -99,7 +96,7 @@ def _by_scales(n: NodeContext, axes: Sequence[int], scales: Value) -> dict[int, 
         n.facts.require(le(1, b.item((scale > 0).value)), "a scale must be positive")
         n.expect(known is None or bool(np.isfinite(known)), "a scale must be finite")
         factor = int(known) if known is not None and float(known).is_integer() else None
-        count = length * factor if factor else _size(b, scale * length)
+        count = length * factor if factor else whole_size(b, scale * length)
         plan[axis] = _Axis(length, count, scale, factor)
     return plan
 
@@ -121,7 +118,7 @@ def _by_sizes(n: NodeContext, axes: Sequence[int], sizes: Sequence[Size]) -> dic
     for other in plan.values():
         scale = scale.apply("min" if policy == "not_larger" else "max", other.scale)
     return {
-        axis: _Axis(old.length, _size(b, scale * old.length + 0.5), scale, None)
+        axis: _Axis(old.length, whole_size(b, scale * old.length + 0.5), scale, None)
         for axis, old in plan.items()
     }
 
@@ -132,27 +129,23 @@ def _resize(n: NodeContext, method: _Method, plan: dict[int, _Axis]) -> Value:
     bounds = _elements(b, n[1], 2 * len(plan)) if crops else []
     regions = {axis: bounds[place :: len(plan)] for place, axis in enumerate(plan)}
     plan = {axis: how for axis, how in plan.items() if crops or how.factor != 1}
-    # With the channels innermost, each gathered element is a whole vector.
-    interleave = x.rank > 2 and 1 not in plan and dims.estimate(x.shape[1]) >= _ENOUGH_CHANNELS
-    order = [0, *range(2, x.rank), 1] if interleave else list(range(x.rank))
+    order = resizing_order(x, plan)
     y = b.transpose(x, order)
     if method.mode != "nearest":
         y = b.cast(y, widened(x.dtype) if is_float(x.dtype) else FLOAT64)
     for axis, how in plan.items():
         place = order.index(axis)
         if how.factor and _only_repeats(method):
-            copies = replaced(y.shape, place, how.length, how.factor)
-            y = b.reshape(
-                b.broadcast_to(b.unsqueeze(y, [place + 1]), copies),
-                replaced(y.shape, place, how.count),
-            )
+            y = repeat_elements(b, y, place, how.factor)
             continue
         source = _source(b, method.transformation, how, regions[axis])
         if method.mode == "nearest":
             index = _nearest(source, method.rounding, how.scale).to(INT64).clip(0, how.length - 1)
             y = b.gather(y, index.stored().value, place)
         else:
-            y = _interpolate(n, y, place, method.mode, how, source)
+            cubic = n.real("cubic_coeff_a", -0.75) if method.mode == "cubic" else None
+            sharpness = how.scale.min(1) if n.flag("antialias") else None
+            y = interpolate(y, place, source, cubic, sharpness, n.flag("exclude_outside"))
         if crops:
             outside = (source < 0) | (source > how.length - 1)
             outside = outside.reshape(*replaced([1] * x.rank, place, how.count))
@@ -205,29 +198,3 @@ def _nearest(source: Formula, rounding: str, scale: Formula) -> Formula:
         case "floor" | "ceil":
             return source.apply(rounding)
     return (scale < 1).choose(source.apply("ceil"), source.apply("floor"))
-
-
-def _interpolate(
-    n: NodeContext, x: Value, place: int, mode: str, axis: _Axis, source: Formula
-) -> Value:
-    b, antialias = n.b, n.flag("antialias")
-    radius = 1 if mode == "linear" else 2
-    sharpness = axis.scale.min(1) if antialias else _real(b, 1)
-    reach = _size(b, (radius / (sharpness > 0).choose(sharpness, 1)).apply("ceil"))
-    source = source.reshape(axis.count, 1)
-    taps = source.apply("floor") + (Formula(b, b.iota(2 * reach)) + (1 - reach)).to(FLOAT32)
-    distance = abs(taps - source) * sharpness
-    if mode == "linear":
-        weights = (1 - distance).max(0)
-    else:
-        weights = cubic_weight(distance.to(FLOAT64), n.real("cubic_coeff_a", -0.75))
-    if n.flag("exclude_outside"):
-        weights = ((taps >= 0) & (taps < axis.length)).choose(weights, 0)
-    if antialias or n.flag("exclude_outside"):
-        total = weights.reduce("sum", 1)
-        weights = weights / total.apply("eq", 0).choose(1, total)
-    samples = b.gather(x, taps.to(INT64).clip(0, axis.length - 1).stored().value, place)
-    weights = (
-        weights.to(x.dtype).stored().reshape(*replaced([1] * x.rank, place, *taps.value.shape))
-    )
-    return (weights * samples).reduce("sum", place + 1, keepdims=False).value

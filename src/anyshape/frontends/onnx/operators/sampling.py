@@ -7,35 +7,30 @@ from collections.abc import Sequence
 
 from anyshape import dims
 from anyshape.dims import Size, eq, le, product
-from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.formula import Formula
-from anyshape.frontends.onnx.interpolation import (
+from anyshape.frontends.layers.convolution import (
+    add_bias,
+    apply_filters,
+)
+from anyshape.frontends.layers.formula import Formula
+from anyshape.frontends.layers.interpolation import (
     Tap,
-    cubic_taps,
     linear_taps,
     total,
     weighted_corners,
 )
-from anyshape.frontends.onnx.operators.convolution import add_bias, apply_filters, kernel_of
+from anyshape.frontends.layers.resampling import framed, sample_grid
+from anyshape.frontends.layers.windows import channels_first, channels_last
+from anyshape.frontends.onnx.context import NodeContext
+from anyshape.frontends.onnx.operators.convolution import kernel_of
 from anyshape.frontends.onnx.registry import converter
 from anyshape.frontends.onnx.windows import (
-    channels_first,
-    channels_last,
     read_windows,
     spatial_shape,
 )
 from anyshape.graph import Value
-from anyshape.graph.dtypes import BOOL, FLOAT64, INT64, is_float, widened
+from anyshape.graph.dtypes import BOOL, INT64, widened
 from anyshape.primitives import GraphBuilder, build_loop
 from anyshape.primitives.base import require_same_shape
-
-
-def _image(b: GraphBuilder, x: Value, margin: int = 0) -> Formula:
-    """Channels-last, and framed by `margin` zeros, which a position outside is clamped to."""
-    image = b.cast(channels_last(b, x), widened(x.dtype) if is_float(x.dtype) else FLOAT64)
-    for axis in range(1, x.rank - 1):
-        image = b.pad(image, axis, margin, margin)
-    return Formula(b, image).stored()
 
 
 @converter("GridSample")
@@ -48,29 +43,7 @@ def grid_sample(n: NodeContext) -> Value:
     names = ("bilinear", "nearest", "bicubic") if n.opset < 20 else ("linear", "nearest", "cubic")
     mode = n.choice("mode", *names).removeprefix("bi")
     padding = n.choice("padding_mode", "zeros", "border", "reflection")
-    aligned, margin = n.flag("align_corners"), int(padding == "zeros")
-
-    points, taps = Formula(b, grid).to(widened(grid.dtype)), []
-    for axis, length in enumerate(lengths):
-        unit = points.slice(-1, len(lengths) - 1 - axis) + 1
-        coordinate = unit / 2 * (length - 1) if aligned else (unit * length - 1) / 2
-        if mode == "nearest":
-            around = [Tap(coordinate.apply("round"), Formula(b, b.scalar(1, unit.value.dtype)))]
-        else:
-            around = linear_taps(coordinate) if mode == "linear" else cubic_taps(coordinate, -0.75)
-        if padding == "reflection":
-            around = [Tap(_reflect(place, length, aligned), weight) for place, weight in around]
-        taps.append([Tap(place + margin, weight) for place, weight in around])
-    batch, channels = b.iota(x.shape[0], 0, x.rank), b.iota(x.shape[1], -1, x.rank)
-    y = total(weighted_corners(_image(b, x, margin), batch, taps, channels))
-    return channels_first(b, y.to(x.dtype).value)
-
-
-def _reflect(position: Formula, length: Size, aligned: bool) -> Formula:
-    """Mirrors at the centres of the outer elements if `aligned`, else at their far edges."""
-    period = dims.maximum(2 * length - 2 * aligned, 1)
-    phase = position.to(INT64).apply("mod", period)
-    return phase.min(-phase + (period - (not aligned))).to(position.value.dtype)
+    return sample_grid(b, x, grid, mode, padding, n.flag("align_corners"))
 
 
 @converter("DeformConv")
@@ -97,10 +70,12 @@ def deform_conv(n: NodeContext) -> Value:
         around = linear_taps(regular.to(wide) + offsets.slice(-1, axis))
         taps.append([Tap(place + 1, weight) for place, weight in around])
     channels = b.reshape(b.iota(x.shape[1]), (groups, dims.floordiv(x.shape[1], groups)))
-    samples = total(weighted_corners(_image(b, x, 1), b.iota(batch, 0, full), taps, channels))
+    samples = total(weighted_corners(framed(b, x, 1), b.iota(batch, 0, full), taps, channels))
     samples = samples if mask is None else samples * per_tap(mask, 1)
     patches = samples.to(x.dtype).reshape(batch, *counts, *kernel, x.shape[1]).value
-    return channels_first(b, add_bias(n, apply_filters(n, patches, weights), n.optional(3)))
+    return channels_first(
+        b, add_bias(n.b, apply_filters(b, patches, weights, n.integer("group", 1)), n.optional(3))
+    )
 
 
 @converter("RoiAlign")
@@ -118,7 +93,7 @@ def roi_align(n: NodeContext) -> Value:
     centred = n.choice("coordinate_transformation_mode", *modes) == "half_pixel"
     averages = n.choice("mode", "avg", "max") == "avg"
 
-    image = _image(b, x).value
+    image = framed(b, x).value
     corners = Formula(b, rois).to(image.dtype) * n.real("spatial_scale", 1.0) - 0.5 * centred
     corners = Formula(b, b.flip(corners.reshape(count, 2, 2).value, 2))  # y before x
     starts, extents = corners.slice(1, 0), corners.slice(1, 1) - corners.slice(1, 0)

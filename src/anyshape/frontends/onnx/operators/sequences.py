@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from anyshape import dims
 from anyshape.dims import Expr, Size
+from anyshape.frontends.layers.slicing import split_into
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.operators.slicing import split_into
 from anyshape.frontends.onnx.registry import Entry, TensorList, TensorStack, converter
 from anyshape.graph import Value
 

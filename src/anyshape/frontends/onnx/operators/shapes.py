@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 from anyshape import dims
 from anyshape.dims import Facts, Size, eq, le, product
+from anyshape.frontends.layers.slicing import AMBIGUOUS, missing_size, tiled
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import Entry, converter
 from anyshape.graph import Value
-
-_AMBIGUOUS = "-1 is ambiguous beside a size of 0"
 
 
 @converter("Identity")
@@ -42,12 +41,12 @@ def reshape(n: NodeContext) -> Value:
     open_axes = [axis for axis, wanted in enumerate(target) if not _is_given(facts, wanted)]
     n.expect(target.count(-1) <= 1, "only one target size may be -1")
     if -1 in target:
-        target[target.index(-1)] = _missing_size(facts, source, [t for t in target if t != -1])
+        target[target.index(-1)] = missing_size(facts, source, [t for t in target if t != -1])
     elif open_axes:  # only the run tells which size is -1, if any
         given = product(dims.maximum(t, -t) if a in open_axes else t for a, t in enumerate(target))
         unknowns = dims.total(dims.lt(target[axis], 0).truth for axis in open_axes)
         facts.require(le(unknowns, 1), "only one target size may be -1")
-        facts.require(le(unknowns, given), _AMBIGUOUS)
+        facts.require(le(unknowns, given), AMBIGUOUS)
         missing = dims.floordiv(product(source), given)
         for axis in open_axes:
             target[axis] = dims.if_nonnegative(target[axis], target[axis], missing)
@@ -74,21 +73,6 @@ def _is_given(facts: Facts, wanted: Size) -> bool:
     if facts.proves(le(0, wanted)):
         return True
     return dims.estimate(wanted) >= 0 and facts.assume(le(0, wanted), "a computed size is not -1")
-
-
-def _missing_size(facts: Facts, source: Sequence[Size], given: Sequence[Size]) -> Size:
-    """What -1 stands for. Equal factors cancel, so that it is also known for an empty batch."""
-    remaining, divisors = list(source), []
-    for size in given:
-        if size in remaining and size != 0:
-            remaining.remove(size)
-        else:
-            divisors.append(size)
-    count, divisor = product(remaining), product(divisors)
-    if (quotient := dims.exact_quotient(count, divisor)) is not None:
-        return quotient
-    facts.require(le(1, divisor), _AMBIGUOUS)
-    return facts.simplify(dims.floordiv(count, divisor))
 
 
 @converter("Flatten")
@@ -140,9 +124,7 @@ def expand(n: NodeContext) -> Value:
 def tile(n: NodeContext) -> Value:
     b, x, repeats = n.b, n[0], n.sizes(n[1], n[0].rank)
     n.expect(len(repeats) == x.rank, f"there are {len(repeats)} repeats for rank {x.rank}")
-    pairs = list(zip(repeats, x.shape, strict=True))
-    spread = b.broadcast_to(b.unsqueeze(x, range(0, 2 * x.rank, 2)), [s for p in pairs for s in p])
-    return b.reshape(spread, [product(pair) for pair in pairs])
+    return tiled(b, x, repeats)
 
 
 @converter("DepthToSpace")

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 from anyshape import dims
-from anyshape.dims import Facts, Size, eq, le, lt, maximum, minimum
+from anyshape.dims import Size, lt
+from anyshape.frontends.layers.slicing import keep_triangle, pad_axis, slice_span, split_into
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
-from anyshape.primitives import GraphBuilder
-
-# Exporters write "to the end" as a huge bound. No axis reaches the first; hardly any the second.
-_UNREACHABLE = 2**62
-_HUGE = 10**9
 
 
 @converter("Slice")
@@ -33,62 +28,12 @@ def slice_(n: NodeContext) -> Value:
         n.facts.require(dims.ne(step, 0), "a step cannot be 0")
         length = b.shape_of(x)[axis]
         if (forward := n.facts.prove(lt(0, step))) is None:
-            up, down = (_span(n.facts, length, start, end, step, way) for way in (True, False))
+            up, down = (slice_span(n.facts, length, start, end, step, way) for way in (True, False))
             first, count = (dims.if_nonnegative(step, *pair) for pair in zip(up, down, strict=True))
         else:
-            first, count = _span(n.facts, length, start, end, step, forward)
+            first, count = slice_span(n.facts, length, start, end, step, forward)
         x = b.slice(x, axis, first, count, 1 if count == 1 else step)
     return x
-
-
-def _span(
-    facts: Facts, length: Size, start: Size, end: Size, step: Size, forward: bool
-) -> tuple[Size, Size]:
-    """The first position and the number of elements.
-
-    Each bound is clamped only on the side where the count is not 0 anyway, which keeps both plain.
-    """
-    first, stop = _position(facts, start, length), _position(facts, end, length)
-    if forward:
-        first = maximum(first, 0)
-        distance, stride = minimum(stop, length) - first, step
-    else:
-        first = minimum(maximum(first, 0), length - 1)
-        distance, stride = first - maximum(stop, -1), -step
-    distance, stride = facts.simplify(maximum(distance, 0)), facts.simplify(maximum(stride, 1))
-    count = dims.floordiv(distance - 1, stride) + 1
-    return facts.simplify(first), facts.simplify(count)
-
-
-def _position(facts: Facts, bound: Size, length: Size) -> Size:
-    """`bound` counted from the start of the axis. It may still lie outside."""
-    if isinstance(bound, int):
-        beyond = abs(bound) >= _UNREACHABLE or (
-            abs(bound) >= _HUGE and facts.assume(lt(length, _HUGE), "an axis is not huge")
-        )
-        if beyond:
-            return length if bound > 0 else -1
-        return bound if bound >= 0 else bound + length
-    # Where the sign is open only for empty inputs, as in x[-n:], those get a program of their own.
-    nonempty = dims.substitute(bound, {s: s.size + 1 for s in dims.symbols_of(bound)})
-    signs = (
-        (le(0, bound), le(0, nonempty), bound),
-        (lt(bound, 0), lt(nonempty, 0), bound + length),
-    )
-    for always, usually, position in signs:
-        if facts.proves(always) or (
-            facts.proves(usually) and facts.assume(always, "a slice bound keeps its sign")
-        ):
-            return position
-    return dims.if_nonnegative(bound, bound, bound + length)
-
-
-def split_into(b: GraphBuilder, x: Value, axis: int, lengths: Sequence[Size]) -> list[Value]:
-    for length in lengths:
-        b.facts.require(le(0, length), "a part cannot have a negative size")
-    b.facts.require(eq(dims.total(lengths), x.shape[axis]), "the parts must add up to the axis")
-    starts = itertools.accumulate(lengths, initial=0)
-    return [b.slice(x, axis, start, count) for start, count in zip(starts, lengths, strict=False)]
 
 
 @converter("Split")
@@ -115,7 +60,7 @@ def concat(n: NodeContext) -> Value:
 
 @converter("Pad", since=2)
 def pad(n: NodeContext) -> Value:
-    b, facts, x = n.b, n.facts, n[0]
+    b, x = n.b, n[0]
     mode = n.choice("mode", "constant", "reflect", "edge", "wrap")
     given, given_axes = n.optional(2), n.optional(3)
     fill = b.reshape(given, ()) if given else b.scalar(n.real("value", 0.0), x.dtype)
@@ -123,38 +68,12 @@ def pad(n: NodeContext) -> Value:
     pads: Sequence[Size] = n.integers("pads") if n.opset < 11 else n.sizes(n[1], 2 * len(axes))
     n.expect(len(pads) == 2 * len(axes), f"there are {len(pads)} pads for {len(axes)} axes")
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        axis = b.axis(axis, x.rank)
-        low, high = (facts.simplify(maximum(amount, 0)) for amount in (before, after))
-        length, kept = x.shape[axis] + before + after, x.shape[axis] + before + after - low - high
-        excess = "negative pads cannot remove more than there is"
-        facts.require(le(0, length if mode == "constant" else kept), excess)
-        if mode == "constant":
-            x = b.slice(b.pad(x, axis, low, high, fill), axis, low - before, length)
-            continue
-        x = b.slice(x, axis, low - before, kept)
-        if low != 0 or high != 0:
-            facts.require(le(minimum(low + high, 1), kept), f"an empty axis has no {mode} padding")
-            x = b.gather(x, _sources(b, mode, kept, low, high), axis)
+        x = pad_axis(b, x, axis, before, after, mode, fill)
     return x
-
-
-def _sources(b: GraphBuilder, mode: str, length: Size, low: Size, high: Size) -> Value:
-    """The position that each element of a padded axis repeats."""
-    places = b.sub(b.iota(low + length + high), low)
-    if mode == "edge":
-        return b.apply("min", b.apply("max", places, 0), length - 1)
-    if mode == "wrap":
-        return b.apply("mod", places, maximum(length, 1))
-    period = maximum(2 * length - 2, 1)
-    phase = b.apply("mod", places, period)
-    return b.apply("min", phase, b.sub(period, phase))
 
 
 @converter("Trilu")
 def triangle(n: NodeContext) -> Value:
     b, x = n.b, n[0]
-    rows, columns = x.shape[-2:]
-    diagonal = b.sub(b.iota(columns, 1, 2), b.iota(rows, 0, 2))
     offset = b.reshape(given, ()) if (given := n.optional(1)) else 0
-    order = (offset, diagonal) if n.flag("upper", True) else (diagonal, offset)
-    return b.where(b.apply("le", *order), x, 0)
+    return keep_triangle(b, x, offset, n.flag("upper", True))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from anyshape import dims
+from anyshape.frontends.layers.float_sizes import truncated
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.float_sizes import truncated
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT64, is_float, widened

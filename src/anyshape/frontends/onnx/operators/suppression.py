@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from anyshape import dims
 from anyshape.dims import Size, le
+from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.formula import Formula
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL, INT64

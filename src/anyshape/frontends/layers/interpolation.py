@@ -8,7 +8,7 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from anyshape.frontends.onnx.formula import Formula
+from anyshape.frontends.layers.formula import Formula
 from anyshape.graph import Value
 from anyshape.graph.dtypes import INT64
 

@@ -6,8 +6,7 @@ import math
 
 from anyshape import dims
 from anyshape.dims import Size, eq, le
-from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.formula import Formula
+from anyshape.frontends.layers.formula import Formula
 from anyshape.graph import Value
 from anyshape.graph.dtypes import widened
 from anyshape.primitives import GraphBuilder
@@ -40,17 +39,17 @@ def _for_each_query_head(b: GraphBuilder, x: Value, like: Value) -> Value:
     return b.reshape(b.broadcast_to(b.unsqueeze(x, [2]), copies), (batch, heads, *rest))
 
 
-def scaled_scores(n: NodeContext, queries: Value, keys: Value) -> Formula:
-    """In at least float32, times the attribute `scale`, by default `1 / sqrt(size)`."""
-    b = n.b
+def scaled_scores(
+    b: GraphBuilder, queries: Value, keys: Value, scale: Value | float | None
+) -> Formula:
+    """In at least float32, times `scale`, by default `1 / sqrt(size)`."""
     queries = b.cast(queries, widened(queries.dtype))
     keys = b.moveaxis(_for_each_query_head(b, keys, queries), -1, -2)
     usual = 1 / Formula(b, b.scalar(queries.shape[3], queries.dtype)).apply("sqrt")
-    return Formula(b, b.matmul(queries, keys)) * (n.real("scale", 0.0) or usual)
+    return Formula(b, b.matmul(queries, keys)) * (usual if scale is None else scale)
 
 
-def soft_capped(n: NodeContext, scores: Formula) -> Formula:
-    cap = n.real("softcap", 0.0)
+def soft_capped(scores: Formula, cap: float) -> Formula:
     return (scores / cap).apply("tanh") * cap if cap > 0 else scores
 
 

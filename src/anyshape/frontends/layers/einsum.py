@@ -8,11 +8,10 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from anyshape import dims
-from anyshape.dims import Size, eq, product
-from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.registry import converter
+from anyshape.dims import Facts, Size, eq, product
 from anyshape.graph import Value
 from anyshape.primitives import GraphBuilder
+from anyshape.primitives.base import expect
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
@@ -30,10 +29,8 @@ class _Labelled(NamedTuple):
         return b.transpose(self.value, [self.labels.index(label) for label in labels])
 
 
-@converter("Einsum")
-def einsum(n: NodeContext) -> Value:
-    b = n.b
-    operands, output = _parse(n)
+def einsum(b: GraphBuilder, equation: str, tensors: Sequence[Value]) -> Value:
+    operands, output = _parse(b.facts, equation, tensors)
     waiting = [_diagonal(b, operand) for operand in operands]
     while len(waiting) > 1:
         left = waiting.pop(0)
@@ -49,28 +46,30 @@ def _cost(left: _Labelled, right: _Labelled) -> int:
     return dims.estimate(product(right.sizes(added)))
 
 
-def _parse(n: NodeContext) -> tuple[list[_Labelled], list[str]]:
-    equation = "".join(n.text("equation").split())
+def _parse(
+    facts: Facts, equation: str, tensors: Sequence[Value]
+) -> tuple[list[_Labelled], list[str]]:
+    equation = "".join(equation.split())
     inputs, arrow, result = equation.partition("->")
     terms = inputs.split(",")
-    n.expect(len(terms) == len(n.operands), f"'{equation}' needs {len(terms)} operands")
+    expect(len(terms) == len(tensors), facts, f"'{equation}' needs {len(terms)} operands")
 
     def labels(term: str, unnamed: int) -> list[str]:
         match = _TERM.fullmatch(term)
-        n.expect(match is not None, f"'{equation}' is not an equation")
+        expect(match is not None, facts, f"'{equation}' is not an equation")
         assert match is not None
         return [*match[1], *map(str, range(unnamed if match[2] else 0, 0, -1)), *match[3]]
 
     operands = []
-    for term, x in zip(terms, n.operands, strict=True):
+    for term, x in zip(terms, tensors, strict=True):
         operands.append(_Labelled(x, labels(term, x.rank - len(term.replace(".", "")))))
-        n.expect(len(operands[-1].labels) == x.rank, f"'{term}' does not fit rank {x.rank}")
+        expect(len(operands[-1].labels) == x.rank, facts, f"'{term}' does not fit rank {x.rank}")
     uses = Counter(label for operand in operands for label in operand.labels)
     if not arrow:
         result = "..." + "".join(sorted(c for c in uses if c.isalpha() and uses[c] == 1))
     output = labels(result, sum(label.isdigit() for label in uses))
     valid = len(set(output)) == len(output) and uses.keys() >= set(output)
-    n.expect(valid, f"the output of '{equation}' must have distinct labels from the inputs")
+    expect(valid, facts, f"the output of '{equation}' must have distinct labels from the inputs")
     return operands, output
 
 

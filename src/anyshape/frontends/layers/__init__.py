@@ -1,0 +1,1 @@
+"""What convolution, attention, norms and the like mean, in primitives, for every front end."""

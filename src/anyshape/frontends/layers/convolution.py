@@ -1,0 +1,153 @@
+"""Convolutions, as matrix products over windows of a channels-last tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anyshape import dims
+from anyshape.dims import Size, eq, le, product
+from anyshape.frontends.layers.windows import (
+    Sliding,
+    channels_last,
+    patches,
+)
+from anyshape.graph import Value
+from anyshape.graph.dtypes import widened
+from anyshape.primitives import GraphBuilder
+from anyshape.primitives.base import expect, replaced
+
+
+def apply_filters(b: GraphBuilder, windows: Value, weights: Value, groups: int) -> Value:
+    """`[rows..., kernel..., c]` and `[m, c / groups, kernel...]` to `[rows..., m]`."""
+    _check_groups(b, weights, groups)
+    outputs, inputs, *kernel = weights.shape
+    b.facts.require(
+        eq(windows.shape[-1], inputs * groups), "the input and the weights must agree on channels"
+    )
+    grouped = b.reshape(weights, (groups, dims.floordiv(outputs, groups), inputs, *kernel))
+    result = _contract(b, windows, b.transpose(grouped, (0, *range(3, grouped.rank), 2, 1)))
+    return b.reshape(result, (*result.shape[:-2], outputs))
+
+
+def _contract(b: GraphBuilder, windows: Value, filters: Value) -> Value:
+    """`[rows..., kernel..., g*c]` and `[g, kernel..., c, m]` to `[rows..., g, m]`."""
+    groups, *kernel, inputs, outputs = filters.shape
+    rows, taps = windows.shape[: -1 - len(kernel)], product(kernel)
+    if groups == 1:
+        matrix = b.reshape(windows, (product(rows), taps * inputs))
+        result = b.matmul(matrix, b.reshape(filters, (taps * inputs, outputs)))
+        return b.reshape(result, (*rows, 1, outputs))
+    if inputs == 1:  # depthwise: nothing to multiply matrices by, so vectorise over the groups
+        wide = widened(windows.dtype)
+        factors = b.moveaxis(b.reshape(filters, (groups, *kernel, outputs)), 0, -1)
+        if outputs == 1:
+            factors = b.squeeze(factors, [-2])
+        else:
+            windows = b.unsqueeze(windows, [-2])
+        terms = b.mul(b.cast(windows, wide), b.cast(factors, wide))
+        sums = b.reduce("sum", terms, range(len(rows), len(rows) + len(kernel)), keepdims=False)
+        if outputs == 1:
+            return b.unsqueeze(b.cast(sums, windows.dtype), [-1])
+        return b.moveaxis(b.cast(sums, windows.dtype), -1, -2)
+    split = b.moveaxis(b.reshape(windows, (*rows, *kernel, groups, inputs)), -2, 0)
+    matrices = b.reshape(split, (groups, product(rows), taps * inputs))
+    result = b.matmul(matrices, b.reshape(filters, (groups, taps * inputs, outputs)))
+    return b.moveaxis(b.reshape(result, (groups, *rows, outputs)), 0, -2)
+
+
+def _check_groups(b: GraphBuilder, weights: Value, groups: int) -> None:
+    expect(groups > 0, b.facts, f"group must be positive, not {groups}")
+    b.facts.require(eq(dims.mod(weights.shape[0], groups), 0), "the groups must be of one size")
+
+
+def add_bias(b: GraphBuilder, y: Value, bias: Value | None) -> Value:
+    """`y` is channels-last."""
+    if bias is None:
+        return y
+    b.facts.require(eq(bias.count, y.shape[-1]), "there must be one bias for each channel")
+    return b.add(y, b.reshape(bias, y.shape[-1:]))
+
+
+def convolve_transposed(
+    b: GraphBuilder,
+    x: Value,
+    weights: Value,
+    groups: int,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    crops: Sequence[tuple[Size, Size]],
+) -> Value:
+    """An ordinary convolution that computes each phase of the stride as more channels.
+
+    With stride `s`, `y[q*s + p]` is the sum of `x[q - j] * w[j*s + p]` over `j`. So no zeros are
+    put between the inputs, and nothing is scattered. The result is channels-last; each of `crops`
+    is where it starts in the full result, and its size.
+    """
+    _check_groups(b, weights, groups)
+    lengths, kernel, rank = x.shape[2:], b.shape_of(weights)[2:], x.rank - 2
+    channels, outputs = weights.shape[:2]
+    b.facts.require(eq(x.shape[1], channels), "the input and the weights must agree on channels")
+    inputs = dims.floordiv(channels, groups)
+
+    filters = b.reshape(weights, (groups, inputs, outputs, *kernel))
+    for axis in reversed(range(rank)):
+        filters = _split_phases(b, filters, 3 + axis, strides[axis], dilations[axis])
+    tap_axes, phase_axes = range(3, filters.rank, 2), range(4, filters.rank, 2)
+    taps = [filters.shape[axis] for axis in tap_axes]
+    filters = b.transpose(filters, (0, *tap_axes, 1, *phase_axes, 2))
+    filters = b.reshape(filters, (groups, *taps, inputs, product(strides) * outputs))
+    windows = [
+        Sliding(length, size, before=size - 1, after=size - 1)
+        for length, size in zip(lengths, taps, strict=True)
+    ]
+    phases = _contract(b, patches(b, channels_last(b, x), windows), filters)
+
+    batch, *counts = phases.shape[:-2]
+    phases = b.reshape(phases, (batch, *counts, groups, *strides, outputs))
+    interleaved = [place for axis in range(1, rank + 1) for place in (axis, rank + 1 + axis)]
+    phases = b.transpose(phases, (0, *interleaved, rank + 1, -1))
+    full = [count * stride for count, stride in zip(counts, strides, strict=True)]
+    y = b.reshape(phases, (batch, *full, groups * outputs))
+    for axis, (start, count) in enumerate(crops, 1):
+        y = _crop(b, y, axis, start, count)
+    return y
+
+
+def _split_phases(b: GraphBuilder, filters: Value, axis: int, stride: int, dilation: int) -> Value:
+    """A kernel axis as two: the taps in reverse, and the phases."""
+    shape, size = filters.shape, filters.shape[axis]
+    span = (size - 1) * dilation + 1
+    spread = b.pad(b.unsqueeze(filters, [axis + 1]), axis + 1, 0, dilation - 1)
+    dilated = b.slice(b.reshape(spread, replaced(shape, axis, size * dilation)), axis, 0, span)
+    taps = dims.ceildiv(span, stride)
+    whole = b.pad(dilated, axis, 0, taps * stride - span)
+    return b.flip(b.reshape(whole, replaced(shape, axis, taps, stride)), axis)
+
+
+def _crop(b: GraphBuilder, x: Value, axis: int, start: Size, count: Size) -> Value:
+    """A slice that reads zeros past the end."""
+    b.facts.require(le(0, count), "the padding cannot exceed the output")
+    missing = b.facts.simplify(dims.maximum(start + count - x.shape[axis], 0))
+    return b.slice(b.pad(x, axis, 0, missing), axis, start, count)
+
+
+def add_columns(b: GraphBuilder, columns: Value, windows: Sequence[Sliding]) -> Value:
+    """The image that the blocks `[n, c * block, positions]` add up to."""
+    block = [window.size for window in windows]
+    counts = [window.count for window in windows]
+    for window in windows:
+        b.facts.require(le(0, window.length), "a size cannot be negative")
+        b.facts.require(le(window.span, window.padded), "a block must fit in the padded image")
+    b.facts.require(eq(columns.shape[2], product(counts)), "there must be one column per block")
+    outer = columns.shape[0], dims.floordiv(columns.shape[1], product(block))
+    updates = b.reshape(columns, (*outer, *block, *counts))
+    indices = [b.iota(size, axis, updates.rank) for axis, size in enumerate(outer)]
+    for axis, window in enumerate(windows, 2):
+        within = b.mul(b.iota(window.size, axis, updates.rank), window.dilation)
+        corner = b.mul(b.iota(window.count, axis + len(windows), updates.rank), window.stride)
+        indices.append(b.add(corner, within))
+    blank = b.full((*outer, *(window.padded for window in windows)), 0, columns.dtype)
+    image = b.scatter(blank, indices, updates, "add")
+    for axis, window in enumerate(windows, 2):
+        image = b.slice(image, axis, window.before, window.length)
+    return image

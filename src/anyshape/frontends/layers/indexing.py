@@ -1,0 +1,103 @@
+"""Finding elements, and taking them by what was found."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from anyshape import dims
+from anyshape.dims import Size
+from anyshape.graph import Value
+from anyshape.graph.dtypes import BOOL, INT64, is_float
+from anyshape.primitives import GraphBuilder, build_loop
+
+
+def coordinates_along(b: GraphBuilder, indices: Value, axis: int) -> list[Value]:
+    """`indices` for `axis`, and each element's own position for every other axis."""
+    return [
+        indices if other == axis else b.iota(size, other, indices.rank)
+        for other, size in enumerate(indices.shape)
+    ]
+
+
+def take_along(b: GraphBuilder, x: Value, indices: Value, axis: int) -> Value:
+    """NumPy's `take_along_axis`, where `indices` may be smaller than `x` on the other axes."""
+    return b.take(x, coordinates_along(b, indices, axis))
+
+
+def position_of_extreme(
+    b: GraphBuilder, kind: str, x: Value, axis: int, last: bool = False
+) -> Value:
+    """Where the `max` or `min` along `axis` is. NaN beats every number. The axis stays."""
+    found = b.apply("eq", x, b.reduce(kind, x, [axis]))
+    if is_float(x.dtype):
+        found = b.apply("or", found, b.apply("ne", x, x))
+    places = b.where(
+        found, b.iota(x.shape[axis], axis, x.rank), -1 if last else np.iinfo(INT64).max
+    )
+    return b.reduce("max" if last else "min", places, [axis])
+
+
+def true_positions(b: GraphBuilder, mask: Value) -> Value:
+    """Where a boolean tensor is true, as ascending positions in its flattened form."""
+    length = mask.count
+    mask = b.reshape(mask, (length,))
+    ones = b.cast(mask, INT64)
+    count = b.item(b.reduce("sum", ones, [0]), 0, length)
+    # Slot 0 takes the positions that are false, and is then cut off.
+    slots = b.where(mask, b.cumulative("sum", ones, 0), 0)
+    return b.slice(b.scatter(b.full((count + 1,), 0, INT64), [slots], b.iota(length)), 0, 1, count)
+
+
+def nonzero_places(b: GraphBuilder, x: Value) -> Value:
+    """`[rank, count]`: the coordinates of the elements that are not 0, in row-major order."""
+    flat = b.unsqueeze(true_positions(b, b.cast(x, BOOL)), [0])
+    rows: list[Value] = []
+    for size in reversed(x.shape[1:]):
+        # The positions are not negative, so the cheaper truncating division serves.
+        divisor = dims.maximum(size, 1)
+        outer = b.div(flat, divisor)
+        rows.append(b.sub(flat, b.mul(outer, divisor)))
+        flat = outer
+    return b.concat([flat, *reversed(rows)], 0) if x.rank else b.slice(flat, 0, 0, 0)
+
+
+def distinct(b: GraphBuilder, x: Value, axis: int, is_sorted: bool = True) -> Sequence[Value]:
+    """The distinct slices, where each is first, which one each slice is, and their counts."""
+    length, width = x.shape[axis], dims.product(x.shape[:axis] + x.shape[axis + 1 :])
+    rows = b.reshape(b.moveaxis(x, axis, 0), (length, width))
+    order, places = _lexicographic_order(b, rows), b.iota(length)
+    previous = b.gather(order, b.apply("max", b.sub(places, 1), 0))
+    differs = b.apply("ne", b.gather(rows, order), b.gather(rows, previous))
+    is_first = b.apply("or", b.reduce("max", differs, [1], False), b.apply("eq", places, 0))
+    starts = true_positions(b, is_first)
+    first = b.gather(order, starts)
+    counts = b.sub(b.slice(b.pad(starts, 0, 0, 1, length), 0, 1, starts.shape[0]), starts)
+    group = b.sub(b.cumulative("sum", b.cast(is_first, INT64), 0), 1)
+    if not is_sorted:
+        by_appearance = b.argsort(first, 0)
+        first, counts = b.gather(first, by_appearance), b.gather(counts, by_appearance)
+        group = b.gather(_unpermuted(b, b.iota(first.shape[0]), by_appearance), group)
+    return b.gather(x, first, axis), first, _unpermuted(b, group, order), counts
+
+
+def _unpermuted(b: GraphBuilder, x: Value, order: Value) -> Value:
+    return b.scatter(b.full(x.shape, 0, x.dtype), [order], x)
+
+
+def _lexicographic_order(b: GraphBuilder, rows: Value) -> Value:
+    """The stable order of a matrix's rows: sorted by each column in turn, from the last."""
+    length, width = b.shape_of(rows)
+    if width == 1:
+        return b.argsort(b.reshape(rows, (length,)), 0)
+
+    def by_column(
+        body: GraphBuilder, iteration: Size, states: list[Value]
+    ) -> tuple[Value, list[Value], list[Value]]:
+        (order,) = states
+        column = body.squeeze(body.slice(rows, 1, width - 1 - iteration, 1), [1])
+        refined = body.gather(order, body.argsort(body.gather(column, order), 0))
+        return body.constant(True), [refined], []
+
+    return build_loop(b, width, [b.iota(length)], by_column)[0]
