@@ -30,6 +30,9 @@ class Scope:
         self._stage_of: dict[Symbol, int] = {}
         self._stages: list[_Stage] = []
         self._requests: dict[int, Request] = {}
+        # Regions of one depth never run at once, and leave nothing in their arenas: they share.
+        self._depth: int = parent._depth + 1 if parent else 0
+        self._arenas: dict[int, list[int]] = parent._arenas if parent else {}
 
     def new_cells(self, count: int = 1) -> int:
         self.layout.cells += count
@@ -88,7 +91,8 @@ class Scope:
 
     def finish(self) -> list[Step]:
         """Puts in the plans. A stage takes over the arena of one whose buffers are all dead."""
-        busy_until: dict[int, int] = {}
+        arenas = self._arenas.setdefault(self._depth, [])
+        busy_until = dict.fromkeys(arenas, -1)
         plans: list[tuple[int, Plan]] = []
         for stage in self._stages:
             if stage.requests:
@@ -99,7 +103,8 @@ class Scope:
                 symbolic = [place.size for place in places if not isinstance(place.size, int)]
                 cells: dict[Size, int] = {size: self._cells[size] for size in symbolic}
                 plans.append((stage.position, Plan(slot, places, cells)))
-        self.layout.arenas += busy_until
+        self.layout.arenas += list(busy_until)[len(arenas) :]
+        arenas[:] = busy_until
         for position, plan in reversed(plans):
             self.steps.insert(position, plan)
         return self.steps
