@@ -84,7 +84,7 @@ class BlockMatMul(Primitive):
 
 @dataclass(frozen=True)
 class VisibleKeys(Fusible):
-    """Attention weights as they are. The second operand tells where each row's trailing zeros start."""
+    """Attention weights, unchanged. The second operand is where each row has only zeros left."""
 
     is_view = True
 

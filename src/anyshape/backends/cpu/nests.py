@@ -11,7 +11,7 @@ from anyshape.backends.cpu.accesses import MOST_LANES, Accesses, Lanes, all_of, 
 from anyshape.backends.cpu.frame import Task
 from anyshape.backends.native.llvm import BIT, I64, U8, Function, Type, Value, Variable
 from anyshape.backends.native.sizes import Sizes
-from anyshape.dims import Call, Size, symbols_of, terms_of
+from anyshape.dims import Call, Size, estimate, symbols_of, terms_of
 from anyshape.loops import Axis, Nest
 from anyshape.loops import terms as ir
 from anyshape.loops.access import is_contiguous
@@ -20,6 +20,7 @@ from anyshape.loops.schedule import Loop, Step, evaluations, own_cost, schedule
 from anyshape.target import Target
 
 _LARGE_BODY = 120  # beyond this cost, unrolling only spills registers
+_MOST_UNROLLED = 48
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,14 @@ def vector_width(loop: Loop, target: Target, span: Span | None = None) -> int:
     return min(widest, 1 << most.bit_length() - 1)
 
 
+def _is_worth_unrolling(loop: Loop) -> bool:
+    """The taps of a small window are: counting them costs more than applying them."""
+    if not (loop.reduction and isinstance(loop.axis.extent, int)):
+        return False
+    counts = evaluations(loop.steps, loop.axis.extent)
+    return sum(own_cost(item) * count for item, count in counts) <= _MOST_UNROLLED
+
+
 def emit_nest(task: Task, sizes: Sizes, nest: Nest, spans: Mapping[Axis, Span]) -> None:
     emitter = NestEmitter(task, lambda loop, _: None if loop.reduction else spans.get(loop.axis))
     emitter.emit(schedule(nest), sizes)
@@ -130,7 +139,7 @@ class NestEmitter:
         for term in loop.saved:
             self._rows[term] = self.task.scratch(loop.axis.extent * _saved_type(term).bytes)
         total: Variable | None = None
-        for count, iterations in self._parts(loop.axis, span, width, point, around):
+        for count, iterations in self._parts(loop, span, width, point, around):
             if reduction:
                 total = fn.variable(_carried(reduction, total, fn, count))
             for inner in iterations:
@@ -147,12 +156,16 @@ class NestEmitter:
             )
 
     def _parts(
-        self, axis: Axis, span: Span, width: int, point: Point, around: Lanes | None
+        self, loop: Loop, span: Span, width: int, point: Point, around: Lanes | None
     ) -> Iterator[tuple[int, Iterator[Point]]]:
         """Each copy of a loop with its lanes: whole vectors, then single registers under masks."""
-        fn = self.fn
+        fn, axis = self.fn, loop.axis
 
         def scalar() -> Iterator[Point]:
+            if around and _is_worth_unrolling(loop):
+                for position in range(estimate(axis.extent)):
+                    yield point.inside(axis, fn.constant(position, I64), around)
+                return
             with fn.loop(span.start, span.stop) as position:
                 yield point.inside(axis, position, around)
 
