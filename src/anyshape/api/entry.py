@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
 import numpy as np
 
+from anyshape.api.backend import backend_for
 from anyshape.api.model import Model
-from anyshape.errors import Error
+from anyshape.api.saved import SavedSupply
+from anyshape.errors import Error, ModelError
 from anyshape.frontends.source import ShapesOption
 from anyshape.runtime.pool import default_threads
 
@@ -25,15 +28,28 @@ def compile(
     """Compiles a model once, for every shape that it accepts.
 
     `source` is an ONNX model (a path, bytes, a `ModelProto` or "hf://owner/repo/file.onnx"), an
-    `ExportedProgram`, or an `nn.Module`, which alone needs `example_inputs`. `shapes` renames,
-    fixes, bounds or frees the sizes of inputs. `strict` refuses a call in which axes of one name
-    differ.
+    `ExportedProgram` or its ".pt2" file, or an `nn.Module`, which alone needs `example_inputs`.
+    `shapes` renames, fixes, bounds or frees the sizes of inputs. `strict` refuses a call in which
+    axes of one name differ.
     """
     if _is_from_torch(source):
         from anyshape.api.torch_model import compile_torch
 
         return compile_torch(source, example_inputs, target, thread_count(threads), shapes, strict)
     return Model(source, target, thread_count(threads), shapes, strict)
+
+
+def load(
+    path: str | os.PathLike[str], *, target: str | None = None, threads: int | None = None
+) -> Model:
+    """Opens what `Model.save` wrote. The file holds native code, so it must be trusted.
+
+    Code that this CPU or this release cannot use is rebuilt, as is code for another `target`.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ModelError(f"a saved model is given by its path, not as {type(path).__name__}")
+    supply = SavedSupply(path, backend_for(target) if target else None)
+    return Model(supply, supply.backend, thread_count(threads), *supply.options)
 
 
 def thread_count(threads: int | None) -> int:
@@ -44,5 +60,7 @@ def thread_count(threads: int | None) -> int:
 
 def _is_from_torch(source: Any) -> bool:
     """Whoever has a module has imported torch already."""
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source).endswith(".pt2")
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from anyshape.frontends.torch.capture.tensors import as_array, as_tensor
 from anyshape.kit import direct
 from anyshape.kit.declarations import REQUIRED, Attribute
 from anyshape.kit.operator import Operator, overrides
-from anyshape.kit.torch_arrays import as_array, as_tensor
 from anyshape.kit.torch_shapes import empty_results
 
 _library: Any = torch.library.Library("anyshape", "FRAGMENT")  # type: ignore[no-untyped-call]

@@ -11,9 +11,9 @@ import torch
 from anyshape import dims
 from anyshape.dims import Atom, Call, Facts, Size, Symbol
 from anyshape.errors import InputError, ModelError
+from anyshape.frontends.torch.capture.tensors import numpy_dtype, torch_dtype
 from anyshape.graph import TensorType
 from anyshape.kit.operator import Operator, result_types, validated
-from anyshape.kit.torch_arrays import numpy_dtype, torch_dtype
 from anyshape.primitives import GraphBuilder
 
 _min: Callable[..., Any] = torch.sym_min

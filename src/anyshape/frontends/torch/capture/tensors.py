@@ -9,18 +9,14 @@ import numpy as np
 import torch
 
 from anyshape.errors import InputError
+from anyshape.frontends.torch.program import dtype_named
 from anyshape.graph import Array, DType
 
 
 @functools.cache
 def numpy_dtype(dtype: torch.dtype) -> DType:
-    if dtype == torch.bfloat16:
-        import ml_dtypes
-
-        bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
     try:
-        return np.dtype(str(dtype).removeprefix("torch."))
+        return dtype_named(str(dtype).removeprefix("torch."))
     except TypeError:
         raise InputError(f"the dtype {dtype} is not supported") from None
 
@@ -38,7 +34,7 @@ def as_array(tensor: Any) -> Any:
     if not tensor.is_cpu:
         raise InputError(f"operators run on the CPU, but a tensor is on {tensor.device}")
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(numpy_dtype(tensor.dtype))
+        return tensor.detach().view(torch.int16).numpy().view(numpy_dtype(tensor.dtype))
     try:
         return tensor.numpy()
     except RuntimeError:  # it needs a gradient, or is a lazily negated view

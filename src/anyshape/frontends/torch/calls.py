@@ -1,0 +1,101 @@
+"""The table of lowerings, and what each is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias, TypeVar
+
+import numpy as np
+
+from anyshape.dims import Facts, Size
+from anyshape.errors import UnsupportedError
+from anyshape.graph import DType, Value
+from anyshape.graph.dtypes import BOOL, FLOAT32, INT64, is_float, widened
+from anyshape.primitives import GraphBuilder
+
+
+@dataclass(frozen=True)
+class Real:
+    """A Python float that only the run knows. Such an int or bool is a size."""
+
+    value: Value  # a float64 scalar
+
+
+Number: TypeAlias = "Size | float | Real"
+Operand: TypeAlias = "Value | Number"
+
+
+@dataclass(frozen=True)
+class Call:
+    """One node. Its results are converted to `dtypes` afterwards, so torch does the promoting."""
+
+    b: GraphBuilder
+    op: str
+    dtypes: Sequence[DType | None]
+
+    @property
+    def facts(self) -> Facts:
+        return self.b.facts
+
+    @property
+    def dtype(self) -> DType:
+        assert self.dtypes[0] is not None
+        return self.dtypes[0]
+
+    def tensor(self, x: Operand, dtype: DType) -> Value:
+        x = x.value if isinstance(x, Real) else x
+        return self.b.cast(self.b.scalar(x, dtype), dtype)
+
+    def wide(self, x: Operand) -> Value:
+        """`x` in the type that the result is computed in."""
+        return self.tensor(x, widened(self.dtype))
+
+    def axis(self, x: Value, dim: int) -> int:
+        return self.b.axis(dim, max(x.rank, 1))
+
+    def with_axis(self, x: Value) -> Value:
+        """torch lets a scalar have the axis 0."""
+        return x if x.rank else self.b.reshape(x, (1,))
+
+    def fixed(self, number: Any, what: str) -> Any:
+        if not isinstance(number, int | float):
+            self.unsupported(f"{what} that varies from call to call")
+        return number
+
+    def unsupported(self, what: str) -> NoReturn:
+        raise UnsupportedError(f"{self.facts.origin}: {what} is not supported")
+
+
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+
+LOWERINGS: dict[str, Callable[..., Any]] = {}
+
+
+def lowers(*names: str) -> Callable[[Lowering], Lowering]:
+    """Each text lists operators, as "relu add.Tensor". A default overload goes by the bare name."""
+
+    def register(function: Lowering) -> Lowering:
+        for name in " ".join(names).split():
+            assert name not in LOWERINGS, name
+            LOWERINGS[name] = function
+        return function
+
+    return register
+
+
+def promoted(*operands: Operand) -> DType:
+    """torch's common type: a scalar tensor, and then a number, count only with a higher kind."""
+
+    def standing(x: Operand) -> tuple[int, int, DType]:
+        if isinstance(x, Value):
+            dtype, weight = x.dtype, 2 if x.rank else 1
+        else:
+            is_real = isinstance(x, float | Real)
+            dtype, weight = BOOL if isinstance(x, bool) else FLOAT32 if is_real else INT64, 0
+        return 2 if is_float(dtype) else int(dtype != BOOL), weight, dtype
+
+    standings = list(map(standing, operands))
+    best = max(entry[:2] for entry in standings)
+    dtypes = {entry[2] for entry in standings if entry[:2] == best}
+    return dtypes.pop() if len(dtypes) == 1 else np.result_type(*map(widened, dtypes))

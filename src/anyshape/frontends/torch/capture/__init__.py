@@ -1,0 +1,1 @@
+"""From torch's modules and graphs to a plain-data program. Only this package imports torch."""

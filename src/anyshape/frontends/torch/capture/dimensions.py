@@ -1,0 +1,114 @@
+"""Names the sizes of a traced program's inputs, and collects what the tracer assumed of them."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.printers import PythonPrinter
+
+from anyshape.frontends.torch.capture.graphs import dtype_name
+from anyshape.frontends.torch.guards import excludes_zero_or_one
+from anyshape.frontends.torch.program import Input
+
+_RESERVED = ("min", "max", "abs", "math", "float", "round", "bcast")
+
+
+class Dimensions:
+    """`guards` must hold. `habits` exclude a size of 0 or 1, which seldom matters."""
+
+    def __init__(self) -> None:
+        self.inputs: list[Input] = []
+        self.examples: dict[str, int | None] = {}  # by name, the size that was traced
+        self.guards: list[str] = []
+        self.habits: list[str] = []
+        self._names: dict[Any, str] = {}  # by sympy expression
+        self._environment: Any = None
+
+    def declare(self, name: str, traced: Any) -> None:
+        if isinstance(traced, torch.Tensor):
+            shape = [self._size(size, f"{name}_{axis}") for axis, size in enumerate(traced.shape)]
+            dtype = dtype_name(traced, f"input '{name}'")
+            self.inputs.append(Input(name=name, dtype=dtype, shape=shape))
+            return
+        own, size = self._new_name(name), self._size(traced, name, is_new=True)
+        self.inputs.append(Input(name=name, dtype="int64", shape=[], holds=own))
+        self.examples.setdefault(own, None)
+        self.guards.append(f"{own} >= 0" if size == own else f"{own} == {size}")
+
+    def _size(self, size: int | torch.SymInt, wanted: str, is_new: bool = False) -> int | str:
+        if isinstance(size, int) or size.node.expr.is_number:
+            return int(size)
+        expression, self._environment = size.node.expr, size.node.shape_env
+        if expression not in self._names:
+            name = self._new_name(wanted if is_new else self._given_name(expression) or wanted)
+            self._names[expression], self.examples[name] = name, size.node.hint
+        return self._names[expression]
+
+    def _given_name(self, expression: Any) -> str | None:
+        """That of a `torch.export.Dim`."""
+        given = self._environment.source_name_to_debug_name
+        sources = self._environment.var_to_sources.get(expression, ()) if given else ()
+        names = (given.get(s.name() if callable(s.name) else s.name, "") for s in sources)
+        return next((name for name in names if name.isidentifier()), None)
+
+    def _new_name(self, wanted: str) -> str:
+        name = re.sub(r"\W+|^(?=\d)", "_", wanted, flags=re.ASCII)
+        while name in self.examples or name in _RESERVED or keyword.iskeyword(name):
+            name += "_"
+        return name
+
+    def collect(self, ranges: Mapping[Any, Any], written: Callable[[], list[str]]) -> None:
+        """`written` gives guards as text, which is all that a program from a file has."""
+        symbols = self._solved()
+        for name in self._names.values():
+            self.habits += [f"{name} != 0", f"{name} != 1"]
+        conditions = []
+        for expression, name in self._names.items():
+            if not expression.is_symbol:
+                conditions.append(sympy.Eq(sympy.Symbol(name), expression, evaluate=False))
+        for expression, bounds in ranges.items():
+            # As in torch, a lower bound of 2 is the tracer's and not the user's.
+            if bounds.lower.is_Integer and bounds.lower > 2:
+                conditions.append(sympy.Ge(expression, bounds.lower, evaluate=False))
+            if bounds.upper.is_Integer:
+                conditions.append(sympy.Le(expression, bounds.upper, evaluate=False))
+        traced = self._environment.guards if self._environment else []
+        conditions += [self._environment.replace(guard.expr) for guard in traced]
+        known = {*symbols, *map(sympy.Symbol, self._names.values())}
+        printer = _Printer(symbols)
+        texts = [
+            printer.doprint(part)
+            for condition in conditions
+            for part in sympy.And.make_args(condition)
+            if part.free_symbols and part.free_symbols <= known  # the rest are nodes of the graph
+        ]
+        for text in dict.fromkeys([*texts, *(() if traced else written())]):
+            kept = self.habits if excludes_zero_or_one(text) else self.guards
+            kept += [] if text in kept else [text]
+
+    def _solved(self) -> dict[Any, str]:
+        """How to compute each symbol, also one that is only seen in a size such as `2*n + 1`."""
+        symbols = {e: name for e, name in self._names.items() if e.is_symbol}
+        for expression, name in self._names.items():
+            for symbol in expression.free_symbols.difference(symbols):
+                rest, term = expression.as_independent(symbol, as_Add=True)
+                slope = term / symbol
+                if slope.is_Integer and rest.free_symbols <= symbols.keys():
+                    value = FloorDiv(sympy.Symbol(name, integer=True) - rest, slope)
+                    symbols[symbol] = f"({_Printer(symbols).doprint(value)})"
+        return symbols
+
+
+class _Printer(PythonPrinter):
+    def __init__(self, names: Mapping[Any, str]) -> None:
+        super().__init__()
+        self._symbol_names = names
+
+    def _print_Symbol(self, expr: Any) -> str:
+        return self._symbol_names.get(expr, str(expr.name))

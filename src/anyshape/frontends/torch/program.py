@@ -1,0 +1,56 @@
+"""An ATen program as plain data. Saved models carry it as JSON, so it may only ever be added to.
+
+docs/pytorch.md describes the format.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
+
+from anyshape.graph import DType
+
+VERSION = 1
+
+
+class Node(TypedDict):
+    """An argument is JSON, or `{"value": name}`, `{"float": "-inf"}` or `{"graph": ...}`."""
+
+    name: str
+    op: str
+    args: list[Any]
+    dtypes: list[str | None]  # of the results; None for what is not a tensor
+    origin: str
+
+
+class Graph(TypedDict):
+    parameters: list[str]
+    nodes: list[Node]
+    results: list[Any]
+
+
+class Input(TypedDict):
+    """Axes of one name must be equal. `holds` is how guards name the value of an integer."""
+
+    name: str
+    dtype: str
+    shape: list[int | str]
+    holds: NotRequired[str]
+
+
+class Program(TypedDict):
+    version: int
+    inputs: list[Input]
+    guards: list[str]
+    graph: Graph
+    outputs: list[str]
+
+
+def dtype_named(name: str) -> DType:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
+    return np.dtype(name)
