@@ -73,6 +73,12 @@ class Accesses:
         assert self.lanes
         return self.sizes(base) + self.sizes(stride) * self.lanes.first
 
+    def _first_address(self, pointer: Value, stride: Size, base: Size, element: Type) -> Value:
+        """In two steps, of which the first stays out of the vector loop."""
+        assert self.lanes
+        start = self.fn.at(pointer, self.sizes(base), element)
+        return self.fn.at(start, self.sizes(stride) * self.lanes.first, element)
+
     def _or_zeros(self, address: Value, test: Value | None) -> Value:
         """Without a branch: a load whose test fails reads zeros instead."""
         if test is None:
@@ -98,7 +104,7 @@ class Accesses:
         if parts is None:
             return gathered(self.sizes(offset))
         first, stride = self._at_first_lane(*parts), self.sizes(parts[0])
-        address = fn.at(pointer, first, element)
+        address = self._first_address(pointer, *parts, element)
         result = fn.variable(0, vector)
         for case in self._stride_cases(parts[0], stride):
             if case == 1:
@@ -124,12 +130,12 @@ class Accesses:
         fn, lanes, element = self.fn, self.lanes, value.type.scalar
         uniform, mask = self.conditions(when)
         parts = linear_in(offset, lanes.axis) if lanes else None
-        place = (
-            self._at_first_lane(*parts)
+        address = (
+            self._first_address(pointer, *parts, element)
             if parts and parts[0] == 1
-            else fn.splat(self.sizes(offset), value.type.lanes)
+            else fn.at(pointer, fn.splat(self.sizes(offset), value.type.lanes), element)
         )
-        address, mask = fn.at(pointer, place, element), all_of(mask, lanes.mask if lanes else None)
+        mask = all_of(mask, lanes.mask if lanes else None)
         if uniform is None:
             fn.store(address, value, mask)
             return

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.nests import NestEmitter, Point, Span, vector_width
+from anyshape.backends.cpu.templates import ceil_div, count_of
 from anyshape.backends.native.llvm import BIT, I64, Value
 from anyshape.dims import atoms_of
 from anyshape.loops import Load, LoopKernel, Nest, Store, Term
@@ -39,7 +40,7 @@ def emit_loop_kernel(kernel: LoopKernel, entry: KernelFunction, new_task: NewTas
         # Every task runs through all of an ordered axis, so there should be few.
         each = 1 if nest.ordered else _TASKS_PER_THREAD
         tasks = fn.min(fn.select(threads > 1, threads * each, 1), threads if target else units)
-        is_empty = math.prod((entry.sizes(axis.extent) for axis in nest.axes), start=one) <= 0
+        is_empty = count_of(entry, nest.axes) <= 0
         task.launch(entry, fn.select(is_empty, 0, tasks), threads)
 
 
@@ -87,7 +88,7 @@ def _unit(loop: Loop, target: Target) -> int:
 
 
 def _count(function: KernelFunction, loop: Loop, unit: int) -> Value:
-    return (function.sizes(loop.axis.extent) + (unit - 1)) / unit
+    return ceil_div(function.sizes(loop.axis.extent), unit)
 
 
 def _work(steps: Sequence[Step], entry: KernelFunction) -> Value:

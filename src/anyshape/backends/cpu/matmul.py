@@ -85,7 +85,7 @@ def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel) -> None:
     granule, most = math.gcd(width, whole.granule), min(width, whole.most or width)
     columns = Span(left, fn.min(left + width, whole.stop), granule, most)
 
-    with fn.loop(0, fn.max(inner, 1), block_inner) as k:
+    with fn.loop(0, fn.max(inner, 1), block_inner, opaque=True) as k:
         count = fn.min(block_inner, inner - k)
         terms = _Terms(k, count, bottom - top)
         multiply = (
@@ -145,7 +145,7 @@ def _prefetch_epilogue(kernel: MatmulKernel, task: Task, rows: Span, left: Value
     """The lines that a tile's epilogue will touch arrive while the tile is multiplied."""
     fn, sizes = task.fn, task.sizes.inner()
     sizes.values[kernel.column] = left
-    with fn.loop(rows.start, rows.stop) as row:
+    with fn.loop(rows.start, rows.stop, opaque=True) as row:
         sizes.values[kernel.row] = row
         for term in walk(kernel.epilogue.stores):
             if (

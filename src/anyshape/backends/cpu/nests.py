@@ -166,11 +166,11 @@ class NestEmitter:
                 for position in range(estimate(axis.extent)):
                     yield point.inside(axis, fn.constant(position, I64), around)
                 return
-            with fn.loop(span.start, span.stop) as position:
+            with fn.loop(span.start, span.stop, opaque=True) as position:
                 yield point.inside(axis, position, around)
 
         def vectors(start: Value, stop: Value, count: int, masked: bool) -> Iterator[Point]:
-            with fn.loop(start, stop, count) as first:
+            with fn.loop(start, stop, count, opaque=True) as first:
                 positions = fn.splat(first, count) + fn.vector(range(count), I64)
                 mask = lanes_below(stop - first, count) if masked else None
                 yield point.inside(axis, positions, Lanes(axis, count, first, mask))

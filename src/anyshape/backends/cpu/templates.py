@@ -1,4 +1,4 @@
-"""What the matmul and attention templates share."""
+"""How kernels count and cut their work."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def bind_flat(sizes: Sizes, axes: Sequence[Axis], flat: Value) -> None:
 
 
 def ceil_div(count: Value, unit: Value | int) -> Value:
-    return (count + unit - 1) / unit
+    return (count + (unit - 1)) / unit
 
 
 @contextmanager
@@ -38,6 +38,6 @@ def row_tiles(
     """A loop over (number, first row, end row). Tiles are even: 7 rows are 4 and 3, not 6 and 1."""
     count = ceil_div(stop - start, most)
     each, extra = (stop - start) / count, (stop - start) % count
-    with fn.loop(0, count) as number:
+    with fn.loop(0, count, opaque=True) as number:
         first = start + each * number + fn.min(number, extra)
         yield number, first, first + each + (number < extra).to(I64)

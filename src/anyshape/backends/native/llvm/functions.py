@@ -378,14 +378,21 @@ class Function:
         self._jump_and_open(head, after)
 
     @contextmanager
-    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
-        """`for i in range(start, stop, step)`, over int64 with a positive step."""
+    def loop(
+        self, start: Operand, stop: Operand, step: Operand = 1, opaque: bool = False
+    ) -> Iterator[Value]:
+        """`for i in range(start, stop, step)`, over int64 with a positive step.
+
+        LLVM cannot tell that an `opaque` loop counts, so it spends no time on strength reduction.
+        """
         first, end = self.operand(start, I64), self.operand(stop, I64)
         counter = self.variable(first)
         with self.when(first < end), self.forever() as leave:
             index = counter.get()
             yield index
             following = self.emit(I64, f"add nsw {index}, {self.operand(step, I64).ref}")
+            if opaque:
+                following = self.emit(I64, f'call i64 asm "", "=r,0"({following}) memory(none)')
             counter.set(following)
             leave.unless(following < end)
 
