@@ -2,34 +2,235 @@
 
 from __future__ import annotations
 
+import enum
+import functools
+import os
+import sys
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from anyshape import api
-from anyshape.errors import InputError
+from anyshape.api.backend import backend_for
+from anyshape.errors import Error, InputError, ModelError, UnsupportedError
 from anyshape.runtime.image import Array
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_TARGETS = {_CUDA: "cuda", _CPU: "cpu"}
+# onnxruntime lists it as available, so clients pass it on, but it runs no standard operator.
+_INERT_PROVIDER = "AzureExecutionProvider"
+_ELEMENT_NAMES = {"float32": "float", "float64": "double"}
+
+# What onnxruntime raises for the same causes. Its choice among them is not predictable.
+_PEER_ERRORS = {
+    InputError: ("InvalidArgument", "Fail", "RuntimeException"),
+    UnsupportedError: ("NotImplemented", "InvalidGraph", "Fail"),
+    ModelError: ("NoSuchFile", "InvalidProtobuf", "InvalidGraph", "InvalidArgument", "Fail"),
+}
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(enum.IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
 
 
 @dataclass
 class SessionOptions:
+    """Only the first has an effect. The others tune machinery that anyshape does not have."""
+
     intra_op_num_threads: int = 0  # 0 takes all the cores that the process may use
+    inter_op_num_threads: int = 0
+    graph_optimization_level: Any = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: Any = ExecutionMode.ORT_SEQUENTIAL
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    optimized_model_filepath: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise Error(f"the session options have no entry {key!r}")
+        return self._entries[key]
+
+
+@dataclass
+class RunOptions:
+    terminate: bool = False  # refuses calls; one that has begun runs to its end
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    only_execute_path_to_fetches: bool = False
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = 0
+    custom_metadata_map: dict[str, str] = field(default_factory=dict)
+
+
+def get_available_providers() -> list[str]:
+    return [name for name in _TARGETS if _is_available(name)]
 
 
 class InferenceSession:
-    def __init__(self, path_or_bytes: Any, sess_options: SessionOptions | None = None) -> None:
-        threads = sess_options.intra_op_num_threads if sess_options else 0
-        self._model = api.compile(path_or_bytes, threads=threads or None)
-        self._run = self._model._run
-        self._output_names = self._model._source.output_names
+    def __init__(
+        self,
+        path_or_bytes: Any,
+        sess_options: Any = None,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **_: Any,  # such as disabled_optimizers, which name parts of onnxruntime
+    ) -> None:
+        self._given, self._options = path_or_bytes, sess_options or SessionOptions()
+        is_path = isinstance(path_or_bytes, str | os.PathLike)
+        self._model_path = os.fspath(path_or_bytes) if is_path else None  # optimum reads it
+        for name, advice in {
+            "enable_profiling": "use `anyshape explain`",
+            "optimized_model_filepath": "use `anyshape compile`",
+        }.items():
+            if getattr(self._options, name, None):
+                warnings.warn(f"anyshape ignores the option {name}: {advice}", stacklevel=2)
+        self._provider = ""
+        self._use(providers)
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Array]:
+    def _use(self, providers: Any) -> None:
+        provider = _first_available(providers)
+        if provider != self._provider:
+            threads = max(self._options.intra_op_num_threads, 0) or None
+            try:
+                model = api.compile(self._given, target=_TARGETS[provider], threads=threads)
+            except Error as error:
+                raise _catchable(error) from error.__cause__
+            self._model, self._run, self._provider = model, model._run, provider
+            self._positions = {name: i for i, name in enumerate(model._output_names)}
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Array]:
         """The outputs that are named, or all of them."""
-        if not output_names:
-            return self._run(input_feed)
-        for name in output_names:
-            if name not in self._output_names:
-                known = ", ".join(map(repr, self._output_names))
-                raise InputError(f"unknown output {name!r}: the model gives {known}")
-        results = self._run(input_feed)
-        return [results[self._output_names.index(name)] for name in output_names]
+        try:
+            if run_options is not None and run_options.terminate:
+                raise InputError("the call is refused, since run_options.terminate is set")
+            if not output_names:
+                return self._run(input_feed)
+            for name in output_names:
+                if name not in self._positions:
+                    known = ", ".join(map(repr, self._positions))
+                    raise InputError(f"unknown output {name!r}: the model gives {known}")
+            results = self._run(input_feed)
+        except Error as error:
+            raise _catchable(error) from error.__cause__
+        return [results[self._positions[name]] for name in output_names]
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [self._argument("inputs", info.name, info) for info in self._model.inputs]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        declared, optional = self._model._declared, self._model._optional
+        return [self._argument("inputs", n, declared[n]) for n in declared if n in optional]
+
+    def get_outputs(self) -> list[NodeArg]:
+        model = self._model
+        derived = {info.name: info for info in model.outputs} if model._first else {}
+        return [self._argument("outputs", n, derived.get(n)) for n in model._output_names]
+
+    def _argument(self, side: str, name: str, derived: api.TensorInfo | None) -> NodeArg:
+        """Sizes have the names that the file gives them, and are None where it gives none."""
+        description = self._model._supply.interface.description
+        element, shape = description.get(side, {}).get(name, ("undefined", None))
+        if derived is not None:
+            if element == "undefined":
+                element = _ELEMENT_NAMES.get(derived.dtype.name, derived.dtype.name)
+            if shape is None or len(shape) != len(derived.shape):
+                shape = derived.shape
+            sizes = zip(shape, derived.shape, strict=True)
+            shape = [known if isinstance(known, int) else given for given, known in sizes]
+        return NodeArg(name, f"tensor({element})", list(shape or ()))
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return ModelMetadata(**self._model._supply.interface.description.get("metadata", {}))
+
+    def get_session_options(self) -> Any:
+        return self._options
+
+    def get_providers(self) -> list[str]:
+        return list(dict.fromkeys([self._provider, _CPU]))
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {name: {} for name in self.get_providers()}
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        self._use(providers)
+
+    def disable_fallback(self) -> None:
+        """A session never changes its provider by itself, so there is nothing to turn off."""
+
+
+def _is_available(provider: str) -> bool:
+    if provider not in _TARGETS:
+        return False
+    try:
+        backend_for(_TARGETS[provider]).check_runs_here()
+    except Error:
+        return False
+    return True
+
+
+def _first_available(providers: Any) -> str:
+    for entry in [providers] if isinstance(providers, str) else providers or ():
+        name = entry if isinstance(entry, str) else entry[0]
+        if _is_available(name):
+            return name
+        if name != _INERT_PROVIDER:
+            warnings.warn(f"the provider {name!r} is not available, and is skipped", stacklevel=4)
+    return _CPU
+
+
+def _catchable(error: Error) -> Error:
+    """A client that has imported onnxruntime may catch its exceptions, so be those as well."""
+    peer = sys.modules.get("onnxruntime.capi.onnxruntime_pybind11_state")
+    if peer is None or type(error) not in _PEER_ERRORS:
+        return error
+    return _with_peer_bases(type(error), peer)(*error.args).with_traceback(error.__traceback__)
+
+
+@functools.cache
+def _with_peer_bases(own: type[Error], peer: Any) -> type[Error]:
+    bases = (getattr(peer, name) for name in _PEER_ERRORS[own] if hasattr(peer, name))
+    members = {"__module__": own.__module__, "__reduce__": lambda self: (own, self.args)}
+    return type(own.__name__, (own, *bases), members)

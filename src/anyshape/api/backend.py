@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from anyshape.graph import Module
     from anyshape.host.program import Program
     from anyshape.runtime.image import PythonCall
+    from anyshape.target import Target
 
 
 class Runnable(Protocol):
@@ -28,6 +29,13 @@ class Runnable(Protocol):
 
 class Backend(Protocol):
     """Only `load` and `argument` may need the target's hardware."""
+
+    @property
+    def name(self) -> str:
+        """The target, as the user wrote it."""
+
+    @property
+    def target(self) -> Target: ...
 
     @property
     def code_key(self) -> str | None:
@@ -48,4 +56,8 @@ class Backend(Protocol):
 
 
 def backend_for(target: str) -> Backend:
+    if str(target).partition(":")[0] == "cuda":
+        from anyshape.api.cuda import CudaBackend
+
+        return CudaBackend(target)
     return CpuBackend(target)

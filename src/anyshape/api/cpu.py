@@ -21,16 +21,15 @@ class CpuBackend:
     argument = staticmethod(as_input)
 
     def __init__(self, name: str) -> None:
-        self._name, self.target = name, resolve_target(name)
+        self.name, self.target = name, resolve_target(name)
 
     @property
     def code_key(self) -> str | None:
-        target = self.target
-        return f"{target.triple} {target.cpu} {','.join(sorted(target.features))}"
+        return self.target.key
 
     def check_runs_here(self) -> None:
         if not self.target.runs_here:
-            raise Error(f"this machine lacks instructions that the target '{self._name}' uses")
+            raise Error(f"this machine lacks instructions that the target '{self.name}' uses")
 
     def lower(self, module: Module) -> Program:
         from anyshape.compiler import host_program

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,10 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from anyshape import progress
 from anyshape.api.backend import Backend, Runnable, backend_for
-from anyshape.api.variants import Options, Outline, TensorInfo, Variant, build, tensor_info
+from anyshape.api.cached import onnx_supply
+from anyshape.api.saved import SavedSupply, save
+from anyshape.api.supply import Origin, Supply
+from anyshape.api.variants import Options, Outline, TensorInfo, Variant
 from anyshape.errors import Error, InputError, ModelError, UnsupportedError
 from anyshape.frontends.source import NeedsValuesError, ShapesOption, Source
+from anyshape.runtime.container import is_container
 from anyshape.runtime.failures import AssumptionError
 from anyshape.runtime.image import Array
 
@@ -27,6 +33,7 @@ class Stats:
     kernels: int  # launches in the first program's main
     fallbacks: list[str]  # the nodes that NumPy runs
     arena_bytes: int  # the most that one call has needed for intermediate tensors
+    origin: Origin = "compiled"  # of the first program's code
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class _Compiled:
     executable: Runnable
     inputs: list[TensorInfo]
     outline: Outline
+    origin: Origin
 
 
 class Model:
@@ -47,29 +55,36 @@ class Model:
         shapes: ShapesOption | None,
         strict: bool,
     ) -> None:
-        self._backend = backend_for(target) if isinstance(target, str) else target
+        self._supply = supply = supply_of(source, target, Options.of(shapes, strict))
+        self._backend, self._options, self._threads = supply.backend, supply.options, threads
         self._backend.check_runs_here()
-        if not isinstance(source, Source):
-            from anyshape.frontends.onnx import OnnxSource
-
-            source = OnnxSource(source)
-        self._source: Source = source
-        self._threads, self._options = threads, Options(shapes, strict)
-        self._declared = {
-            name: tensor_info(name, t.dtype, t.shape)
-            for name, t in self._source.signature(shapes).items()
-        }
-        self._required = [
-            name for name in self._declared if name not in self._source.optional_inputs
-        ]
-        self._pinned_names: tuple[str, ...] = ()
+        interface = supply.interface
+        self._declared = {info.name: info for info in interface.declared}
+        self._optional, self._output_names = interface.optional, interface.output_names
+        self._required = [name for name in self._declared if name not in self._optional]
+        self._pinned_names = supply.pinned_names
         self._programs: dict[Variant, _Compiled] = {}
         self._compiling = threading.Lock()
         self._compilations = 0
         self._has_warned = False
         self._first: _Compiled | None = None
         # Unless it depends on the values of inputs, this is the program for nearly every call.
-        self._usual = self._program(Variant())
+        self._usual: _Compiled | None = None
+        stored = supply.stored_variants()
+        if stored and Variant() not in stored:
+            self._program(stored[0])
+        else:
+            self._usual = self._program(Variant())
+
+    @property
+    def _source(self) -> Source:
+        return self._supply.source
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file that `anyshape.load` opens, here or anywhere, now or in any release."""
+        variants = dict.fromkeys([*self._programs.copy(), *self._supply.stored_variants()])
+        with self._compiling:
+            save(self._supply, path, list(variants), self._pinned_names)
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -102,6 +117,7 @@ class Model:
             self._first.outline.kernels if self._first else 0,
             list(fallbacks),
             arena_bytes,
+            self._first.origin if self._first else "compiled",
         )
 
     def __call__(self, /, *arrays: Any, **named: Any) -> dict[str, Array]:
@@ -115,7 +131,7 @@ class Model:
             if twice := [name for name in self._required[: len(arrays)] if name in named]:
                 raise InputError(f"input {twice[0]!r} is given both by position and by name")
             named.update(zip(self._required, arrays, strict=False))
-        return dict(zip(self._source.output_names, self._run(named), strict=False))
+        return dict(zip(self._output_names, self._run(named), strict=False))
 
     def _run(self, feed: Mapping[str, Any]) -> list[Array]:
         usual = self._usual
@@ -147,7 +163,7 @@ class Model:
             )
             try:
                 compiled = self._program(
-                    Variant(general, self._source.optional_inputs.intersection(arrays), pinned)
+                    Variant(general, self._optional.intersection(arrays), pinned)
                 )
             except ModelError as error:
                 if not pinned or isinstance(error, UnsupportedError):
@@ -195,19 +211,34 @@ class Model:
         with self._compiling:
             if variant not in self._programs:
                 try:
-                    outline, image = build(self._source, self._options, variant, self._backend)
+                    outline, image, origin = self._supply.program(variant)
                 except NeedsValuesError as error:
                     assert not {name for name, _, _ in variant.pinned}.issuperset(error.names)
                     self._pinned_names = tuple(dict.fromkeys((*self._pinned_names, *error.names)))
                     return None
                 inputs = [self._declared[name] for name in outline.inputs]
-                compiled = _Compiled(self._backend.load(image, self._threads), inputs, outline)
+                with progress.stage("Packing the weights"):
+                    executable = self._backend.load(image, self._threads)
+                compiled = _Compiled(executable, inputs, outline, origin)
                 if len(self._programs) == _MOST_VARIANTS:
                     del self._programs[next(key for key in self._programs if key != Variant())]
                 self._programs[variant] = compiled
                 self._first = self._first or compiled
-                self._compilations += 1
+                self._compilations += origin != "loaded"
             return self._programs[variant]
+
+
+def supply_of(source: Any, target: str | Backend, options: Options) -> Supply:
+    if isinstance(source, Supply):
+        return source
+    backend = backend_for(target) if isinstance(target, str) else target
+    if isinstance(source, Source):
+        return Supply(lambda: source, options, backend)
+    if isinstance(source, str | os.PathLike) and is_container(source):
+        if options.shapes or options.strict:
+            raise Error(f"'{source}' is a saved model, so its shapes and strict are settled")
+        return SavedSupply(source, backend)
+    return onnx_supply(source, options, backend)
 
 
 def _is_dense(flags: Any) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from anyshape import progress
 from anyshape.errors import ModelError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -29,6 +30,19 @@ class TensorInfo(NamedTuple):
 class Options(NamedTuple):
     shapes: ShapesOption | None = None
     strict: bool = False
+
+    @classmethod
+    def of(cls, shapes: Any, strict: Any) -> Options:
+        """A copy as plain data. Whatever is malformed stays, for the front end to refuse."""
+
+        def plain(entry: Any) -> Any:
+            if isinstance(entry, Sequence | np.ndarray) and not isinstance(entry, str):
+                return [int(x) if isinstance(x, np.integer) else x for x in entry]
+            return entry
+
+        if isinstance(shapes, Mapping):
+            shapes = {name: plain(entry) for name, entry in shapes.items()}
+        return cls(shapes, bool(strict))
 
 
 class Variant(NamedTuple):
@@ -76,23 +90,31 @@ def convert(source: Source, options: Options, variant: Variant) -> Module:
 
 
 def build(
-    source: Source, options: Options, variant: Variant, backend: Backend
+    source: Source,
+    options: Options,
+    variant: Variant,
+    backend: Backend,
+    on_converted: Callable[[], None] = lambda: None,
 ) -> tuple[Outline, Any]:
     """A program's outline and its image. May raise `NeedsValuesError`."""
     from anyshape.compiler import without_collections
 
     try:
         with without_collections():
-            module = convert(source, options, variant)
+            with progress.stage("Reading the graph"):
+                module = convert(source, options, variant)
+            on_converted()
             facts = module.graph.facts
             constraints = tuple(map(str, facts.constraints))
             outputs = tuple(
                 tensor_info(name, value.dtype, [facts.simplify(size) for size in value.shape])
                 for name, value in zip(module.output_names, module.graph.outputs, strict=True)
             )
-            program = backend.lower(module)
+            with progress.stage("Optimising and fusing"):
+                program = backend.lower(module)
             outline = Outline(module.input_names, outputs, constraints, program.launches)
-            return outline, backend.build(program)
+            with progress.stage(f"Generating code for {len(program.kernels)} kernels"):
+                return outline, backend.build(program)
     except RecursionError:
         raise UnsupportedError(
             "the model nests its subgraphs or its size arithmetic too deeply"

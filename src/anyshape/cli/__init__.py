@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from anyshape.cli import bench, check, demo, run, shapes, tile
+from anyshape.cli import bench, check, compile, demo, explain, run, shapes, tile
 from anyshape.cli.reporting import reporting_errors
 
 app = typer.Typer(
@@ -13,7 +13,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, run.run, bench.bench, shapes.shapes, check.check, tile.tile):
+_COMMANDS = (
+    demo.demo, run.run, compile.compile, shapes.shapes, explain.explain, bench.bench, check.check,
+    tile.tile,
+)  # fmt: skip
+for command in _COMMANDS:
     app.command()(reporting_errors(command))
 
 

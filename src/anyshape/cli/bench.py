@@ -34,17 +34,16 @@ def bench(
     """Compile a model once and time it. Each --size is a row: -s batch=1,seq=8 -s batch=4,seq=64"""
     cases = [feeds.parse_sizes([text]) for text in sizes or []] or [{}]
     model, seconds = compile_timed(source, target, threads)
-    given = feeds.read_files(files or [], model.inputs)
     rows: list[dict[str, Any]] = []
     used: list[feeds.Feed] = []
     for wanted in cases:
-        feed, dimensions = feeds.complete(given, model.inputs, wanted, seed)
-        with feeds.advising_on_sizes(dimensions, were_drawn=feed.keys() != given.keys()):
-            times = milliseconds_of_calls(functools.partial(model, feed), duration)
+        call = feeds.prepare(files, model.inputs, wanted, seed)
+        with call.advising():
+            times = milliseconds_of_calls(functools.partial(model, call.feed), duration)
         best, median, slow = np.percentile(times, [0, 50, 90]).tolist()
         figures = {"median_ms": median, "best_ms": best, "p90_ms": slow, "calls": len(times)}
-        rows.append({"sizes": dimensions, **figures})
-        used.append(feed)
+        rows.append({"sizes": call.sizes, **figures})
+        used.append(call.feed)
     report = compilation_report(model, seconds) | {"runs": rows}
     if not as_json:
         headers = ["sizes", "median ms", "best ms", "p90 ms", "calls"]
@@ -53,8 +52,9 @@ def bench(
     if profile or trace:
         from anyshape.cli import profiling
 
+        supply = model._supply
         del model  # so that the weights are not held twice
-        profiled = profiling.ProfiledModel(source, target, threads)
+        profiled = profiling.ProfiledModel(supply, threads)
         runs, limits = [profiled.launches(feed) for feed in used], profiled.limits()
         report["limits"] = limits._asdict()
         for row, launches in zip(rows, runs, strict=True):

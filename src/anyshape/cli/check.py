@@ -36,18 +36,17 @@ def check(
     """Compare the native code with the NumPy interpreter, and name the first node that differs."""
     from anyshape.frontends.onnx import OnnxSource
 
-    wanted = feeds.parse_sizes(sizes or [])
+    wanted = feeds.parse_sizes(sizes)
     model = anyshape.compile(source, target=target, threads=threads)
-    given = feeds.read_files(files or [], model.inputs)
-    feed, dimensions = feeds.complete(given, model.inputs, wanted, seed)
+    call = feeds.prepare(files, model.inputs, wanted, seed)
     opened = OnnxSource(source)
-    with feeds.advising_on_sizes(dimensions, were_drawn=feed.keys() != given.keys()):
-        errors = _errors(model, opened, feed)
+    with call.advising():
+        errors = _errors(model, opened, call.feed)
     agrees = max(errors.values()) <= tolerance
-    culprit = None if agrees else _first_difference(opened, feed, tolerance, target, threads)
+    culprit = None if agrees else _first_difference(opened, call.feed, tolerance, target, threads)
     if as_json:
         outputs = {name: finite(error) for name, error in errors.items()}
-        print_json({"agrees": agrees, "sizes": dimensions, "errors": outputs, "first": culprit})
+        print_json({"agrees": agrees, "sizes": call.sizes, "errors": outputs, "first": culprit})
     else:
         print_table(["output", "relative error"], errors.items())
         if culprit:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -22,9 +22,29 @@ _USUAL_SIZES = {"batch": 1, "past": 0, "height": 224, "width": 224, "channel": 3
 _DEFAULT_SIZE = 16
 
 
-def parse_sizes(texts: Sequence[str]) -> dict[str, int]:
+class Call(NamedTuple):
+    feed: Feed
+    sizes: dict[str, int]  # of every dimension
+    drawn: frozenset[str]  # the inputs that are random
+
+    @contextlib.contextmanager
+    def advising(self) -> Iterator[None]:
+        """A model may refuse inputs that the user never saw, so say how they were chosen."""
+        try:
+            yield
+        except InputError as error:
+            if not self.drawn:
+                raise
+            listed = ",".join(f"{name}={size}" for name, size in self.sizes.items())
+            advice = f"with --size {listed}: give other sizes, or" if self.sizes else "so give"
+            raise InputError(
+                f"{error} (some inputs were random, {advice} arrays with -i)"
+            ) from None
+
+
+def parse_sizes(texts: Sequence[str] | None) -> dict[str, int]:
     sizes = {}
-    for item in (item for text in texts for item in text.split(",")):
+    for item in (item for text in texts or () for item in text.split(",")):
         name, _, number = (part.strip() for part in item.rpartition("="))
         if not name or not number.isdecimal():
             raise InputError(f"--size takes NAME=N, such as batch=2, not '{item}'")
@@ -32,7 +52,7 @@ def parse_sizes(texts: Sequence[str]) -> dict[str, int]:
     return sizes
 
 
-def read_files(items: Sequence[str], inputs: Sequence[TensorInfo]) -> Feed:
+def _read_files(items: Sequence[str], inputs: Sequence[TensorInfo]) -> Feed:
     """Each item is an .npz file, NAME=FILE.npy or, for a model with one input, FILE.npy."""
     feed: Feed = {}
     for item in items:
@@ -59,10 +79,11 @@ def _read(path: str) -> Array | Feed:
         raise InputError(f"'{path}' is not an .npy or .npz file of numbers") from None
 
 
-def complete(
-    given: Feed, inputs: Sequence[TensorInfo], wanted: Mapping[str, int], seed: int
-) -> tuple[Feed, dict[str, int]]:
-    """`given` with random arrays for the other inputs, and the size of every dimension."""
+def prepare(
+    files: Sequence[str] | None, inputs: Sequence[TensorInfo], wanted: Mapping[str, int], seed: int
+) -> Call:
+    """The arrays in `files`, and random ones for the other inputs."""
+    given = _read_files(files or [], inputs)
     names = dict.fromkeys(size for each in inputs for size in each.shape if isinstance(size, str))
     if unknown := [name for name in wanted if name not in names]:
         known = ", ".join(names) or "none"
@@ -78,7 +99,7 @@ def complete(
                 sizes[name] = actual
     generator = np.random.default_rng(seed)
     drawn = {each.name: _draw(each, sizes, generator) for each in inputs if each.name not in given}
-    return {**given, **drawn}, sizes
+    return Call({**given, **drawn}, sizes, frozenset(drawn))
 
 
 def _usual_size(name: str) -> int:
@@ -100,16 +121,3 @@ def _draw(info: TensorInfo, sizes: Mapping[str, int], generator: np.random.Gener
         return generator.integers(0, 2, shape).astype(info.dtype)
     except (ValueError, MemoryError):
         raise InputError(f"input '{info.name}' of shape {shape} does not fit in memory") from None
-
-
-@contextlib.contextmanager
-def advising_on_sizes(sizes: Mapping[str, int], were_drawn: bool) -> Iterator[None]:
-    """A model may refuse inputs that the user never saw, so say how they were chosen."""
-    try:
-        yield
-    except InputError as error:
-        if not were_drawn:
-            raise
-        listed = ",".join(f"{name}={size}" for name, size in sizes.items())
-        advice = f"with --size {listed}: give other sizes, or" if sizes else "so give"
-        raise InputError(f"{error} (some inputs were random, {advice} arrays with -i)") from None

@@ -31,6 +31,7 @@ def compilation_report(model: Model, seconds: float) -> dict[str, Any]:
     return {
         "compile_seconds": seconds,
         "compilations": stats.compilations,
+        "origin": stats.origin,
         "kernels": stats.kernels,
         "fallbacks": list(stats.fallbacks),
     }
@@ -40,7 +41,10 @@ def compilation_summary(model: Model, seconds: float) -> str:
     stats = model.stats
     times = "once" if stats.compilations == 1 else f"{stats.compilations} times"
     fallbacks = f"; NumPy runs {', '.join(stats.fallbacks)}" if stats.fallbacks else ""
-    return f"Compiled {times}, in {seconds:.2f} s. Kernels: {stats.kernels}{fallbacks}."
+    verb = {"loaded": "Loaded", "cached": "Taken from the cache"}.get(stats.origin)
+    return (
+        f"{verb or f'Compiled {times},'} in {seconds:.2f} s. Kernels: {stats.kernels}{fallbacks}."
+    )
 
 
 def milliseconds_of_calls(call: Callable[[], object], seconds: float) -> list[float]:

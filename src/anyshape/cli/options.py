@@ -8,7 +8,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 Source = Annotated[
-    str, Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/file.onnx.")
+    str,
+    Argument(metavar="MODEL", help="An ONNX file, hf://owner/repo/file.onnx, or a saved model."),
 ]
 InputFiles = Annotated[
     list[str] | None,

@@ -1,18 +1,21 @@
-"""The profile of `anyshape bench --profile`."""
+"""The profile of `anyshape bench --profile` and `anyshape explain`."""
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from anyshape.api import Model
 from anyshape.api.cpu import CpuBackend
+from anyshape.api.supply import Supply
 from anyshape.backends.cpu.limits import Limits, measure_limits
 from anyshape.cli.reporting import print_table
+from anyshape.errors import Error
 from anyshape.graph import Module
 from anyshape.host.profiling import Probe, add_probes
 from anyshape.host.program import Program, Record
@@ -24,46 +27,54 @@ _CALLS = 5
 _LISTED_NODES = 3
 
 
+class Probed(NamedTuple):
+    module: Module
+    program: Program  # as it was before the probes
+    probes: list[Probe]
+    executable: Executable
+
+
 class _ProbingBackend(CpuBackend):
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.probed: list[tuple[Executable, list[Probe]]] = []
-        self._probes: list[Probe] = []
-
-    @property
-    def code_key(self) -> None:
-        return None
+        self.probed: list[Probed] = []
 
     def lower(self, module: Module) -> Program:
         program = super().lower(module)
-        self._probes = add_probes(program)
+        self._lowered = module, dataclasses.replace(program), add_probes(program)
         return program
 
     def load(self, image: Image, threads: int) -> Executable:
-        executable = super().load(image, threads)
-        self.probed.append((executable, self._probes))
-        return executable
+        self.probed.append(Probed(*self._lowered, super().load(image, threads)))
+        return self.probed[-1].executable
 
 
 class ProfiledModel(Model):
     """A compilation of its own, since timing every kernel would slow down the benchmark."""
 
-    def __init__(self, source: Any, target: str, threads: int | None) -> None:
-        self._probing = _ProbingBackend(target)
-        super().__init__(source, self._probing, threads or default_threads(), None, False)
+    def __init__(self, supply: Supply, threads: int | None) -> None:
+        if not isinstance(supply.backend, CpuBackend):
+            raise Error(f"only CPU targets can be profiled, not '{supply.backend.name}'")
+        self._probing = _ProbingBackend(supply.backend.name)
+        afresh = Supply(lambda: supply.source, supply.options, self._probing)
+        super().__init__(afresh, self._probing, threads or default_threads(), *supply.options)
+
+    @property
+    def latest(self) -> Probed:
+        return self._probing.probed[-1]
 
     def limits(self) -> Limits:
         return measure_limits(self._probing.target, self._threads)
 
     def _records(self) -> tuple[list[Probe], np.ndarray[Any, Any]]:
         probes, rows = [], []
-        for executable, own in self._probing.probed:
-            frame = executable.last_frame
-            probes += own
-            rows += [frame[p.cell : p.cell + len(Record)] for p in own]
+        for each in self._probing.probed:
+            frame = each.executable.last_frame
+            probes += each.probes
+            rows += [frame[p.cell : p.cell + len(Record)] for p in each.probes]
         return probes, np.array(rows, np.int64).reshape(-1, len(Record))
 
-    def launches(self, feed: Mapping[str, Any]) -> list[dict[str, Any]]:
+    def timed(self, feed: Mapping[str, Any]) -> list[tuple[Probe, dict[str, int]]]:
         """What ran in a call of median length. A launch inside a loop is summed over it."""
         self(feed)
         calls = []
@@ -75,14 +86,20 @@ class ProfiledModel(Model):
             calls[-1][:, Record.START] = after[:, Record.START]
         call = sorted(calls, key=lambda records: records[:, Record.NANOSECONDS].sum())[_CALLS // 2]
         return [
-            {
-                "kernel": probe.kernel,
-                "kind": probe.kind,
-                "nodes": probe.origins,
-                **{field.name.lower(): record[field] for field in Record},
-            }
+            (probe, {field.name.lower(): record[field] for field in Record})
             for probe, record in zip(probes, call.tolist(), strict=True)
             if record[Record.COUNT]
+        ]
+
+    def launches(self, feed: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return [
+            {
+                "kernel": probe.launch.kernel,
+                "kind": probe.kind,
+                "nodes": probe.launch.origins,
+                **row,
+            }
+            for probe, row in self.timed(feed)
         ]
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import typer
@@ -15,6 +17,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from anyshape import progress
 from anyshape.errors import Error
 
 _PIPE_WIDTH = 10_000  # a program that reads the table wants each row on one line
@@ -28,11 +31,27 @@ def warn(message: object, *_: object) -> None:
     _tell("warning", message)
 
 
+@contextlib.contextmanager
+def _spinner(stage: str) -> Iterator[None]:
+    """It leaves no trace, so what a command prints is the same on a terminal and in a pipe."""
+    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), "{task.description}", TimeElapsedColumn()
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as shown:
+        shown.add_task(stage, total=None)
+        yield
+
+
+def _showing_progress() -> AbstractContextManager[None]:
+    return progress.shown_by(_spinner) if sys.stderr.isatty() else contextlib.nullcontext()
+
+
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def guarded(**kwargs: Any) -> None:
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), _showing_progress():
                 warnings.showwarning = warn  # type: ignore[assignment]
                 command(**kwargs)
         except BrokenPipeError:
@@ -75,4 +94,9 @@ def _cell(value: object) -> str:
             return f"[{', '.join(map(_cell, value))}]"
         case dict():
             return ", ".join(f"{key}={each}" for key, each in value.items()) or "-"
-    return str(value)
+    return printable(str(value))
+
+
+def printable(text: str) -> str:
+    """Names come from the model, and must not drive the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -27,23 +27,22 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Compile a model and run it once. -o saves the outputs as .npz, or a single one as .npy."""
-    wanted = feeds.parse_sizes(sizes or [])
+    wanted = feeds.parse_sizes(sizes)
     model, seconds = compile_timed(source, target, threads)
-    given = feeds.read_files(files or [], model.inputs)
-    feed, dimensions = feeds.complete(given, model.inputs, wanted, seed)
+    call = feeds.prepare(files, model.inputs, wanted, seed)
     began = time.perf_counter()
-    with feeds.advising_on_sizes(dimensions, were_drawn=feed.keys() != given.keys()):
-        results = model(feed)
+    with call.advising():
+        results = model(call.feed)
     milliseconds = 1e3 * (time.perf_counter() - began)
     if output:
         _save(results, output)
-    inputs = [_summary(name, array) for name, array in feed.items()]
+    inputs = [_summary(name, array) for name, array in call.feed.items()]
     outputs = [_summary(name, array) for name, array in results.items()]
     if as_json:
-        report = {"sizes": dimensions, "inputs": inputs, "outputs": outputs, "run_ms": milliseconds}
+        report = {"sizes": call.sizes, "inputs": inputs, "outputs": outputs, "run_ms": milliseconds}
         print_json(compilation_report(model, seconds) | report)
         return
-    rows = [["given" if x["name"] in given else "random", *x.values()] for x in inputs]
+    rows = [["random" if x["name"] in call.drawn else "given", *x.values()] for x in inputs]
     print_table(["", *outputs[0]], [*rows, *(["output", *y.values()] for y in outputs)])
     print(f"\n{compilation_summary(model, seconds)} The first call took {milliseconds:.2f} ms.")
 

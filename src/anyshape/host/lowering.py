@@ -9,7 +9,7 @@ from anyshape.dims import Guard, Size, Symbol
 from anyshape.dims.prover import Interval
 from anyshape.graph import Graph, Module, Node, Value
 from anyshape.host.control_flow import lower_control
-from anyshape.host.program import Launch, Move, Program, Progress, Read, Reserve
+from anyshape.host.program import Launch, Move, Program, Progress, Read, Reserve, Result
 from anyshape.host.scope import Scope
 from anyshape.loops import Buffer, Kernel
 from anyshape.loops.listing import Listing, listing_of
@@ -17,6 +17,7 @@ from anyshape.passes.fusion import Fused, Precedents, fuse
 from anyshape.passes.storage import behind_reshapes
 from anyshape.primitives.control import Control, WrittenKernel
 from anyshape.primitives.sources import Constant
+from anyshape.primitives.views import Broadcast
 from anyshape.runtime.abi import Header
 from anyshape.runtime.image import FailureReport, Layout, Port, Witness
 from anyshape.target import Target
@@ -89,6 +90,12 @@ def _bind_inputs(shared: _Shared, scope: Scope, module: Module) -> list[int]:
     for truth, report in agreements:
         scope.check(truth, report)
     return [port.cell for port in ports]
+
+
+def _is_work(member: Value, step: Fused) -> bool:
+    """A constant and its broadcasts are shared, and bear the name of whichever node came first."""
+    is_spread = isinstance(member.op, Broadcast) and member.operands[0].is_static
+    return bool(member.operands) and (not is_spread or member in step.roots)
 
 
 class _GraphLowering:
@@ -197,15 +204,24 @@ class _GraphLowering:
         for root in step.roots:
             self.addresses[root] = self._allocate(root, scope)
         if step.kernel is not None:
-            origins = (m.producer.origin for m in step.members if m.producer and m.operands)
+            origins = (m.producer.origin for m in step.members if m.producer and _is_work(m, step))
+            results = [self._result(x, self.fused.storage.reasons[x]) for x in step.roots]
             self._launch_kernel(
-                step.kernel, scope, lambda x: self.address(step.values[x], scope), origins
+                step.kernel, scope, lambda x: self.address(step.values[x], scope), origins, results
             )
             if scope is shared.init:
                 scope.steps.append(Progress())
 
+    def _result(self, value: Value, reason: str) -> Result:
+        return Result(self.addresses[value], value.type, reason)
+
     def _launch_kernel(
-        self, kernel: Kernel, scope: Scope, cell_of: Callable[[Buffer], int], origins: Iterable[str]
+        self,
+        kernel: Kernel,
+        scope: Scope,
+        cell_of: Callable[[Buffer], int],
+        origins: Iterable[str],
+        results: Sequence[Result],
     ) -> None:
         shared = self.shared
         if id(kernel) not in shared.listings:
@@ -223,9 +239,8 @@ class _GraphLowering:
             for f in listing.failures
         ]
         arguments = (*buffers, *sizes, *statuses)
-        scope.steps.append(
-            Launch(shared.kernels[listing.text], arguments, tuple(dict.fromkeys(origins)))
-        )
+        number, sources = shared.kernels[listing.text], tuple(dict.fromkeys(origins))
+        scope.steps.append(Launch(number, arguments, sources, tuple(results)))
 
     def _widen_ranges(self, number: int, listing: Listing) -> None:
         here = [self.graph.facts.interval(atom.size) for atom in listing.sizes]
@@ -255,7 +270,8 @@ class _GraphLowering:
             ):
                 scope.steps.append(Reserve(slot, scope.cell(size)))
             places = dict(zip(op.buffers, cells + slots, strict=True))
-            self._launch_kernel(op.kernel, scope, places.__getitem__, [node.origin])
+            results = [self._result(x, "the operator has its own kernel") for x in node.results]
+            self._launch_kernel(op.kernel, scope, places.__getitem__, [node.origin], results)
         else:
             lower_control(node, scope, cells, slots, lower_region)
         for operand in operands:  # they live through all the steps that the node became

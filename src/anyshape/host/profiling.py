@@ -6,6 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from anyshape.host.program import Branch, Compute, Launch, Program, Record, Repeat, Step, Timed
+from anyshape.loops import Kernel
 from anyshape.loops.footprint import operations, traffic
 
 
@@ -14,9 +15,12 @@ class Probe:
     """`cell` starts a `Record`."""
 
     cell: int
-    kernel: int
+    launch: Launch
     kind: str
-    origins: tuple[str, ...]
+
+
+def kind_of(kernel: Kernel) -> str:
+    return type(kernel).__name__.removesuffix("Kernel").removeprefix("Block").lower()
 
 
 def add_probes(program: Program) -> list[Probe]:
@@ -28,8 +32,7 @@ def add_probes(program: Program) -> list[Probe]:
         amounts = program.layout.cells
         record = amounts + 2
         program.layout.cells = record + len(Record)
-        kind = type(kernel).__name__.removesuffix("Kernel").lower()
-        probes.append(Probe(record, launch.kernel, kind, launch.origins))
+        probes.append(Probe(record, launch, kind_of(kernel)))
         sizes = enumerate((operations(kernel), traffic(kernel)), amounts)
         return [
             *(Compute(cell, None, (size,), atoms) for cell, size in sizes),

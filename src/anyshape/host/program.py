@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from anyshape.dims import Atom, Size
 from anyshape.dims.prover import Interval
+from anyshape.graph import TensorType
 from anyshape.loops import Kernel
 from anyshape.loops.listing import Listing
 from anyshape.runtime.image import Layout
@@ -89,12 +90,22 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class Result:
+    """A tensor that a launch writes, and why it is in memory and not inlined."""
+
+    cell: int
+    type: TensorType
+    reason: str
+
+
+@dataclass(frozen=True)
 class Launch:
     """`arguments` are the cells of the listing's buffers and sizes, then its failures' statuses."""
 
     kernel: int
     arguments: tuple[int, ...]
     origins: tuple[str, ...]
+    results: tuple[Result, ...] = ()
 
 
 class Record(IntEnum):

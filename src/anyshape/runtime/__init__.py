@@ -1,1 +1,6 @@
 """What a compiled program needs in order to run. It imports no part of the compiler."""
+
+import time
+
+# When `anyshape` was imported. Source files that changed later may not be what is running.
+IMPORTED_AT = time.time()

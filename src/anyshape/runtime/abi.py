@@ -7,7 +7,6 @@ Memory belongs to Python. A slot is two cells, an address and a capacity, and na
 
 from enum import IntEnum
 
-VERSION = 1
 ALIGNMENT = 64
 
 
@@ -32,7 +31,8 @@ class Status(IntEnum):
     OK = 0
     PYTHON_ERROR = 1
     OVERFLOW = 2
-    FIRST_FAILURE = 3
+    TOO_MANY_PROGRAMS = 3  # for one launch on a GPU
+    FIRST_FAILURE = 4
 
 
 class PoolCell(IntEnum):

@@ -19,17 +19,29 @@ def as_input(name: str, given: Any, dtype: np.dtype[Any], shape: tuple[Any, ...]
         array = np.asarray(given.detach() if hasattr(given, "detach") else given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input {name!r} is not an array: {error}") from None
+    fits_anyway = not (is_typed or _always_fits(array.dtype, dtype)) and _values_fit(array, dtype)
+    check_convertible(name, dtype if fits_anyway else array.dtype, array.shape, dtype, shape)
+    return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+
+
+def check_convertible(
+    name: str,
+    given_dtype: np.dtype[Any],
+    given_shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    shape: tuple[Any, ...],
+) -> None:
+    if len(given_shape) == len(shape) and _always_fits(given_dtype, dtype):
+        return
     expected = f"{dtype}[{', '.join(map(str, shape))}]"
-    if array.ndim != len(shape):
+    if len(given_shape) != len(shape):
         raise InputError(
             f"input {name!r} must have rank {len(shape)}, as in {expected}, "
-            f"but has shape {list(array.shape)}"
+            f"but has shape {list(given_shape)}"
         )
-    if not (_always_fits(array.dtype, dtype) or (not is_typed and _values_fit(array, dtype))):
-        raise InputError(
-            f"input {name!r} must be {expected}, and converting from {array.dtype} could lose data"
-        )
-    return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+    raise InputError(
+        f"input {name!r} must be {expected}, and converting from {given_dtype} could lose data"
+    )
 
 
 def _always_fits(source: np.dtype[Any], target: np.dtype[Any]) -> bool:

@@ -10,10 +10,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from anyshape.errors import Error, InputError, ModelError
+from anyshape.errors import InputError, ModelError
 from anyshape.runtime import memory
 from anyshape.runtime.abi import ALIGNMENT, Header, Status
 from anyshape.runtime.failures import error_for
+from anyshape.runtime.fallbacks import run_fallback
 from anyshape.runtime.image import Array, Image, Port
 from anyshape.runtime.loader import Library
 from anyshape.runtime.memory import Block
@@ -206,16 +207,8 @@ class _Context:
 
     def _call(self, number: int) -> None:
         call = self._fallbacks[number]
-        try:
-            results = call.function(*(self._view(port).copy() for port in call.operands))
-        except Exception as error:
-            raise InputError(f"{call.name}: {error}") from error
-        for port, result in zip(call.results, map(np.asarray, results), strict=True):
-            if (result.dtype, result.ndim) != (port.dtype, len(port.size_cells)):
-                raise Error(
-                    f"{call.name} gave {result.dtype}{list(result.shape)}, "
-                    f"not {port.dtype} of rank {len(port.size_cells)}"
-                )
+        results = run_fallback(call, [self._view(port).copy() for port in call.operands])
+        for port, result in zip(call.results, results, strict=True):
             for cell, size in zip(port.size_cells, result.shape, strict=True):
                 self.frame[cell] = size
             if result.nbytes > self.frame[port.cell + 1]:

@@ -23,6 +23,8 @@ def error_for(frame: Sequence[int], reports: Sequence[FailureReport]) -> Excepti
     status = frame[Header.STATUS]
     if status == Status.OVERFLOW:
         return InputError("the inputs lead to a size that does not fit in 64 bits")
+    if status == Status.TOO_MANY_PROGRAMS:
+        return InputError("the inputs lead to a kernel with more blocks than a GPU can launch")
     report = reports[status - Status.FIRST_FAILURE]
     text = report.text.replace("{value}", str(frame[Header.VALUE]))
     message = f"{report.origin}: {text.replace('{limit}', str(frame[Header.LIMIT]))}"

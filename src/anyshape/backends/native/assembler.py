@@ -10,6 +10,7 @@ from typing import Any
 
 from llvmlite import binding
 
+from anyshape.runtime import cache
 from anyshape.runtime.pool import default_threads
 from anyshape.target import Target
 
@@ -69,16 +70,22 @@ def _emit_object(machine: binding.TargetMachine, module: binding.ModuleRef) -> b
 
 
 def assemble(text: str, target: Target) -> bytes:
-    return _emit_object(*_prepared(text, target))
+    return assemble_parts([text], target)[0]
 
 
 def assemble_parts(parts: Iterable[str], target: Target) -> tuple[bytes, ...]:
-    """Other cores compile each part while this thread writes the next."""
-    objects: list[Future[bytes]] = []
+    """Other cores compile each part that the disk cache lacks while this thread writes the next."""
+    objects: list[bytes | Future[bytes]] = []
+    fresh: dict[str, Future[bytes]] = {}
     workers = ThreadPoolExecutor(min(default_threads(), _MOST_THREADS), "anyshape-compiler")
     try:
-        objects += (workers.submit(_emit_object, *_prepared(part, target)) for part in parts)
-        return tuple(future.result() for future in objects)
+        for part in parts:
+            key = f"{target.key}\n{part}"
+            if not (cached := cache.fetch_bytes(key)):
+                fresh[key] = workers.submit(_emit_object, *_prepared(part, target))
+            objects.append(cached or fresh[key])
+        cache.store_bytes({key: future.result() for key, future in fresh.items()})
+        return tuple(each.result() if isinstance(each, Future) else each for each in objects)
     finally:
         workers.shutdown(cancel_futures=True)
 

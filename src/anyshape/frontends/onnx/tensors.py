@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from anyshape.errors import ModelError, UnsupportedError
-from anyshape.frontends.onnx.files import map_file
 from anyshape.graph import Array, DType
 from anyshape.graph.dtypes import is_computable
 
@@ -34,10 +35,12 @@ def onnx_dtype(dtype: DType) -> int:
 
 
 class TensorReader:
-    """Reads the tensors of one model. `folder` holds its external data, if it came from a file."""
+    """Reads the tensors of one model. `external` gives the bytes at a location, if it has any."""
 
-    def __init__(self, folder: Path | None, weights_are_needed: bool = True) -> None:
-        self._folder, self._weights_are_needed = folder, weights_are_needed
+    def __init__(
+        self, external: Callable[[str], Any] | None, weights_are_needed: bool = True
+    ) -> None:
+        self._read_external, self._weights_are_needed = external, weights_are_needed
         self._files: dict[str, memoryview] = {}
 
     def skips(self, tensor: TensorProto) -> bool:
@@ -45,7 +48,7 @@ class TensorReader:
         if self._weights_are_needed:
             return False
         if tensor.data_location == TensorProto.EXTERNAL:
-            return self._folder is None
+            return self._read_external is None
         return math.prod(tensor.dims) > _LARGEST_SHAPE_TABLE
 
     def __call__(self, tensor: TensorProto | SparseTensorProto) -> Array:
@@ -65,6 +68,17 @@ class TensorReader:
         except (ValueError, OSError) as error:
             raise ModelError(f"tensor '{tensor.name}' cannot be read: {error}") from None
 
+    def raw(self, tensor: TensorProto) -> bytes | memoryview:
+        """The tensor's `raw_data`, however it is stored."""
+        try:
+            if tensor.data_location == TensorProto.EXTERNAL:
+                return self._external(tensor, numpy_dtype(tensor.data_type, tensor.name))
+            if not tensor.HasField("raw_data"):
+                tensor = numpy_helper.from_array(numpy_helper.to_array(tensor))
+            return bytes(tensor.raw_data)
+        except (ValueError, OSError) as error:
+            raise ModelError(f"tensor '{tensor.name}' cannot be read: {error}") from None
+
     def _external(self, tensor: TensorProto, dtype: DType) -> memoryview:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
@@ -79,12 +93,12 @@ class TensorReader:
         return data[start : start + length]
 
     def _map(self, location: str) -> memoryview:
-        if self._folder is None:
+        if self._read_external is None:
             raise ValueError(f"its data is in '{location}', so give the model by its path")
         path = Path(os.path.normpath(location))
         if path.is_absolute() or os.pardir in path.parts:
             raise ValueError(f"'{location}' is outside the model's folder")
-        return map_file(self._folder / path)
+        return memoryview(self._read_external(str(path)))
 
     def _densified(self, tensor: SparseTensorProto) -> Array:
         values, indices = self(tensor.values), self(tensor.indices)

@@ -1,0 +1,141 @@
+"""ONNX models through the disk cache. A hit needs neither onnx nor any part of the compiler."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from anyshape.api.backend import Backend
+from anyshape.api.supply import RECORDS, Interface, Supplied, Supply
+from anyshape.api.variants import Options, Variant, build
+from anyshape.frontends.model_files import ModelFiles
+from anyshape.runtime import cache
+from anyshape.runtime.checksums import checksum
+from anyshape.runtime.container import Writer
+from anyshape.runtime.encoding import Regions, decode, encode
+from anyshape.runtime.image import Image
+from anyshape.runtime.pool import default_threads
+
+if TYPE_CHECKING:
+    from anyshape.frontends.onnx import OnnxSource
+
+# An entry refers to weights in the model's own files. Others it must copy, which takes time.
+_MOST_COPIED_BYTES = 32 << 20
+
+
+def onnx_supply(given: Any, options: Options, backend: Backend) -> Supply:
+    if isinstance(given, str | os.PathLike):
+        given = ModelFiles(os.fspath(given))
+        can_identify = given.path.is_file()
+    else:
+        given = bytes(given) if isinstance(given, bytearray | memoryview) else given
+        can_identify = isinstance(given, bytes) and len(given) <= _MOST_COPIED_BYTES
+    if can_identify and backend.code_key and cache.size_limit():
+        return CachedSupply(given, options, backend)
+    return Supply(lambda: _open(given), options, backend)
+
+
+def _open(given: Any) -> OnnxSource:
+    from anyshape.frontends.onnx import OnnxSource
+
+    return OnnxSource(given)
+
+
+class CachedSupply(Supply):
+    """An entry holds the checksum of every file that its compilation read.
+
+    Timestamps would not do: code depends on the values of weights, and timestamps can be kept.
+    """
+
+    source: OnnxSource
+
+    def __init__(self, given: ModelFiles | bytes, options: Options, backend: Backend) -> None:
+        super().__init__(lambda: _open(given), options, backend)
+        self._files = given if isinstance(given, ModelFiles) else None
+        identity = given.path if isinstance(given, ModelFiles) else checksum(given)
+        self._key = repr((identity, options, backend.code_key))
+        self._checksums: dict[str, str] = {}
+        self._usual: Supplied | None = None
+        if found := self._fetch(Variant()):
+            self.interface, self._usual = found
+        elif self._files:
+            self._files.forget()  # a stale entry may name files that the model no longer has
+            self._checksums.clear()
+
+    def program(self, variant: Variant) -> Supplied:
+        if variant == Variant():
+            usual, self._usual = self._usual, None  # its weights are not to stay mapped
+            if usual:
+                return usual
+        elif variant.pinned:  # there is no end to them
+            return super().program(variant)
+        elif found := self._fetch(variant):
+            return found[1]
+        with ThreadPoolExecutor(1, "anyshape-checksums") as spare_core:
+
+            def on_converted() -> None:
+                spare_core.submit(self._checksum_all)
+
+            outline, image = build(self.source, self.options, variant, self.backend, on_converted)
+        supplied = Supplied(outline, image, "compiled")
+        # Python functions cannot be stored, and another package's operator may change unseen.
+        if not image.layout.fallbacks and not self.source.uses_extensions:
+            self._store(variant, supplied)
+        return supplied
+
+    def check_unchanged(self) -> None:
+        if self._files:
+            self._files.check_unchanged()
+
+    def _key_of(self, variant: Variant) -> str:
+        return f"{self._key} {variant.general} {sorted(variant.overridden)}"
+
+    def _checksum(self, name: str, threads: int = 1) -> str:
+        assert self._files
+        data = self._files.read(name)  # refuses a file that has changed since its checksum
+        if name not in self._checksums:
+            self._checksums[name] = checksum(data, threads=threads).hex()
+        return self._checksums[name]
+
+    def _checksum_all(self) -> dict[str, str]:
+        return {name: self._checksum(name) for name in self._files.used} if self._files else {}
+
+    def _fetch(self, variant: Variant) -> tuple[Interface, Supplied] | None:
+        entry = cache.fetch(self._key_of(variant))
+        if entry is None:
+            return None
+        try:
+            for name, expected in entry.manifest["files"].items():
+                if self._checksum(name, default_threads()) != expected:
+                    return None
+            span = entry.manifest["program"]
+            interface, outline, image = decode(entry, span, RECORDS, self._bytes_of_file)
+        except OSError:
+            return None
+        return interface, Supplied(outline, image, "cached")
+
+    def _bytes_of_file(self, name: str) -> Any:
+        assert self._files
+        return np.frombuffer(self._files.read(name), np.uint8)
+
+    def _store(self, variant: Variant, supplied: Supplied) -> None:
+        mappings: dict[str, mmap.mmap] = self._files.mappings if self._files else {}
+        regions = Regions({name: np.frombuffer(data, np.uint8) for name, data in mappings.items()})
+        if _copied_bytes(supplied.image, regions) > _MOST_COPIED_BYTES:
+            return
+
+        def fill(writer: Writer) -> None:
+            record = (self.interface, supplied.outline, supplied.image)
+            writer.manifest["files"] = self._checksum_all()
+            writer.manifest["program"] = encode(record, writer, regions)
+
+        cache.store({self._key_of(variant): fill})
+
+
+def _copied_bytes(image: Image, regions: Regions) -> int:
+    arrays = (image.layout.constants | image.layout.init_constants).values()
+    return sum(array.nbytes for array in arrays if not regions.find(array))

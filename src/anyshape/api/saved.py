@@ -1,0 +1,172 @@
+"""Saved models: see docs/saved-models.md.
+
+The graph and the weights are the model, and every release must read them. The compiled programs
+only save time: a release uses them if it made them itself, and otherwise never looks inside.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyshape import progress
+from anyshape.api.backend import Backend, backend_for
+from anyshape.api.supply import RECORDS, Supplied, Supply
+from anyshape.api.variants import Options, Variant
+from anyshape.errors import Error, ModelError
+from anyshape.frontends.source import Archive, NeedsValuesError, Source, restore
+from anyshape.runtime.container import Container, Span, Writer, writing
+from anyshape.runtime.encoding import Regions, bytes_of, decode, dtype_named, encode
+from anyshape.runtime.fingerprint import fingerprint
+from anyshape.runtime.image import Array
+from anyshape.runtime.pool import default_threads
+from anyshape.target import Target
+
+
+class Saving(NamedTuple):
+    programs: int  # those whose code is in the file
+    weight_bytes: int
+
+
+def save(
+    supply: Supply,
+    path: str | os.PathLike[str],
+    variants: Sequence[Variant] = (Variant(),),
+    pinned_names: tuple[str, ...] = (),
+) -> Saving:
+    """Compiles from the very graph that is saved, which shows that the file is whole."""
+    supply.check_unchanged()
+    kind, graph, given = supply.source.archive()
+    weights = {name: np.require(array, requirements="C") for name, array in given.items()}
+    archive = Archive(kind, graph, weights)
+    restored = Supply(lambda: restore(archive), supply.options, supply.backend)
+    destination = Path(os.path.realpath(path))
+    try:
+        if destination.exists() and not destination.is_file():
+            raise Error(f"cannot save to '{path}': it is not a regular file")
+        with writing(destination, durable=True) as writer:
+            compiled = _write_programs(writer, restored, Regions(weights), variants, pinned_names)
+            with progress.stage("Writing the weights"):
+                writer.manifest.update(
+                    graph={"kind": kind, "span": writer.add(graph)},
+                    weights=_write_weights(writer, weights),
+                    options={"target": supply.backend.name, **supply.options._asdict()},
+                    compiled=compiled,
+                )
+            supply.check_unchanged()  # the weights were mapped all this time
+    except OSError as error:
+        raise Error(f"cannot save to '{path}': {error.strerror or error}") from error
+    size = sum(array.nbytes for array in weights.values())
+    return Saving(compiled["programs"] if compiled else 0, size)
+
+
+def _write_weights(writer: Writer, weights: dict[str, Array]) -> dict[str, Any]:
+    spans: dict[tuple[int, int], Span] = {}  # tied weights share theirs
+    entries = {}
+    for name, array in weights.items():
+        memory = array.ctypes.data, array.nbytes
+        if memory not in spans:
+            spans[memory] = writer.add(bytes_of(array))
+        entries[name] = {"dtype": array.dtype.name, "shape": array.shape, "span": spans[memory]}
+    return entries
+
+
+def _write_programs(
+    writer: Writer,
+    supply: Supply,
+    weights: Regions,
+    variants: Iterable[Variant],
+    pinned_names: tuple[str, ...],
+) -> dict[str, Any] | None:
+    backend = supply.backend
+    programs: dict[Variant, Span] = {}
+    for variant in variants:
+        try:
+            outline, image, _ = supply.program(variant)
+        except NeedsValuesError as error:
+            pinned_names = tuple(dict.fromkeys((*pinned_names, *error.names)))
+            continue
+        if not image.layout.fallbacks:  # Python functions come only from the graph
+            programs[variant] = encode((outline, image), writer, weights)
+    index = (supply.interface, pinned_names, programs)
+    return {
+        "compiler": fingerprint(),
+        "target": [backend.target.triple, backend.target.cpu, sorted(backend.target.features)],
+        "device": _device_name(backend),
+        "programs": len(programs),
+        "index": encode(index, writer, weights),
+    }
+
+
+class SavedSupply(Supply):
+    def __init__(self, path: str | os.PathLike[str], backend: Backend | None) -> None:
+        """Without a `backend`, it is that of the target that the model was saved for."""
+        try:
+            self._file = file = Container(Path(path), default_threads())
+        except OSError as error:
+            raise ModelError(f"cannot read '{path}': {error.strerror}") from None
+        if "graph" not in file.manifest:
+            raise ModelError(f"'{path}' is an entry of the cache, not a saved model")
+        saved = file.manifest["options"]
+        backend = backend or _backend_here(saved["target"])
+        super().__init__(self._restore, Options.of(saved["shapes"], saved["strict"]), backend)
+        self._programs: dict[Variant, Span] = {}
+        compiled = file.manifest.get("compiled")
+        if compiled and _is_usable(compiled, backend):
+            self.interface, self.pinned_names, self._programs = self._decode(compiled["index"])
+
+    def _weight(self, name: str) -> Array:
+        return np.frombuffer(self._file.blob(self._file.manifest["weights"][name]["span"]), "u1")
+
+    def _decode(self, span: Span) -> Any:
+        return decode(self._file, span, RECORDS, self._weight)
+
+    def _restore(self) -> Source:
+        graph = self._file.manifest["graph"]
+        weights = {
+            name: self._weight(name).view(dtype_named(entry["dtype"])).reshape(entry["shape"])
+            for name, entry in self._file.manifest["weights"].items()
+        }
+        return restore(Archive(graph["kind"], bytes(self._file.blob(graph["span"])), weights))
+
+    def program(self, variant: Variant) -> Supplied:
+        self.check_unchanged()
+        if span := self._programs.get(variant):
+            outline, image = self._decode(span)
+            return Supplied(outline, image, "loaded")
+        return super().program(variant)._replace(origin="rebuilt")
+
+    def check_unchanged(self) -> None:
+        self._file.check_unchanged()
+
+    def stored_variants(self) -> list[Variant]:
+        return list(self._programs)
+
+
+def _backend_here(saved_target: str) -> Backend:
+    """A model for a CPU that this one cannot stand in for is rebuilt for this one."""
+    try:
+        backend = backend_for(saved_target)
+        backend.check_runs_here()
+    except Error as error:
+        if saved_target.partition(":")[0] != "cpu":
+            raise Error(f"{error}; load the model with target='cpu' to run it here") from error
+        return backend_for("cpu")
+    return backend
+
+
+def _device_name(backend: Backend) -> str | None:
+    return backend.target.device.name if backend.target.device else None
+
+
+def _is_usable(compiled: dict[str, Any], backend: Backend) -> bool:
+    """Whether this compiler made the code, of instructions that the target and this CPU have."""
+    if compiled.get("compiler") != fingerprint() or compiled["device"] != _device_name(backend):
+        return False
+    triple, cpu, features = compiled["target"]
+    made_for = Target(triple, cpu, frozenset(features))
+    return made_for.runs_here and made_for.features <= backend.target.features

@@ -1,0 +1,72 @@
+"""anyshape explain"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from anyshape.cli import feeds, options
+from anyshape.cli.reporting import print_json, warn
+from anyshape.errors import Error, InputError
+
+Stage = Annotated[
+    str | None,
+    Option(
+        "--ir",
+        metavar="STAGE",
+        help="Print only this stage: imported, a pass, kernels, host, llvm or assembly.",
+    ),
+]
+
+
+def explain(
+    source: options.Source,
+    files: options.InputFiles = None,
+    sizes: options.Sizes = None,
+    html: Annotated[Path | None, Option(help="Write one self-contained page instead.")] = None,
+    stage: Stage = None,
+    profile: Annotated[bool, Option(help="Run the model and time each kernel.")] = True,
+    seed: options.Seed = 0,
+    threads: options.Threads = None,
+    target: options.Target = "cpu",
+    as_json: options.AsJson = False,
+) -> None:
+    """Show what a model was compiled to, and where its time and memory go."""
+    from anyshape.api.model import supply_of
+    from anyshape.api.variants import Options
+    from anyshape.cli.explain import examination, page, report, stages, text
+
+    if stage and html:
+        raise Error("--ir prints one stage and --html writes a page: give one of them")
+    wanted = feeds.parse_sizes(sizes)
+    supply = supply_of(source, target, Options())
+    interface = supply.interface
+    inputs = [info for info in interface.declared if info.name not in interface.optional]
+    call = feeds.prepare(files, inputs, wanted, seed)
+    if stage:
+        listing = stages.listing_at(stage, examination.module_for(supply, call), supply.backend)
+        if as_json:
+            print_json({"stage": stage, "ir": listing})
+        else:
+            print(listing)
+        return
+    found = None
+    if profile and examination.can_profile(supply.backend):
+        try:
+            with call.advising():
+                found = examination.profiled(supply, call, threads)
+        except InputError as error:
+            if not call.drawn:
+                raise
+            warn(f"there is no profile: {error}")
+    explanation = report.explanation(source, target, found or examination.lowered(supply, call))
+    if html:
+        html.write_text(page.page_of(explanation), "utf-8")
+    if as_json:
+        print_json(explanation)
+    elif html:
+        print(f"Wrote {html}.")
+    else:
+        text.print_explanation(explanation)

@@ -1,0 +1,104 @@
+"""Compiles a model for one call and keeps what a compilation usually drops."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anyshape import dims, progress
+from anyshape.api.backend import Backend
+from anyshape.api.cpu import CpuBackend
+from anyshape.api.supply import Supply
+from anyshape.api.variants import Variant, convert
+from anyshape.backends.cpu.limits import Limits
+from anyshape.cli.feeds import Call
+from anyshape.cli.measuring import milliseconds_of_calls
+from anyshape.cli.profiling import ProfiledModel
+from anyshape.dims import Size, Symbol
+from anyshape.frontends.source import NeedsValuesError
+from anyshape.graph import Module
+from anyshape.host.program import Compute, Program, all_steps
+
+_SECONDS_OF_CALLS = 0.2
+
+
+@dataclass(frozen=True)
+class Measurement:
+    launches: dict[int, dict[str, Any]]  # by the identity of each launch that ran
+    call_ms: float
+    limits: Limits
+    threads: int
+    frame: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Examination:
+    module: Module
+    program: Program
+    call: Call
+    measurement: Measurement | None = None
+
+    @functools.cached_property
+    def _known(self) -> dict[Symbol, int]:
+        pairs: list[tuple[Size, int]] = []
+        if self.measurement:  # the run has learned the sizes that depend on data
+            steps = (s for s in all_steps(self.program.main) if isinstance(s, Compute))
+            frame = self.measurement.frame
+            pairs += ((a.size, frame[cell]) for step in steps for a, cell in step.atoms.items())
+        for name, declared in zip(self.module.input_names, self.module.input_types, strict=True):
+            pairs += zip(declared.shape, self.call.feed[name].shape, strict=False)
+        atoms = ((dims.as_atom(size), value) for size, value in pairs)
+        return {atom: value for atom, value in atoms if isinstance(atom, Symbol)}
+
+    def value_of(self, size: Size) -> int | None:
+        """In this call, if that is known."""
+        value = dims.substitute(size, self._known)
+        return value if isinstance(value, int) else None
+
+    def estimate_of(self, size: Size) -> int:
+        return max(dims.estimate(dims.substitute(size, self._known)), 0)
+
+
+def can_profile(backend: Backend) -> bool:
+    return isinstance(backend, CpuBackend) and backend.target.runs_here
+
+
+def module_for(supply: Supply, call: Call) -> Module:
+    declared = {info.name: info for info in supply.interface.declared}
+    variant = Variant(overridden=supply.interface.optional.intersection(call.feed))
+    while True:
+        try:
+            with progress.stage("Reading the graph"):
+                return convert(supply.source, supply.options, variant)
+        except NeedsValuesError as error:
+            arrays = {n: np.asarray(call.feed[n], declared[n].dtype) for n in error.names}
+            more = ((name, array.shape, array.tobytes()) for name, array in arrays.items())
+            variant = variant._replace(pinned=(*variant.pinned, *more))
+
+
+def lowered(supply: Supply, call: Call) -> Examination:
+    module = module_for(supply, call)
+    with progress.stage("Optimising and fusing"):
+        return Examination(module, supply.backend.lower(module), call)
+
+
+def profiled(supply: Supply, call: Call, threads: int | None) -> Examination:
+    model = ProfiledModel(supply, threads)
+    model(call.feed)  # it may compile a second program
+    with progress.stage("Timing the kernels"):
+        launches = {id(probe.launch): row for probe, row in model.timed(call.feed)}
+        times = milliseconds_of_calls(functools.partial(model, call.feed), _SECONDS_OF_CALLS)
+        latest = model.latest
+        measurement = Measurement(
+            launches,
+            statistics.median(times),
+            model.limits(),
+            model._threads,
+            latest.executable.last_frame,
+        )
+    return Examination(latest.module, latest.program, call, measurement)

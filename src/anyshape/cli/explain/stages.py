@@ -1,0 +1,39 @@
+"""The IR of each stage of a compilation, as text."""
+
+from __future__ import annotations
+
+from anyshape.api.backend import Backend
+from anyshape.api.cpu import CpuBackend
+from anyshape.backends.cpu.codegen import emit_program
+from anyshape.backends.native.assembler import disassemble
+from anyshape.errors import Error
+from anyshape.graph import Module, format_graph
+from anyshape.host.printer import step_lines
+from anyshape.passes.pipeline import stages
+
+_HOST_STAGES = ("kernels", "host")
+_NATIVE_STAGES = ("llvm", "assembly")
+
+
+def listing_at(stage: str, module: Module, backend: Backend) -> str:
+    if stage == "imported":
+        return format_graph(module.graph)
+    if stage in _HOST_STAGES:
+        program = backend.lower(module)
+        if stage == "kernels":
+            listings = enumerate(listing for _, listing in program.kernels)
+            return "\n\n".join(f"kernel{number}: {each.text}" for number, each in listings)
+        return "\n\n".join(
+            "\n  ".join([f"{name}:", *step_lines(steps, program)])
+            for name, steps in (("init", program.init), ("main", program.main))
+        )
+    if stage in _NATIVE_STAGES and isinstance(backend, CpuBackend):
+        text = emit_program(backend.lower(module), backend.target)
+        return text if stage == "llvm" else disassemble(text, backend.target)
+    known = ["imported"]
+    for name, graph in stages(module.graph, backend.target):
+        known.append(name.replace(" ", "-"))
+        if stage in (name, known[-1]):
+            return format_graph(graph)
+    known += [*_HOST_STAGES, *(_NATIVE_STAGES if isinstance(backend, CpuBackend) else ())]
+    raise Error(f"there is no stage '{stage}': use one of {', '.join(known)}")

@@ -1,0 +1,83 @@
+"""The files of a model on disk or on the Hugging Face Hub. No front end is needed to find them."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+
+from anyshape.errors import ModelError
+
+_HUB_SCHEME = "hf://"
+
+
+class ModelFiles:
+    """A model's file and those beside it. One that changes after its first use is refused."""
+
+    def __init__(self, address: str) -> None:
+        """`address` is a path or `hf://owner/repo[@revision]/file`. Links are not resolved."""
+        self._address = address
+        is_remote = address.startswith(_HUB_SCHEME)
+        self.path = _download(address) if is_remote else Path(address).absolute()
+        self._stamps: dict[str, tuple[int, ...]] = {}
+        self._mappings = weakref.WeakValueDictionary[str, mmap.mmap]()
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Downloads the files beside a model on the Hub."""
+        if self._address.startswith(_HUB_SCHEME):
+            for name in set(names) - {self.path.name}:
+                _download(f"{self._address.rpartition('/')[0]}/{name}")
+
+    @property
+    def used(self) -> list[str]:
+        return list(self._stamps)
+
+    @property
+    def mappings(self) -> dict[str, mmap.mmap]:
+        """Those that something still refers to."""
+        return dict(self._mappings)
+
+    def read(self, name: str) -> bytes | mmap.mmap:
+        """The contents of a file, mapped if it can be. Raises OSError."""
+        with (self.path.parent / name).open("rb") as file:
+            status = os.fstat(file.fileno())
+            if not status.st_size:  # empty, or a pipe
+                return file.read()
+            self._note(name, status)
+            mapping = self._mappings.get(name)
+            if mapping is None:
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._mappings[name] = mapping
+            return mapping
+
+    def check_unchanged(self) -> None:
+        for name in self.used:
+            try:
+                self._note(name, (self.path.parent / name).stat())
+            except OSError as error:
+                raise ModelError(f"cannot read '{error.filename}': {error.strerror}") from None
+
+    def _note(self, name: str, status: os.stat_result) -> None:
+        stamp = status.st_ino, status.st_size, status.st_mtime_ns
+        if self._stamps.setdefault(name, stamp) != stamp:
+            raise ModelError(f"'{self.path.parent / name}' has changed since it was opened")
+
+    def forget(self) -> None:
+        self._stamps.clear()
+        self._mappings.clear()
+
+
+def _download(address: str) -> Path:
+    parts = address.removeprefix(_HUB_SCHEME).split("/", 2)
+    if len(parts) < 3 or not all(parts) or ".." in parts[2].split("/"):
+        raise ModelError(f"'{address}' is not of the form hf://owner/repo/file.onnx")
+    from huggingface_hub import hf_hub_download
+
+    repo, _, revision = parts[1].partition("@")
+    try:
+        return Path(hf_hub_download(f"{parts[0]}/{repo}", parts[2], revision=revision or None))
+    except Exception as error:  # the hub's client and its HTTP library share no base class
+        reason = " ".join(str(error).split())
+        raise ModelError(f"cannot download '{address}': {reason}") from error

@@ -1,0 +1,36 @@
+"""What a model says about itself, as plain data. None of it is trusted: it is only passed on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx
+
+_ELEMENT_NAMES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items()}
+
+
+def describe_model(model: onnx.ModelProto) -> dict[str, Any]:
+    graph = model.graph
+    return {
+        "metadata": {
+            "producer_name": model.producer_name,
+            "graph_name": graph.name,
+            "domain": model.domain,
+            "description": model.doc_string,
+            "graph_description": graph.doc_string,
+            "version": model.model_version if model.HasField("model_version") else 2**63 - 1,
+            "custom_metadata_map": {entry.key: entry.value for entry in model.metadata_props},
+        },
+        "inputs": dict(map(_declaration, graph.input)),
+        "outputs": dict(map(_declaration, graph.output)),
+    }
+
+
+def _declaration(info: onnx.ValueInfoProto) -> tuple[str, tuple[str, list[Any] | None]]:
+    tensor = info.type.tensor_type
+    shape = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    ]
+    element = _ELEMENT_NAMES.get(tensor.elem_type, "undefined")
+    return info.name, (element, shape if tensor.HasField("shape") else None)

@@ -1,0 +1,119 @@
+"""`InferenceSession` beside onnxruntime's, and the `onnx.backend` interface."""
+
+import pickle
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from frontends.text_models import counting, parse
+from onnxruntime.capi import onnxruntime_pybind11_state as peer_errors
+
+import anyshape
+from anyshape import backend
+
+PROTO = parse("""scorer (float["batch size", ?, 2] x, int64[n] ids, float[1] gain)
+    => (float["batch size", ?, ?] y, double[picked] z)
+    <float[1] gain = {2}, double[3] table = {5, 6, 7}>
+    { y = Mul(x, gain)  z = Gather(table, ids) }""")
+PROTO.producer_name, PROTO.doc_string, PROTO.graph.doc_string = "a test", "of a model", "a graph"
+onnx.helper.set_model_props(PROTO, {"labels": "a\nb"})
+MODEL = PROTO.SerializeToString()
+FEED = {"x": counting(1, 3, 2), "ids": np.array([2, 0])}
+
+
+@pytest.fixture(params=["compiled", "cached", "loaded"])
+def session(request, tmp_path):
+    if request.param == "cached":
+        anyshape.compile(MODEL)
+    if request.param == "loaded":
+        anyshape.compile(MODEL).save(tmp_path / "m")
+    session = anyshape.InferenceSession(tmp_path / "m" if request.param == "loaded" else MODEL)
+    assert session._model.stats.origin == request.param
+    return session
+
+
+def test_a_model_is_described_as_onnxruntime_describes_it(session):
+    peer = onnxruntime.InferenceSession(MODEL)
+    for method in ("get_inputs", "get_outputs", "get_overridable_initializers"):
+        ours, theirs = (getattr(each, method)() for each in (session, peer))
+        assert [(x.name, x.type, x.shape) for x in ours] == [
+            (x.name, x.type, x.shape) for x in theirs
+        ]
+    for name, value in vars(session.get_modelmeta()).items():
+        assert value == getattr(peer.get_modelmeta(), name)
+    assert session.get_providers() == peer.get_providers()
+    assert session.get_provider_options() == peer.get_provider_options()
+
+
+def test_subsets_lists_and_overridden_initializers(session):
+    peer = onnxruntime.InferenceSession(MODEL)
+    lists = {"x": [[[1, 2]]], "ids": [1], "gain": np.float32([0.5])}
+    for names, feed in [(None, FEED), ([], FEED), (["z"], FEED), (["z", "y"], lists)]:
+        for got, want in zip(session.run(names, feed), peer.run(names, feed), strict=True):
+            np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("library", [anyshape, onnxruntime])
+def test_options_of_either_library(library):
+    options = library.SessionOptions()
+    options.intra_op_num_threads = 3
+    options.graph_optimization_level = library.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_mode = library.ExecutionMode.ORT_PARALLEL
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    providers = library.get_available_providers()
+    session = anyshape.InferenceSession(MODEL, sess_options=options, providers=providers)
+    assert session._model._threads == 3 and session.get_session_options() is options
+    run_options = library.RunOptions()
+    assert session.run(["z"], FEED, run_options)[0].tolist() == [7, 5]
+    run_options.terminate = True
+    with pytest.raises(peer_errors.Fail, match="terminate"):
+        session.run(None, FEED, run_options=run_options)
+
+
+def test_what_has_no_effect_is_warned_of():
+    providers = [("DmlExecutionProvider", {"device_id": 0}), "CPUExecutionProvider"]
+    with pytest.warns(UserWarning, match="'DmlExecutionProvider' is not available"):
+        session = anyshape.InferenceSession(MODEL, providers=providers)
+    assert session.get_providers() == ["CPUExecutionProvider"]
+    with pytest.warns(UserWarning, match="enable_profiling"):
+        anyshape.InferenceSession(MODEL, anyshape.SessionOptions(enable_profiling=True))
+
+
+@pytest.mark.parametrize(
+    ("model", "names", "feed"),
+    [
+        (MODEL, None, {"x": FEED["x"]}),
+        (MODEL, None, FEED | {"other": FEED["x"]}),
+        (MODEL, None, FEED | {"x": np.zeros((1, 1, 2))}),
+        (MODEL, None, FEED | {"x": counting(1, 1, 3)}),
+        (MODEL, None, FEED | {"ids": np.array([3])}),
+        (MODEL, ["other"], FEED),
+        (MODEL[:50], None, FEED),
+        (MODEL.replace(b"Mul", b"Mum"), None, FEED),
+        ("no such file.onnx", None, FEED),
+    ],
+    ids=range(9),
+)
+def test_clients_catch_the_errors_that_they_know(model, names, feed):
+    with pytest.raises(Exception) as theirs:
+        onnxruntime.InferenceSession(model).run(names, feed)
+    with pytest.raises(theirs.type) as ours:
+        anyshape.InferenceSession(model).run(names, feed)
+    assert isinstance(pickle.loads(pickle.dumps(ours.value)), anyshape.Error)
+
+
+def test_the_onnx_backend():
+    prepared = backend.prepare(PROTO, "CPU")
+    assert isinstance(prepared, onnx.backend.base.BackendRep)
+    for inputs in (FEED, list(FEED.values())):
+        outputs = prepared.run(inputs)
+        assert outputs["z"].tolist() == outputs[1].tolist() == [7, 5]
+    np.testing.assert_array_equal(backend.run_model(PROTO, FEED)[0], 2 * FEED["x"])
+    node = onnx.helper.make_node("ReduceSum", ["x", "axes"], ["y"], keepdims=0)
+    assert backend.run_node(node, [counting(2, 3), np.array([1])])[0].tolist() == [3, 12]
+    assert backend.supports_device("CPU") and not backend.supports_device("TPU")
+    assert backend.is_compatible(PROTO)
+    assert not backend.is_compatible(parse("g (float[n] x) => (float[n] y) { y = local.Odd(x) }"))
+    with pytest.raises(anyshape.InputError, match="takes 2 inputs, not 1"):
+        prepared.run(FEED["x"])
