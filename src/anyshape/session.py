@@ -226,7 +226,8 @@ def _catchable(error: Error) -> Error:
     peer = sys.modules.get("onnxruntime.capi.onnxruntime_pybind11_state")
     if peer is None or type(error) not in _PEER_ERRORS:
         return error
-    return _with_peer_bases(type(error), peer)(*error.args).with_traceback(error.__traceback__)
+    own: type = type(error)
+    return _with_peer_bases(own, peer)(*error.args).with_traceback(error.__traceback__)
 
 
 @functools.cache

@@ -28,6 +28,7 @@ _NAMED_CPUS = {
     "apple-m2 apple-m3 apple-m4": ["neon", "dotprod"],
 }
 _PLAIN_ARM_CPUS = ("generic", "cortex-a72")
+HALF_CONVERSIONS = ("f16c", "neon")
 _DEFAULT_CACHE_BYTES = 512 * 1024
 
 
@@ -69,7 +70,7 @@ class Target:
 
     @property
     def converts_halves(self) -> bool:
-        return not self.features.isdisjoint(["f16c", "neon"])
+        return not self.features.isdisjoint(HALF_CONVERSIONS)
 
     def lanes(self, element_bytes: int) -> int:
         return self.vector_bytes // element_bytes

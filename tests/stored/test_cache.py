@@ -101,7 +101,7 @@ def test_a_redefined_operator_is_never_stale(monkeypatch):
 
 
 def test_directly_called_operators_and_protos_skip_llvm(monkeypatch):
-    call = "import anyshape; print(anyshape.ops.scatter_mean([1., 3.], [1, 1], 0).tolist())"
+    call = "import anyshape; print(anyshape.ops.scatter_mean([1., 3.], [1, 1], dim=0).tolist())"
     no_llvm = "from anyshape.backends.native import assembler; del assembler._prepared; "
     for script in (call, no_llvm + call):
         assert subprocess.check_output([sys.executable, "-c", script]).strip() == b"[0.0, 2.0]"

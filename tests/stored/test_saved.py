@@ -4,6 +4,8 @@ import errno
 import json
 import os
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -251,3 +253,14 @@ def test_an_onnx_model_of_format_1():
     np.testing.assert_allclose(model(x=x, bias=[2.0])["y"], np.maximum(x @ w + 2, 0), atol=1e-4)
     metadata = anyshape.InferenceSession(FORMAT_1 / "onnx.anyshape").get_modelmeta()
     assert metadata.custom_metadata_map == {"purpose": "format 1"}
+
+
+def test_a_pytorch_model_of_format_1():
+    """It is a Linear, a LayerNorm, a tanh and a mean over the middle axis, with counted weights."""
+    path = FORMAT_1 / "aten.anyshape"
+    model, x = anyshape.load(path), weight(3, 5, 20)
+    h = x @ (counting(16, 20) % 7 / 10).T + counting(16)
+    normed = (h - h.mean(-1, keepdims=True)) / np.sqrt(h.var(-1, keepdims=True) + 1e-5)
+    np.testing.assert_allclose(model(x=x)["y"], np.tanh(normed).mean(1), atol=1e-5)
+    script = f"import sys, anyshape; anyshape.load({str(path)!r}); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script]).strip() == b"False"

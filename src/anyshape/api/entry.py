@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from anyshape.api.backend import backend_for
-from anyshape.api.model import Model
+from anyshape.api.model import Model, supply_of
 from anyshape.api.saved import SavedSupply
+from anyshape.api.supply import Supply
+from anyshape.api.variants import Options
 from anyshape.errors import Error, ModelError
 from anyshape.frontends.source import ShapesOption
 from anyshape.runtime.pool import default_threads
@@ -50,6 +52,14 @@ def load(
         raise ModelError(f"a saved model is given by its path, not as {type(path).__name__}")
     supply = SavedSupply(path, backend_for(target) if target else None)
     return Model(supply, supply.backend, thread_count(threads), *supply.options)
+
+
+def open_supply(source: str, target: str, options: Options) -> Supply:
+    """The programs of a model in any kind of file, for tools that need not run them."""
+    if not _is_from_torch(source):
+        return supply_of(source, target, options)
+    traced = compile(source, shapes=options.shapes)
+    return Supply(lambda: traced._source, traced._options, backend_for(target))
 
 
 def thread_count(threads: int | None) -> int:

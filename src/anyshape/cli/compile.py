@@ -31,15 +31,15 @@ def compile(
     as_json: options.AsJson = False,
 ) -> None:
     """Compile a model into one file that anyshape.load opens. The target may be another machine."""
-    from anyshape.api.model import supply_of
+    from anyshape.api.entry import open_supply
     from anyshape.api.saved import save
-    from anyshape.api.variants import Options, Variant
+    from anyshape.api.variants import Options
 
     if output.exists() and Path(source).exists() and output.samefile(source):
         raise Error(f"'{output}' is the model itself: choose another file to write")
     began = time.perf_counter()
-    supply = supply_of(source, target, Options.of(_parse_shapes(shapes or []), strict))
-    saving = save(supply, output, [Variant()])
+    supply = open_supply(source, target, Options.of(_parse_shapes(shapes or []), strict))
+    saving = save(supply, output)
     seconds, size = time.perf_counter() - began, output.stat().st_size
     if as_json:
         report = {"output": str(output), "target": target, "bytes": size, **saving._asdict()}

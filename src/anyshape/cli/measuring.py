@@ -41,10 +41,9 @@ def compilation_summary(model: Model, seconds: float) -> str:
     stats = model.stats
     times = "once" if stats.compilations == 1 else f"{stats.compilations} times"
     fallbacks = f"; NumPy runs {', '.join(stats.fallbacks)}" if stats.fallbacks else ""
-    verb = {"loaded": "Loaded", "cached": "Taken from the cache"}.get(stats.origin)
-    return (
-        f"{verb or f'Compiled {times},'} in {seconds:.2f} s. Kernels: {stats.kernels}{fallbacks}."
-    )
+    how = {"loaded": "Loaded", "cached": f"Compiled {times}, from the cache,"}
+    start = how.get(stats.origin, f"Compiled {times},")
+    return f"{start} in {seconds:.2f} s. Kernels: {stats.kernels}{fallbacks}."
 
 
 def milliseconds_of_calls(call: Callable[[], object], seconds: float) -> list[float]:

@@ -9,7 +9,10 @@ from typer import Argument, Option
 
 Source = Annotated[
     str,
-    Argument(metavar="MODEL", help="An ONNX file, hf://owner/repo/file.onnx, or a saved model."),
+    Argument(
+        metavar="MODEL",
+        help="An ONNX, .pt2 or saved file, or hf://owner/repo/file.onnx.",
+    ),
 ]
 InputFiles = Annotated[
     list[str] | None,

@@ -34,14 +34,14 @@ def explain(
     as_json: options.AsJson = False,
 ) -> None:
     """Show what a model was compiled to, and where its time and memory go."""
-    from anyshape.api.model import supply_of
+    from anyshape.api.entry import open_supply
     from anyshape.api.variants import Options
     from anyshape.cli.explain import examination, page, report, stages, text
 
     if stage and html:
         raise Error("--ir prints one stage and --html writes a page: give one of them")
     wanted = feeds.parse_sizes(sizes)
-    supply = supply_of(source, target, Options())
+    supply = open_supply(source, target, Options())
     interface = supply.interface
     inputs = [info for info in interface.declared if info.name not in interface.optional]
     call = feeds.prepare(files, inputs, wanted, seed)
