@@ -113,7 +113,7 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **_: Any,  # such as disabled_optimizers, which name parts of onnxruntime
     ) -> None:
-        self._given, self._options = path_or_bytes, sess_options or SessionOptions()
+        self._options = sess_options or SessionOptions()
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         self._model_path = os.fspath(path_or_bytes) if is_path else None  # optimum reads it
         for name, advice in {
@@ -122,19 +122,16 @@ class InferenceSession:
         }.items():
             if getattr(self._options, name, None):
                 warnings.warn(f"anyshape ignores the option {name}: {advice}", stacklevel=2)
-        self._provider = ""
-        self._use(providers)
+        self._open(path_or_bytes, _first_available(providers))
 
-    def _use(self, providers: Any) -> None:
-        provider = _first_available(providers)
-        if provider != self._provider:
-            threads = max(self._options.intra_op_num_threads, 0) or None
-            try:
-                model = api.compile(self._given, target=_TARGETS[provider], threads=threads)
-            except Error as error:
-                raise _catchable(error) from error.__cause__
-            self._model, self._run, self._provider = model, model._run, provider
-            self._positions = {name: i for i, name in enumerate(model._output_names)}
+    def _open(self, source: Any, provider: str) -> None:
+        threads = max(self._options.intra_op_num_threads, 0) or None
+        try:
+            model = api.compile(source, target=_TARGETS[provider], threads=threads)
+        except Error as error:
+            raise _catchable(error) from error.__cause__
+        self._model, self._run, self._provider = model, model._run, provider
+        self._positions = {name: i for i, name in enumerate(model._output_names)}
 
     def run(
         self,
@@ -195,7 +192,8 @@ class InferenceSession:
         return {name: {} for name in self.get_providers()}
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        self._use(providers)
+        if (provider := _first_available(providers)) != self._provider:
+            self._open(self._model_path or self._model._source, provider)
 
     def disable_fallback(self) -> None:
         """A session never changes its provider by itself, so there is nothing to turn off."""
@@ -217,7 +215,7 @@ def _first_available(providers: Any) -> str:
         if _is_available(name):
             return name
         if name != _INERT_PROVIDER:
-            warnings.warn(f"the provider {name!r} is not available, and is skipped", stacklevel=4)
+            warnings.warn(f"the provider {name!r} is not available, and is skipped", stacklevel=3)
     return _CPU
 
 

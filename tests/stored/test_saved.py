@@ -110,6 +110,19 @@ def test_fallbacks_are_rebuilt(reopened):
     np.testing.assert_allclose(loaded(counting(3, 2, 2))["y"], -2, rtol=1e-5)
 
 
+def test_random_operators_need_no_rebuild_and_start_from_their_seeds(reopened):
+    model = anyshape.compile(
+        parse("""g (float[n] x) => (float[n] seeded, float[n] free)
+        { seeded = RandomNormalLike<seed = 3.0>(x)  free = RandomUniformLike(x) }""")
+    )
+    first = model(counting(9))
+    loaded = reopened(model)
+    assert (loaded.stats.origin, loaded.stats.fallbacks) == (reopened.origin, ["seeded", "free"])
+    again = loaded(counting(9))
+    assert (again["seeded"] == first["seeded"]).all() and (again["free"] != first["free"]).any()
+    assert (loaded(counting(9))["seeded"] != first["seeded"]).all()
+
+
 def test_kit_operators_and_rules(reopened):
     proto = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 20, "anyshape" : 1]>
         g (float[n, 2] x, int64[n] index) => (float[?, ?] y, int64[?, ?] found) {

@@ -16,7 +16,7 @@ from anyshape.frontends.model_files import ModelFiles
 from anyshape.runtime import cache
 from anyshape.runtime.checksums import checksum
 from anyshape.runtime.container import Writer
-from anyshape.runtime.encoding import Regions, decode, encode
+from anyshape.runtime.encoding import Regions, decode, encode, is_storable
 from anyshape.runtime.image import Image
 from anyshape.runtime.pool import default_threads
 
@@ -36,7 +36,8 @@ def onnx_supply(given: Any, options: Options, backend: Backend) -> Supply:
         can_identify = isinstance(given, bytes) and len(given) <= _MOST_COPIED_BYTES
     if can_identify and backend.code_key and cache.size_limit():
         return CachedSupply(given, options, backend)
-    return Supply(lambda: _open(given), options, backend)
+    source = _open(given)  # now, so that the given bytes are not kept as well
+    return Supply(lambda: source, options, backend)
 
 
 def _open(given: Any) -> OnnxSource:
@@ -82,8 +83,8 @@ class CachedSupply(Supply):
 
             outline, image = build(self.source, self.options, variant, self.backend, on_converted)
         supplied = Supplied(outline, image, "compiled")
-        # Python functions cannot be stored, and another package's operator may change unseen.
-        if not image.layout.fallbacks and not self.source.uses_extensions:
+        # Another package's operator may change unseen.
+        if is_storable(image.layout) and not self.source.uses_extensions:
             self._store(variant, supplied)
         return supplied
 

@@ -20,7 +20,7 @@ from anyshape.api.variants import Options, Variant
 from anyshape.errors import Error, ModelError
 from anyshape.frontends.source import Archive, NeedsValuesError, Source, restore
 from anyshape.runtime.container import Container, Span, Writer, writing
-from anyshape.runtime.encoding import Regions, bytes_of, decode, dtype_named, encode
+from anyshape.runtime.encoding import Regions, bytes_of, decode, dtype_named, encode, is_storable
 from anyshape.runtime.fingerprint import fingerprint
 from anyshape.runtime.image import Array
 from anyshape.runtime.pool import default_threads
@@ -90,7 +90,7 @@ def _write_programs(
         except NeedsValuesError as error:
             pinned_names = tuple(dict.fromkeys((*pinned_names, *error.names)))
             continue
-        if not image.layout.fallbacks:  # Python functions come only from the graph
+        if is_storable(image.layout):
             programs[variant] = encode((outline, image), writer, weights)
     index = (supply.interface, pinned_names, programs)
     return {

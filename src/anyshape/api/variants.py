@@ -11,6 +11,7 @@ import numpy as np
 
 from anyshape import progress
 from anyshape.errors import ModelError, UnsupportedError
+from anyshape.target import building_for
 
 if TYPE_CHECKING:
     from anyshape.api.backend import Backend
@@ -101,7 +102,7 @@ def build(
 
     try:
         with without_collections():
-            with progress.stage("Reading the graph"):
+            with progress.stage("Reading the graph"), building_for(backend.target.device):
                 module = convert(source, options, variant)
             on_converted()
             facts = module.graph.facts

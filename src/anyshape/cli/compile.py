@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Annotated
 
+from rich import filesize
 from typer import Option
 
 from anyshape.cli import options
@@ -45,7 +46,7 @@ def compile(
         report = {"output": str(output), "target": target, "bytes": size, **saving._asdict()}
         print_json(report | {"compile_seconds": seconds})
         return
-    print(f"Wrote {output} ({size / 1e6:,.1f} MB) for {target} in {seconds:.2f} s.")
+    print(f"Wrote {output} ({filesize.decimal(size)}) for {target} in {seconds:.2f} s.")
     if not saving.programs:
         print("It holds no compiled code: loading it compiles its graph.")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -74,32 +75,31 @@ class ProfiledModel(Model):
             rows += [frame[p.cell : p.cell + len(Record)] for p in each.probes]
         return probes, np.array(rows, np.int64).reshape(-1, len(Record))
 
-    def timed(self, feed: Mapping[str, Any]) -> list[tuple[Probe, dict[str, int]]]:
-        """What ran in a call of median length. A launch inside a loop is summed over it."""
+    def timed(self, feed: Mapping[str, Any]) -> tuple[list[tuple[Probe, dict[str, int]]], int]:
+        """What ran in a call of median length, and its nanoseconds. A loop's launches are sums."""
         self(feed)
         calls = []
         for _ in range(_CALLS):
             probes, before = self._records()
+            began = time.perf_counter_ns()
             self(feed)
+            length = time.perf_counter_ns() - began
             after = self._records()[1]
-            calls.append(after - before)
-            calls[-1][:, Record.START] = after[:, Record.START]
-        call = sorted(calls, key=lambda records: records[:, Record.NANOSECONDS].sum())[_CALLS // 2]
-        return [
+            records = after - before
+            records[:, Record.START] = after[:, Record.START]
+            calls.append((length, records.tolist()))
+        length, records = sorted(calls)[_CALLS // 2]
+        rows = [
             (probe, {field.name.lower(): record[field] for field in Record})
-            for probe, record in zip(probes, call.tolist(), strict=True)
+            for probe, record in zip(probes, records, strict=True)
             if record[Record.COUNT]
         ]
+        return rows, length
 
     def launches(self, feed: Mapping[str, Any]) -> list[dict[str, Any]]:
         return [
-            {
-                "kernel": probe.launch.kernel,
-                "kind": probe.kind,
-                "nodes": probe.launch.origins,
-                **row,
-            }
-            for probe, row in self.timed(feed)
+            {"kernel": p.launch.kernel, "kind": p.kind, "nodes": p.launch.origins, **row}
+            for p, row in self.timed(feed)[0]
         ]
 
 
@@ -110,15 +110,18 @@ def by_kernel(launches: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         groups.setdefault(launch["kernel"], []).append(launch)
     rows = []
     for group in groups.values():
-        count, time, operations, moved = (
+        count, spent, operations, moved = (
             sum(x[key] for x in group) for key in ("count", "nanoseconds", "operations", "bytes")
         )
-        rates = {"gflops": operations / max(time, 1), "gigabytes_per_second": moved / max(time, 1)}
+        rates = {
+            "gflops": operations / max(spent, 1),
+            "gigabytes_per_second": moved / max(spent, 1),
+        }
         rows.append(
             {
                 "kind": group[0]["kind"],
                 "launches": count,
-                "ms": time / 1e6,
+                "ms": spent / 1e6,
                 **rates,
                 "nodes": group[0]["nodes"],
             }

@@ -18,12 +18,18 @@ from numpy.lib.array_utils import byte_bounds
 from anyshape.runtime import image
 from anyshape.runtime.container import Container, Span, Writer
 from anyshape.runtime.cuda.abi import Cubin, CudaImage
+from anyshape.runtime.draws import Draws
 from anyshape.runtime.image import Array
 
 _IMAGE_CLASSES = (
     *(image.Image, image.Layout, image.Port, image.FailureReport, image.Witness),
-    *(CudaImage, Cubin),
+    *(image.PythonCall, Draws, CudaImage, Cubin),
 )
+
+
+def is_storable(layout: image.Layout) -> bool:
+    """Other fallbacks are closures, which only a front end can make again."""
+    return all(isinstance(call.function, Draws) for call in layout.fallbacks)
 
 
 def dtype_named(name: str) -> np.dtype[Any]:

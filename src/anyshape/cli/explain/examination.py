@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,14 +16,12 @@ from anyshape.api.supply import Supply
 from anyshape.api.variants import Variant, convert
 from anyshape.backends.cpu.limits import Limits
 from anyshape.cli.feeds import Call
-from anyshape.cli.measuring import milliseconds_of_calls
 from anyshape.cli.profiling import ProfiledModel
 from anyshape.dims import Size, Symbol
 from anyshape.frontends.source import NeedsValuesError
 from anyshape.graph import Module
 from anyshape.host.program import Compute, Program, all_steps
-
-_SECONDS_OF_CALLS = 0.2
+from anyshape.target import building_for
 
 
 @dataclass(frozen=True)
@@ -74,7 +71,8 @@ def module_for(supply: Supply, call: Call) -> Module:
     while True:
         try:
             with progress.stage("Reading the graph"):
-                return convert(supply.source, supply.options, variant)
+                with building_for(supply.backend.target.device):
+                    return convert(supply.source, supply.options, variant)
         except NeedsValuesError as error:
             arrays = {n: np.asarray(call.feed[n], declared[n].dtype) for n in error.names}
             more = ((name, array.shape, array.tobytes()) for name, array in arrays.items())
@@ -91,14 +89,9 @@ def profiled(supply: Supply, call: Call, threads: int | None) -> Examination:
     model = ProfiledModel(supply, threads)
     model(call.feed)  # it may compile a second program
     with progress.stage("Timing the kernels"):
-        launches = {id(probe.launch): row for probe, row in model.timed(call.feed)}
-        times = milliseconds_of_calls(functools.partial(model, call.feed), _SECONDS_OF_CALLS)
-        latest = model.latest
-        measurement = Measurement(
-            launches,
-            statistics.median(times),
-            model.limits(),
-            model._threads,
-            latest.executable.last_frame,
-        )
+        rows, nanoseconds = model.timed(call.feed)
+        limits, latest = model.limits(), model.latest
+    launches = {id(probe.launch): row for probe, row in rows}
+    frame = latest.executable.last_frame
+    measurement = Measurement(launches, nanoseconds / 1e6, limits, model._threads, frame)
     return Examination(latest.module, latest.program, call, measurement)

@@ -12,7 +12,7 @@ from anyshape.host.profiling import kind_of
 
 Group = dict[str, Any]
 
-_ORIGIN = re.compile(r"node '(.*)' \(([^()]*)\)", re.DOTALL)
+_ORIGIN = re.compile(r"node '(.*)' \(([^()]*)\)( at .*)?", re.DOTALL)
 _LONGEST_PERIOD = 128
 _FEWEST_FOLDED = 6
 
@@ -111,14 +111,19 @@ class Groups:
         for cell in {*reads, *writes}:
             self.users.setdefault(cell, []).append(number)
         for cell in writes:
-            self._writers.setdefault(cell, set()).add(number)
+            earlier = self._writers.get(cell, set()) if inside else set()  # a region may not run
+            self._writers[cell] = earlier | {number}
         self.all.append(group)
         return group
 
 
 def node_of(origin: str) -> dict[str, str]:
     parts = _ORIGIN.fullmatch(origin)
-    return {"name": parts[1], "op": parts[2]} if parts else {"name": origin, "op": ""}
+    return (
+        {"name": parts[1] + (parts[3] or ""), "op": parts[2]}
+        if parts
+        else {"name": origin, "op": ""}
+    )
 
 
 def title_of(group: Group) -> str:
@@ -126,10 +131,16 @@ def title_of(group: Group) -> str:
     return ", ".join(dict.fromkeys(n["op"] or n["name"] for n in group["nodes"])) or "a copy"
 
 
+def _likeness(group: Group) -> tuple[Any, ...]:
+    """Their code may differ in a constant, as that of experts does, and each learns its sizes."""
+    types = [re.sub(r"\bu\d+\b", "u", result["type"]) for result in group["results"]]
+    return group["kind"], group["inside"], title_of(group), types
+
+
 def repeats_in(groups: Iterable[Group]) -> list[dict[str, int]]:
-    """Runs of like layers: `count` times the same `period` kernels, from the group `first` on."""
+    """Runs of like layers: `count` times `period` like groups, from the group `first` on."""
     listed = list(groups)
-    keys = [(group["kind"], group["kernel"], group["inside"]) for group in listed]
+    keys = list(map(_likeness, listed))
     repeats, start = [], 0
     while start < len(keys):
         period, count = 1, 1

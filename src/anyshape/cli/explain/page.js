@@ -182,7 +182,7 @@ function foldRow({ fold, block }) {
     drawFlow();
   };
   return html("button", { class: "row fold", onclick: toggle, "aria-expanded": isOpen },
-    html("span", {}, html("b", {}, `${fold.count} × `), `the same ${fold.period} kernels `,
+    html("span", {}, html("b", {}, `${fold.count} × `), `${fold.period} like kernels `,
       html("span", { class: "link" }, isOpen ? "Fold" : "Unfold")),
     html("span", { class: "time" }, profile && duration(sum(block.map(msOf)))));
 }

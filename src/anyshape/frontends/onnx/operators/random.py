@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
-import numpy as np
+from collections.abc import Sequence
 
 from anyshape import dims
 from anyshape.dims import Size
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
-from anyshape.graph import Array, DType, Value
+from anyshape.graph import DType, Value
 from anyshape.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
+from anyshape.runtime.draws import Draws
 
 _LIMITS = "the draws are a fallback"
 
@@ -21,10 +20,7 @@ def _draws(n: NodeContext, shape: Sequence[Size], normal: bool = False) -> Value
     seed = None
     if n.has("seed"):
         seed = int(n.integer("seed") if n.op_type == "Dropout" else n.real("seed")) % 2**32
-    stream = np.random.RandomState(seed)
-    draw: Callable[..., Array] = stream.standard_normal if normal else stream.random_sample
-    operands = [n.b.sizes(shape)]
-    return n.fallback(lambda sizes: [draw(tuple(sizes))], operands, [(FLOAT64, shape)])[0]
+    return n.fallback(Draws(normal, seed), [n.b.sizes(shape)], [(FLOAT64, shape)])[0]
 
 
 def _result_type(n: NodeContext) -> tuple[DType, Sequence[Size]]:
