@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -98,6 +100,19 @@ def host_target() -> Target:
             flags["dotprod"] = True
     has = frozenset(name for name, present in flags.items() if present)
     return Target(triple, binding.get_host_cpu_name(), has, frozenset(flags) - has, _cache_bytes())
+
+
+# Operators with kernels of their own must know the device while the graph is still being built.
+intended_device: ContextVar[Device | None] = ContextVar("intended_device", default=None)
+
+
+@contextlib.contextmanager
+def building_for(device: Device | None) -> Iterator[None]:
+    token = intended_device.set(device)
+    try:
+        yield
+    finally:
+        intended_device.reset(token)
 
 
 def driving(device: Device) -> Target:

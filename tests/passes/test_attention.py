@@ -2,10 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
 from native import RUNNABLE, Native, program_of
 
+import anyshape
+from anyshape.compiler import host_program
 from anyshape.loops import AttentionKernel
 from anyshape.primitives import interpret
+from anyshape.target import host_target
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -97,3 +101,17 @@ def test_other_row_work_skips_no_keys():
 
     (kernel,) = attentions(program_of(build, *specs(2, 2)))
     assert kernel.visible is None
+
+
+def test_the_attention_of_pytorch_skips_keys_too():
+    class Causal(torch.nn.Module):
+        def forward(self, x):
+            return torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    x = torch.randn(2, 3, 150, 16)
+    model = anyshape.compile(Causal(), (x,), shapes={"x": ["b", 3, "s", 16]})
+    (kernel,) = attentions(
+        host_program(model._source.to_module(shapes=model._options.shapes), host_target())
+    )
+    assert kernel.visible
+    torch.testing.assert_close(model(x), Causal()(x))

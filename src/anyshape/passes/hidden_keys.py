@@ -7,6 +7,7 @@ another that its weight is exactly 0 whatever the scores are, within `MODERATE`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from anyshape.graph import Graph, Node, Value
@@ -98,28 +99,44 @@ def _masking_steps(match: Attention) -> list[Value] | None:
 
 
 def _softmax_operand(weights: Value) -> Value | None:
-    """`x`, if `weights` is its softmax, with or without some elements set to 0."""
-
-    def operands(value: Value, *functions: str) -> Sequence[Value]:
-        return value.operands if value.op in map(Elementwise, functions) else ()
-
-    def reduces(value: Value, source: Value, *kinds: str) -> bool:
-        value = unbroadcast(value)
-        reductions = [Reduce(kind, (source.rank - 1,)) for kind in kinds]
-        return value.op in reductions and value.operands[0] is source
-
-    match operands(weights, "select"):
-        case [_, zero, kept] if uniform_number(zero) == 0:
-            weights = kept
-    match operands(weights, "mul", "div"):
-        case [powers, total]:
-            if weights.op == Elementwise("mul"):
-                match operands(unbroadcast(total), "div"):
-                    case [one, total] if uniform_number(one) == 1:
-                        pass
-                    case _:
-                        return None
-            match operands(powers, "exp") and operands(powers.operands[0], "sub"):
-                case [x, peak] if reduces(peak, x, "max", "max_number"):
-                    return x if reduces(total, powers, "sum") else None
+    """`x`, if `weights` is its softmax, with or without a guard for rows that are masked whole."""
+    match _operands(_unless_zeroed(weights), "mul"), _operands(_unless_zeroed(weights), "div"):
+        case [powers, factor], _:
+            quotient = _operands(_unless_zeroed(unbroadcast(factor)), "div")
+            if not quotient or uniform_number(quotient[0]) != 1:
+                return None
+            total = quotient[1]
+        case _, [powers, total]:
+            pass
+        case _:
+            return None
+    match _operands(powers, "exp") and _operands(powers.operands[0], "sub"):
+        case [x, peak] if _reduces(_unless_infinite(unbroadcast(peak)), x, "max", "max_number"):
+            return x if _reduces(total, powers, "sum") else None
     return None
+
+
+def _operands(value: Value, function: str) -> Sequence[Value]:
+    return value.operands if value.op == Elementwise(function) else ()
+
+
+def _reduces(value: Value, source: Value, *kinds: str) -> bool:
+    value = unbroadcast(value)
+    return (
+        value.op in [Reduce(kind, (source.rank - 1,)) for kind in kinds]
+        and value.operands[0] is source
+    )
+
+
+def _unless_zeroed(value: Value) -> Value:
+    match _operands(value, "select"):
+        case [_, zero, kept] if uniform_number(zero) == 0:
+            return kept
+    return value
+
+
+def _unless_infinite(value: Value) -> Value:
+    match _operands(value, "select"):
+        case [test, kept, _] if (pair := _operands(test, "lt")) and pair[1] is kept:
+            return kept if uniform_number(pair[0]) == -math.inf else value
+    return value

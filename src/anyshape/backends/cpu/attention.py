@@ -8,6 +8,7 @@ the products runs in the cache.
 
 from __future__ import annotations
 
+import functools
 import math
 
 from anyshape.backends.cpu import scalars
@@ -16,9 +17,9 @@ from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.micro_kernel import Matrix, MicroKernel
 from anyshape.backends.cpu.nests import NestEmitter, Span, emit_nest
 from anyshape.backends.cpu.templates import bind_flat, ceil_div, count_of, row_tiles
-from anyshape.backends.cpu.transposition import transposer
+from anyshape.backends.cpu.transposition import transpose_square
 from anyshape.backends.native.cells import Cells
-from anyshape.backends.native.llvm import BIT, F32, I32, I64, PTR, VOID, Module, Value
+from anyshape.backends.native.llvm import BIT, F32, I32, I64, Function, Value
 from anyshape.dims import Size, if_nonnegative
 from anyshape.loops import AttentionKernel, Nest
 from anyshape.loops.kernels import MODERATE
@@ -130,9 +131,8 @@ class _Attention:
         return count.get()
 
     def _is_moderate(self, numbers: Value, count: Value) -> Value:
-        return self.fn.call(
-            _moderation_test(self.fn.module, self.tile.lanes), BIT, [numbers, count]
-        )
+        body = functools.partial(_test_moderation, self.tile.lanes)
+        return self.fn.call_routine("is_moderate", BIT, [numbers, count], body)
 
     def _score(self, rows: Value, keys: Value, packs: Value) -> None:
         fn, width = self.fn, self.tile.width
@@ -155,8 +155,9 @@ class _Attention:
         with fn.loop(0, depth, tile.lanes) as d, fn.loop(0, tile.width, tile.lanes) as key:
             source = fn.at(self.staged, key * depth + d, element)
             target = fn.at(panel, d * tile.width + key, element)
-            name = transposer(fn.module, element, tile.lanes)
-            fn.call(name, VOID, [source, depth, target, tile.width])
+            transpose_square(
+                Matrix(source, depth), Matrix(target, tile.width), element.times(tile.lanes)
+            )
 
     def _weigh(self, rows: Span, keys: Value) -> None:
         kernel, sizes = self.kernel, self.task.sizes
@@ -188,16 +189,12 @@ class _Attention:
                 )
 
 
-def _moderation_test(module: Module, lanes: int) -> str:
-    """A function (numbers, count): whether all are finite and less than `MODERATE` in size."""
-    name = "is_moderate"
-    if name not in module.functions:
-        fn = module.function(name, BIT, [PTR, I64])
-        numbers, count = fn.parameters
-        with fn.loop(0, count, lanes) as start:
-            mask = lanes_below(count - start, lanes)
-            part = fn.load(fn.at(numbers, start, F32), F32.times(lanes), mask)
-            with fn.when(fn.any(~(fn.intrinsic("fabs", part) < MODERATE))):
-                fn.ret(0)
-        fn.ret(1)
-    return name
+def _test_moderation(lanes: int, fn: Function) -> None:
+    """Of (numbers, count): whether all are finite and less than `MODERATE` in size."""
+    numbers, count = fn.parameters
+    with fn.loop(0, count, lanes) as start:
+        mask = lanes_below(count - start, lanes)
+        part = fn.load(fn.at(numbers, start, F32), F32.times(lanes), mask)
+        with fn.when(fn.any(~(fn.intrinsic("fabs", part) < MODERATE))):
+            fn.ret(0)
+    fn.ret(1)

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from anyshape.backends.cpu.micro_kernel import LINE_BYTES, Matrix, store_sums
-from anyshape.backends.native.llvm import F32, I32, I64, PTR, U8, U32, VOID, Function, Value
+from anyshape.backends.native.llvm import F32, I32, U8, U32, VOID, Function, Value
 from anyshape.loops.kernels import BlockCodes
 from anyshape.tiling.matmul import Tile
 
@@ -29,29 +30,24 @@ class CodedPanel:
 
     def decode(self, panel: Value, inner: Value, target: Value) -> None:
         """Emits a call that writes `inner` rows of float32 to `target`."""
-        name, module = f"decode_{self._suffix}", panel.fn.module
-        if name not in module.functions:
-            fn = module.function(name, VOID, [PTR, I64, PTR])
-            for k, weights in self._rows(fn, *fn.parameters[:2]):
-                for n, vector in enumerate(weights):
-                    fn.store(
-                        fn.at(fn.parameters[2], k * self.tile.width + n * self.tile.lanes, F32),
-                        vector,
-                    )
-        panel.fn.call(name, VOID, [panel, inner, target])
+        panel.fn.call_routine(f"decode_{self._suffix}", VOID, [panel, inner, target], self._decode)
+
+    def _decode(self, fn: Function) -> None:
+        (panel, inner, target), tile = fn.parameters, self.tile
+        for k, weights in self._rows(fn, panel, inner):
+            for n, vector in enumerate(weights):
+                fn.store(fn.at(target, k * tile.width + n * tile.lanes, F32), vector)
 
     def multiply(
         self, rows: Value, inner: Value, a: Matrix, panel: Value, c: Value, adds: Value
     ) -> None:
         fn = rows.fn
         for count in range(1, DIRECT_ROWS + 1):
-            name = f"multiply_codes_{self._suffix}_{count}"
-            if name not in fn.module.functions:
-                self._define(fn.module.function(name, VOID, [PTR, I64, PTR, I64, PTR, I64]), count)
+            name, body = f"multiply_codes_{self._suffix}_{count}", partial(self._multiply, count)
             with fn.when(rows.eq(count)):
-                fn.call(name, VOID, [panel, inner, a.pointer, fn.operand(a.stride, I64), c, adds])
+                fn.call_routine(name, VOID, [panel, inner, a.pointer, a.stride, c, adds], body)
 
-    def _define(self, fn: Function, rows: int) -> None:
+    def _multiply(self, rows: int, fn: Function) -> None:
         panel, inner, a, stride, c, adds = fn.parameters
         tile = self.tile
         sums = [

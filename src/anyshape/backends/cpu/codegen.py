@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,18 +36,40 @@ _LINES_PER_PART = 2_000  # about a tenth of a second of LLVM's time
 
 def emit_program(program: Program, target: Target) -> str:
     """The program as one module of LLVM IR."""
-    (whole,) = _emit_parts(program, target, math.inf)
-    return whole
-
-
-def _emit_parts(program: Program, target: Target, lines: float) -> Iterator[str]:
     module = Module(target.features)
+    for _ in _emit_functions(module, program, target):
+        pass
+    for define in module.routines.values():
+        define(module)
+    return str(module)
+
+
+def _emit_functions(module: Module, program: Program, target: Target) -> Iterator[None]:
+    """Pauses wherever all functions so far are finished."""
     emit_entry(module, "init", program.init)
     emit_entry(module, "main", program.main)
     for number, (kernel, listing) in enumerate(program.kernels):
-        if module.pending_lines > lines:
-            yield module.take_part()
+        yield
         _emit_kernel(module, kernel_name(number), kernel, listing, target)
+
+
+def _emit_parts(program: Program, target: Target) -> Iterator[str]:
+    """Each routine is a part of its own, which the disk cache then has for every model."""
+    module, done = Module(target.features), 0
+
+    def new_routines() -> Iterator[str]:
+        nonlocal done
+        waiting, done = list(module.routines.values())[done:], len(module.routines)
+        for define in waiting:
+            alone = Module(target.features)
+            define(alone)
+            yield str(alone)
+
+    for _ in _emit_functions(module, program, target):
+        yield from new_routines()
+        if module.pending_lines > _LINES_PER_PART:
+            yield module.take_part()
+    yield from new_routines()
     yield module.take_part()
 
 
@@ -70,5 +91,5 @@ def _pool_code(target: Target) -> bytes:
 
 
 def build_image(program: Program, target: Target) -> Image:
-    code = assemble_parts(_emit_parts(program, target, _LINES_PER_PART), target)
+    code = assemble_parts(_emit_parts(program, target), target)
     return Image(code, _pool_code(target), program.layout)

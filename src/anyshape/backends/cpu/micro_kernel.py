@@ -12,7 +12,6 @@ from anyshape.backends.native.llvm import (
     U8,
     VOID,
     Function,
-    Module,
     Operand,
     Type,
     Value,
@@ -78,19 +77,16 @@ class MicroKernel:
         if prefetch:
             name += "_prefetching"
             operands += [prefetch.pointer, prefetch.step]
-        if name not in fn.module.functions:
-            self._define(fn.module, name, [operand.type for operand in operands])
-        fn.call(name, VOID, operands)
+        fn.call_routine(name, VOID, operands, self._emit_dispatch)
 
-    def _define(self, module: Module, name: str, parameters: list[Type]) -> None:
+    def _emit_dispatch(self, fn: Function) -> None:
         """One variant for each number of rows. A row has the same sums in all of them."""
-        dispatch = module.function(name, VOID, parameters)
         for rows in range(self.tile.rows, 0, -1):
-            variant = module.function(f"{name}_{rows}", VOID, parameters)
+            variant = fn.module.function(f"{fn.name}_{rows}", VOID, [x.type for x in fn.parameters])
             self._emit_variant(variant, rows)
-            with dispatch.when(dispatch.parameters[0].eq(rows)):
-                dispatch.call(variant.name, VOID, dispatch.parameters)
-                dispatch.ret()
+            with fn.when(fn.parameters[0].eq(rows)):
+                fn.call(variant.name, VOID, fn.parameters)
+                fn.ret()
 
     def _emit_variant(self, fn: Function, rows: int) -> None:
         _, inner, adds, a, a_stride, b, b_stride, c, c_stride, *prefetch = fn.parameters

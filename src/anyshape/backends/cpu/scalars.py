@@ -13,6 +13,7 @@ from anyshape.backends.native.division import floor_divide, truncated_quotient
 from anyshape.backends.native.llvm import BIT, F16, F32, F64, U8, U16, U32, Type, Value
 from anyshape.graph.dtypes import BOOL, DType, is_float
 from anyshape.loops.functions import conversion_type
+from anyshape.target import HALF_CONVERSIONS
 
 
 def memory_type(dtype: DType) -> Type:
@@ -64,7 +65,7 @@ def to_memory(value: Value, dtype: DType) -> Value:
 
 def _converts_halves(value: Value) -> bool:
     """Without the instructions, LLVM would call a compiler's support library."""
-    return not value.fn.module.features.isdisjoint(["f16c", "neon"])
+    return not value.fn.module.features.isdisjoint(HALF_CONVERSIONS)
 
 
 def convert(value: Value, dtype: DType) -> Value:

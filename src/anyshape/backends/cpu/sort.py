@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.nests import emit_nest
-from anyshape.backends.cpu.templates import bind_flat, count_of
+from anyshape.backends.cpu.templates import bind_flat, ceil_div, count_of
 from anyshape.backends.native.cells import Cells
 from anyshape.backends.native.llvm import I64, Function, Value
 from anyshape.loops import SortKernel
@@ -19,7 +19,7 @@ def emit_sort(kernel: SortKernel, entry: KernelFunction, new_task: NewTask) -> N
     _emit_task(kernel, task)
     rows = count_of(entry, kernel.rows)
     work = sizes.named("work", rows * sizes(kernel.length) * _WORK_PER_KEY)
-    tasks = fn.select(sizes(kernel.count) > 0, (rows + (_ROWS_PER_TASK - 1)) / _ROWS_PER_TASK, 0)
+    tasks = fn.select(sizes(kernel.count) > 0, ceil_div(rows, _ROWS_PER_TASK), 0)
     task.launch(entry, tasks, sizes(useful_threads(work, entry.threads)))
 
 

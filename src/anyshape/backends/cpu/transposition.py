@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from anyshape.backends.native.llvm import I64, PTR, VOID, Module, Type
+from anyshape.backends.cpu.micro_kernel import Matrix
+from anyshape.backends.native.llvm import VOID, Function, Type
 
 
-def transposer(module: Module, element: Type, lanes: int) -> str:
-    """A function (source, stride, target, stride) that transposes one square of vectors."""
-    name = f"transpose_{element.times(lanes).suffix}"
-    if name not in module.functions:
-        fn = module.function(name, VOID, [PTR, I64, PTR, I64])
+def transpose_square(source: Matrix, target: Matrix, vector: Type) -> None:
+    def body(fn: Function) -> None:
         source, source_stride, target, target_stride = fn.parameters
-        rows = [
-            fn.load(fn.at(source, source_stride * n, element), element.times(lanes))
-            for n in range(lanes)
-        ]
-        half = lanes // 2
+        lanes, half = vector.lanes, vector.lanes // 2
+        rows = [fn.load(fn.at(source, source_stride * n, vector), vector) for n in range(lanes)]
         zips = [
             [side * lanes + start + n for n in range(half) for side in (0, 1)]
             for start in (0, half)
@@ -25,5 +20,7 @@ def transposer(module: Module, element: Type, lanes: int) -> str:
                 fn.shuffle(rows[n], rows[n + half], picks) for n in range(half) for picks in zips
             ]
         for n, row in enumerate(rows):
-            fn.store(fn.at(target, target_stride * n, element), row)
-    return name
+            fn.store(fn.at(target, target_stride * n, vector), row)
+
+    operands = [source.pointer, source.stride, target.pointer, target.stride]
+    source.pointer.fn.call_routine(f"transpose_{vector.suffix}", VOID, operands, body)

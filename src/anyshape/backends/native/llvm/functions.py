@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 
 from anyshape.backends.native.llvm.values import (
@@ -51,6 +51,8 @@ class Module:
         self._declarations: dict[str, str] = {}
         self._tables: dict[tuple[int, ...], str] = {}
         self._pending: dict[str, Function] = {}
+        # Called, but left for whoever compiles the module to define, here or in another.
+        self.routines: dict[str, Callable[[Module], None]] = {}
 
     def function(
         self,
@@ -341,6 +343,15 @@ class Function:
             self.module.declare(callee, result, [value.type for value in values])
             callee = self.address_of(callee)
         return self.emit(result, f"call {result} {callee.ref}({', '.join(map(str, values))})")
+
+    def call_routine(
+        self, name: str, result: Type, operands: Sequence[Operand], body: Callable[[Function], None]
+    ) -> Value:
+        """Calls a function that depends on its name and the target alone, so programs share it."""
+        values = [x if isinstance(x, Value) else self.constant(x, I64) for x in operands]
+        types = [value.type for value in values]
+        self.module.routines.setdefault(name, lambda m: body(m.function(name, result, types)))
+        return self.call(name, result, values)
 
     def ret(self, value: Operand | None = None) -> None:
         self._lines.append(
