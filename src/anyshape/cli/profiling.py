@@ -17,7 +17,7 @@ from anyshape.api.supply import Supply
 from anyshape.backends.cpu.limits import Limits, measure_limits
 from anyshape.cli.reporting import print_table
 from anyshape.errors import Error
-from anyshape.graph import Module
+from anyshape.graph import Array, Module
 from anyshape.host.profiling import Probe, add_probes
 from anyshape.host.program import Program, Record
 from anyshape.runtime.executable import Executable
@@ -67,7 +67,7 @@ class ProfiledModel(Model):
     def limits(self) -> Limits:
         return measure_limits(self._probing.target, self._threads)
 
-    def _records(self) -> tuple[list[Probe], np.ndarray[Any, Any]]:
+    def _records(self) -> tuple[list[Probe], Array]:
         probes, rows = [], []
         for each in self._probing.probed:
             frame = each.executable.last_frame
@@ -75,32 +75,42 @@ class ProfiledModel(Model):
             rows += [frame[p.cell : p.cell + len(Record)] for p in each.probes]
         return probes, np.array(rows, np.int64).reshape(-1, len(Record))
 
-    def timed(self, feed: Mapping[str, Any]) -> tuple[list[tuple[Probe, dict[str, int]]], int]:
-        """What ran in a call of median length, and its nanoseconds. A loop's launches are sums."""
+    def _calls(self, feed: Mapping[str, Any]) -> tuple[list[Probe], Array, Array]:
+        """For each of a few calls, each launch's record, and the nanoseconds outside launches."""
         self(feed)
-        calls = []
+        calls, outside = [], []
         for _ in range(_CALLS):
             probes, before = self._records()
             began = time.perf_counter_ns()
             self(feed)
             length = time.perf_counter_ns() - began
             after = self._records()[1]
-            records = after - before
-            records[:, Record.START] = after[:, Record.START]
-            calls.append((length, records.tolist()))
-        length, records = sorted(calls)[_CALLS // 2]
-        rows = [
-            (probe, {field.name.lower(): record[field] for field in Record})
-            for probe, record in zip(probes, records, strict=True)
-            if record[Record.COUNT]
-        ]
-        return rows, length
+            calls.append(after - before)
+            calls[-1][:, Record.START] = after[:, Record.START]
+            outside.append(length - calls[-1][:, Record.NANOSECONDS].sum())
+        return probes, np.array(calls), np.array(outside)
 
     def launches(self, feed: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """What ran in a call of median length. A launch inside a loop is summed over it."""
+        probes, calls, _ = self._calls(feed)
+        call = sorted(calls, key=lambda records: records[:, Record.NANOSECONDS].sum())[_CALLS // 2]
         return [
             {"kernel": p.launch.kernel, "kind": p.kind, "nodes": p.launch.origins, **row}
-            for p, row in self.timed(feed)[0]
+            for p, row in _that_ran(probes, call)
         ]
+
+    def medians(self, feed: Mapping[str, Any]) -> tuple[list[tuple[Probe, dict[str, int]]], int]:
+        """Of each launch, and of the time outside them: an interruption then blames no kernel."""
+        probes, calls, outside = self._calls(feed)
+        return _that_ran(probes, np.sort(calls, axis=0)[_CALLS // 2]), int(np.median(outside))
+
+
+def _that_ran(probes: Sequence[Probe], records: Array) -> list[tuple[Probe, dict[str, int]]]:
+    return [
+        (probe, {field.name.lower(): record[field] for field in Record})
+        for probe, record in zip(probes, records.tolist(), strict=True)
+        if record[Record.COUNT]
+    ]
 
 
 def by_kernel(launches: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

@@ -70,9 +70,8 @@ def module_for(supply: Supply, call: Call) -> Module:
     variant = Variant(overridden=supply.interface.optional.intersection(call.feed))
     while True:
         try:
-            with progress.stage("Reading the graph"):
-                with building_for(supply.backend.target.device):
-                    return convert(supply.source, supply.options, variant)
+            with progress.stage("Reading the graph"), building_for(supply.backend.target.device):
+                return convert(supply.source, supply.options, variant)
         except NeedsValuesError as error:
             arrays = {n: np.asarray(call.feed[n], declared[n].dtype) for n in error.names}
             more = ((name, array.shape, array.tobytes()) for name, array in arrays.items())
@@ -89,9 +88,10 @@ def profiled(supply: Supply, call: Call, threads: int | None) -> Examination:
     model = ProfiledModel(supply, threads)
     model(call.feed)  # it may compile a second program
     with progress.stage("Timing the kernels"):
-        rows, nanoseconds = model.timed(call.feed)
+        rows, outside = model.medians(call.feed)
         limits, latest = model.limits(), model.latest
     launches = {id(probe.launch): row for probe, row in rows}
+    nanoseconds = outside + sum(row["nanoseconds"] for _, row in rows)
     frame = latest.executable.last_frame
     measurement = Measurement(launches, nanoseconds / 1e6, limits, model._threads, frame)
     return Examination(latest.module, latest.program, call, measurement)
