@@ -17,6 +17,7 @@ class RefusedError(Exception):
 def model_of(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:
     opsets = [helper.make_opsetid("", opset)]
     version = max(helper.find_min_ir_version_for(opsets), 4)
+    opsets.append(helper.make_opsetid("com.microsoft", 1))
     return helper.make_model(graph, opset_imports=opsets, ir_version=version)
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from fuzz import oracle
+from fuzz import oracle, reach
 from fuzz.cases import case_of, disturbed, generate
 from fuzz.compare import ENGINES, compare, describe, shrink
 from fuzz.steps import STEPS
@@ -56,12 +56,15 @@ def try_seed(seed: int, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
 def work(seeds: list[int], args: argparse.Namespace, pipe) -> None:
     warnings.simplefilter("ignore")
     for seed in seeds:
-        for outcome in try_seed(seed, args):
-            pipe.send(outcome)
-        pipe.send(None)
+        with reach.recording() as reached:
+            for outcome in try_seed(seed, args):
+                pipe.send(outcome)
+        pipe.send(reached)
 
 
-def outcomes(args: argparse.Namespace) -> Iterator[tuple[int, str, str]]:
+def outcomes(
+    args: argparse.Namespace, reached: collections.Counter[str]
+) -> Iterator[tuple[int, str, str]]:
     """Runs the seeds in a child process, and goes on in a new one after a crash or a hang."""
     waiting = collections.deque(args.seeds)
     context = multiprocessing.get_context("spawn")
@@ -73,9 +76,10 @@ def outcomes(args: argparse.Namespace) -> Iterator[tuple[int, str, str]]:
         outcome, text, ending = FAILED, "", f"no answer in {args.timeout:g} s"
         try:
             while waiting and reader.poll(args.timeout):
-                if message := reader.recv():
+                if isinstance(message := reader.recv(), tuple):
                     outcome, text = message
                 else:
+                    reached.update(message)
                     yield waiting.popleft(), outcome, text
         except EOFError:
             child.join()
@@ -107,14 +111,18 @@ def main() -> int:
     parser.add_argument("--verbose", action="store_true", help="print every graph")
     args = parser.parse_args()
     seeds: dict[str, list[int]] = {each: [] for each in (AGREED, RECOMPILED, REFUSED, FAILED)}
+    reached = collections.Counter(dict.fromkeys(sorted(reach.everything()), 0))
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as cache:
         os.environ["ANYSHAPE_CACHE_DIR"] = cache
         os.environ["MALLOC_PERTURB_"] = "129"  # glibc fills new memory, here with huge numbers
-        for seed, outcome, text in outcomes(args):
+        for seed, outcome, text in outcomes(args, reached):
             seeds[outcome].append(seed)
             if args.verbose or outcome in (REFUSED, FAILED):
                 print(f"seed {seed}: {outcome}\n{textwrap.indent(text, '    ')}", flush=True)
+    if args.engine == "native":
+        rarest = ", ".join(f"{name} {count}" for name, count in reached.most_common()[:-13:-1])
+        print(f"graphs that reached the rarest of {len(reached)} primitives and variants: {rarest}")
     for outcome, found in seeds.items():
         listed = ",".join(map(str, found[:40])) if outcome != AGREED else ""
         print(f"{len(found):>6} {outcome}  {listed}".rstrip())

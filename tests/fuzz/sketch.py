@@ -272,9 +272,9 @@ class Sketch:
         require(not any(isinstance(value, Tensor) for value in options.values()))
         names = [self.name("t") for _ in range(results)]
         node = helper.make_node(op_type, [x.name if x else "" for x in inputs], names, **options)
-        return self._evaluate(node)
+        return self.evaluate(node)
 
-    def _evaluate(self, node: onnx.NodeProto) -> list[Tensor]:
+    def evaluate(self, node: onnx.NodeProto) -> list[Tensor]:
         inner = {name for attribute in node.attribute for name in _defined(attribute.g)}
         read = [name for name in names_read(node) if name and name not in inner]
         operands = [self.tensors[name] for name in read]
