@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.export import ExportedProgram
 from anyshape.api.model import Model, Stats
 from anyshape.api.torch_program import TracedProgram
 from anyshape.api.variants import TensorInfo
+from anyshape.compiler import without_collections
 from anyshape.errors import InputError, ModelError, UnsupportedError
 from anyshape.frontends.source import ShapesOption
 from anyshape.frontends.torch.capture.modules import (
@@ -34,6 +36,7 @@ from anyshape.frontends.torch.capture.watch import EntryWatch, WeightWatch, watc
 
 # Each holds a copy of the weights. Beyond this many, the oldest but the first is dropped.
 _MOST_TRACES = 16
+_MANY_TRACES = 6
 
 
 def compile_torch(
@@ -181,10 +184,18 @@ class TorchModel(Model):
                 raise InputError("; ".join([*reasons[:1], str(error)])) from error
             finally:
                 self._watch()
+            if len(self._traced) == _MANY_TRACES:
+                warnings.warn(
+                    f"the module has been traced {_MANY_TRACES} times, this time because "
+                    f"{reasons[-1] if reasons else 'a size is 0 or 1'}. Each trace is compiled; "
+                    "int(), len() and range() of a size need one for every value",
+                    stacklevel=3,
+                )
         if self._entries.has_changed():  # by the comparison with the module
             self._watch()
         return program
 
+    @without_collections()
     def _trace(self, arguments: Arguments, enlarges: bool) -> TracedProgram:
         if self._caller is None:
             assert isinstance(self._origin, ExportedProgram)
@@ -237,8 +248,7 @@ class TorchModel(Model):
     def _watch(self) -> None:
         """From here on, a change to the module or to a weight ends every trace."""
         if isinstance(self._origin, ExportedProgram):
-            tables = self._origin.state_dict, self._origin.constants
-            entries = EntryWatch((table, table) for table in tables)
+            entries = EntryWatch([self._origin.state_dict, self._origin.constants])
         else:
             entries = watch_module(self._origin)
         traces = [program.trace for program in (*self._traced, *self._retired)]

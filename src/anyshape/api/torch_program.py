@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -107,7 +108,7 @@ class TracedProgram:
             tree, describer = observe(call, holders, lambda _, x: isinstance(x, float))
             return tree.result, [*describer.leaves, *given, *state.values()]
 
-        with torch.no_grad():
+        with torch.no_grad(), _attention_as_traced():
             try:
                 wanted_tree, wanted = outcome(False)
             except Exception:  # the user's code may raise anything
@@ -153,6 +154,17 @@ class TracedProgram:
                 # Integers may be positions that are gone now.
                 yield [x * 0 if getattr(x, "dtype", None) == torch.int64 else x for x in leaves]
                 return
+
+
+@contextlib.contextmanager
+def _attention_as_traced() -> Iterator[None]:
+    """Eager `nn.TransformerEncoder` has a shortcut that gives zeros at padded positions."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 def _signature(leaves: Sequence[Any]) -> tuple[Any, ...]:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 
 from anyshape.graph import Array, DType, Value
 from anyshape.graph.dtypes import FLOAT32
 from anyshape.primitives.pointwise import Cast
 from anyshape.primitives.views import View
+from anyshape.runtime.encoding import dtype_named
 from anyshape.runtime.memory import MappedPages
 from anyshape.target import Target
-
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
-FLOAT16: DType = np.dtype(np.float16)
 
 # Smaller matrices stay in the cache, where widening them would only cost.
 _FEWEST_ELEMENTS = 64 * 1024
@@ -29,26 +26,26 @@ def exact_storage(weights: Value, target: Target) -> DType:
         and isinstance(count, int)
         and count >= _FEWEST_ELEMENTS
     ):
-        for dtype in (BFLOAT16, FLOAT16) if target.converts_halves else (BFLOAT16,):
-            if _fits(weights, dtype):
-                return dtype
+        for name in ("bfloat16", "float16") if target.converts_halves else ("bfloat16",):
+            if _fits(weights, name):
+                return dtype_named(name)  # only now: bfloat16 takes a second to import
     return weights.dtype
 
 
-def _fits(value: Value, dtype: DType) -> bool:
+def _fits(value: Value, dtype: str) -> bool:
     if value.constant is not None:
         flat = value.constant.reshape(-1)
         fits = _holds(dtype, flat[:_FIRST_LOOK]) and _holds(dtype, flat)
         MappedPages([flat]).drop()
         return fits
     if isinstance(value.op, Cast):
-        return value.operands[0].dtype == dtype
+        return value.operands[0].dtype.name == dtype
     return isinstance(value.op, View) and all(_fits(operand, dtype) for operand in value.operands)
 
 
-def _holds(dtype: DType, numbers: Array) -> bool:
-    spare_bits = 0xFFFF if dtype == BFLOAT16 else 0x1FFF
+def _holds(dtype: str, numbers: Array) -> bool:
+    spare_bits = 0xFFFF if dtype == "bfloat16" else 0x1FFF
     if np.bitwise_or.reduce(numbers.view(np.uint32)) & spare_bits:
         return False
     with np.errstate(over="ignore"):  # float16 also has fewer exponents
-        return dtype == BFLOAT16 or np.array_equal(numbers.astype(dtype), numbers)
+        return dtype == "bfloat16" or np.array_equal(numbers.astype(dtype), numbers)

@@ -10,7 +10,8 @@ from anyshape.dims import Facts, Size, eq
 from anyshape.errors import ModelError
 from anyshape.frontends.signature import DeclaredInput, ShapesOption, Signature
 from anyshape.frontends.source import Archive
-from anyshape.frontends.torch.program import VERSION, Program, dtype_named
+from anyshape.frontends.torch.program import VERSION, Program
+from anyshape.runtime.encoding import dtype_named
 
 if TYPE_CHECKING:
     from anyshape.graph import Array, Module, TensorType, Value

@@ -8,12 +8,17 @@ from typing import Any
 
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.extensions import DOMAIN, NodeCall, find_extension
-from anyshape.frontends.torch import operators  # noqa: F401
 from anyshape.frontends.torch.calls import LOWERINGS, Call, Operand, Real
-from anyshape.frontends.torch.program import Graph, Node, dtype_named
+from anyshape.frontends.torch.operators.complex_numbers import (
+    Complex,
+    involves_complex,
+    lower_complex,
+)
+from anyshape.frontends.torch.program import Graph, Node
 from anyshape.graph import Array, Value
 from anyshape.graph.dtypes import FLOAT64, INT64
 from anyshape.primitives import GraphBuilder
+from anyshape.runtime.encoding import dtype_named
 
 _EXTENSION = f"{DOMAIN}::"
 _MOST_NAMED = 8
@@ -80,14 +85,18 @@ def lower_graph(
             if args[1] >= len(args[0]):
                 call.unsupported(f"result {args[1]} of the operator")
             values[node["name"]] = args[0][args[1]]
+        elif involves_complex(call, args):
+            values[node["name"]] = lower_complex(call, args)
         else:
             results = LOWERINGS.get(op, _extension)(call, *args)
             values[node["name"]] = _converted(call, results)
     return list(map(decode, graph["results"]))
 
 
-def as_output(b: GraphBuilder, x: Operand) -> Value:
+def as_output(b: GraphBuilder, x: Operand | Complex) -> Value:
     """A number becomes a scalar."""
+    if isinstance(x, Complex):
+        raise UnsupportedError("a result cannot be complex: return its torch.view_as_real")
     if isinstance(x, Real):
         return x.value
     return b.scalar(x, FLOAT64 if isinstance(x, float) else INT64)

@@ -7,10 +7,6 @@ from __future__ import annotations
 
 from typing import Any, NotRequired, TypedDict
 
-import numpy as np
-
-from anyshape.graph import DType
-
 VERSION = 1
 
 
@@ -45,12 +41,3 @@ class Program(TypedDict):
     guards: list[str]
     graph: Graph
     outputs: list[str]
-
-
-def dtype_named(name: str) -> DType:
-    if name == "bfloat16":
-        import ml_dtypes
-
-        bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
-    return np.dtype(name)

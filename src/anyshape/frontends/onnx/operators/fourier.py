@@ -1,19 +1,15 @@
-"""Fourier transforms, as products with a matrix of roots of unity, and the mel filter bank."""
+"""Fourier transforms, and the mel filter bank."""
 
 from __future__ import annotations
 
-import math
-
 from anyshape import dims
-from anyshape.dims import Size, eq, le
+from anyshape.dims import eq, le
 from anyshape.frontends.layers.formula import Formula
+from anyshape.frontends.layers.fourier import transform
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
-from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT64, widened
-
-_NOISE = 1e-15  # what the sine of a rounded multiple of pi leaves
-_LONGEST_MATRIX = 2048
+from anyshape.graph.dtypes import FLOAT32, FLOAT64
 
 
 @converter("DFT")
@@ -25,7 +21,7 @@ def dft(n: NodeContext) -> Value:
     inverse, onesided = n.flag("inverse"), n.flag("onesided")
     usual = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
     period = usual if length is None else b.item(length)
-    return b.moveaxis(_transform(n, b.moveaxis(x, axis, -2), period, inverse, onesided), -2, axis)
+    return b.moveaxis(transform(b, b.moveaxis(x, axis, -2), period, inverse, onesided), -2, axis)
 
 
 @converter("STFT")
@@ -40,91 +36,7 @@ def stft(n: NodeContext) -> Value:
     if window is not None:
         n.facts.require(eq(window.count, size), "the window must be as long as a frame")
         frames = b.mul(frames, b.reshape(window, (size, 1)))
-    return _transform(n, frames, size, inverse=False, onesided=n.flag("onesided", True))
-
-
-def _transform(n: NodeContext, x: Value, period: Size, inverse: bool, onesided: bool) -> Value:
-    """Along the last axis but one; the last has a real and perhaps an imaginary part."""
-    b, (length, parts) = n.b, x.shape[-2:]
-    n.facts.require(le(1, period), "the length of a transform must be positive")
-    n.facts.require(le(1, parts), "a number must have a real part")
-    n.facts.require(le(parts, 2), "a number has a real and at most an imaginary part")
-    half, to_real = dims.floordiv(period, 2) + 1, inverse and onesided
-    used = n.facts.simplify(dims.minimum(length, half if to_real else period))
-    z = Formula(b, x).slice(-2, 0, used).to(widened(x.dtype))
-    if to_real:  # a frequency stands for its mirror image too, unless it is its own
-        is_own = (Formula(b, b.iota(used, 0, 2)) * 2).apply("mod", period).apply("eq", 0)
-        z = is_own.choose(z, z * 2)
-    count = half if onesided and not inverse else period
-    method = _by_matrix if n.facts.proves(le(period, _LONGEST_MATRIX)) else _by_convolution
-    y = method(z, period, count, 1 if inverse else -1)
-    y = y / period if inverse else y
-    return (y.slice(-1, 0) if to_real else y).to(x.dtype).value
-
-
-def _root(power: Formula, period: Size, sign: int) -> tuple[Formula, Formula]:
-    """The parts of `exp(sign 2 pi i power / period)`, exact on the axes."""
-    angle = power.apply("mod", period).to(FLOAT64) / period * (sign * 2 * math.pi)
-    cos, sin = ((abs(part) < _NOISE).choose(0, part) for part in map(angle.apply, ("cos", "sin")))
-    return cos, sin
-
-
-def _by_matrix(z: Formula, period: Size, count: Size, sign: int) -> Formula:
-    """The first `count` frequencies, by one product with the real form of the complex matrix."""
-    b, (*outer, length, parts) = z.b, z.value.shape
-    source, part, target, result_part = (
-        Formula(b, b.iota(size, axis, 4)) for axis, size in enumerate((length, parts, count, 2))
-    )
-    cos, sin = _root(source * target, period, sign)
-    matrix = part.apply("eq", result_part).choose(cos, (part < result_part).choose(sin, -sin))
-    matrix = matrix.to(z.value.dtype).reshape(length * parts, 2 * count)
-    y = b.matmul(z.reshape(*outer, length * parts).value, matrix.value)
-    return Formula(b, y).reshape(*outer, count, 2)
-
-
-def _by_convolution(z: Formula, period: Size, count: Size, sign: int) -> Formula:
-    """Bluestein's algorithm: between two chirps, a transform of any length is a convolution.
-
-    That may be padded to a square length, whose transform needs only matrices of its root.
-    """
-    b, (length, parts) = z.b, z.value.shape[-2:]
-    least = Formula(b, b.scalar(2 * period, FLOAT64)).apply("sqrt").apply("ceil")
-    side = b.item(least.to(INT64).value, lower=1)
-    padded = side * side
-    b.facts.require(le(2 * period, padded), "the transform is too long")
-
-    def chirp(places: Formula, sign: int) -> tuple[Formula, Formula]:
-        return _root(places * places, 2 * period, sign)
-
-    places = Formula(b, b.iota(padded, 0, 2))
-    signal = b.pad(b.pad(z.to(FLOAT64).value, -1, 0, 2 - parts), -2, 0, padded - length)
-    spectrum = _by_square(_times(Formula(b, signal), *chirp(places, sign)), side, -1)
-    kernel = _complex(*chirp(places.min(-places + padded), -sign))
-    response = _by_square(kernel, side, -1) / padded
-    filtered = _by_square(_times(spectrum, response.slice(-1, 0), response.slice(-1, 1)), side, 1)
-    return _times(filtered.slice(-2, 0, count), *chirp(places.slice(0, 0, count), sign))
-
-
-def _by_square(z: Formula, side: Size, sign: int) -> Formula:
-    """One step of Cooley and Tukey: transforms the columns of a square, then its rows."""
-    b, outer = z.b, z.value.shape[:-2]
-
-    def flipped(square: Formula) -> Formula:
-        return Formula(b, b.moveaxis(square.value, -2, -3))
-
-    columns = _by_matrix(flipped(z.reshape(*outer, side, side, 2)), side, side, sign)
-    twiddles = _root(Formula(b, b.iota(side, 0, 3)) * b.iota(side, 1, 3), side * side, sign)
-    rows = _by_matrix(flipped(_times(columns, *twiddles)), side, side, sign)
-    return flipped(rows).reshape(*outer, side * side, 2)
-
-
-def _times(z: Formula, real: Formula, imaginary: Formula) -> Formula:
-    p, q = z.slice(-1, 0), z.slice(-1, 1)
-    return _complex(p * real - q * imaginary, p * imaginary + q * real).stored()
-
-
-def _complex(real: Formula, imaginary: Formula) -> Formula:
-    return Formula(real.b, real.b.concat([real.value, imaginary.value], -1))
+    return transform(b, frames, size, inverse=False, onesided=n.flag("onesided", True))
 
 
 @converter("MelWeightMatrix")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,7 +32,5 @@ def decomposed(program: ExportedProgram) -> ExportedProgram:
     names = {operator_name(node.target) for graph in graphs for node in live_nodes(graph)}
     if all(map(is_supported, names)):
         return program
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's use of itself
-        composites = torch.export.default_decompositions().materialize()
-        return program.run_decompositions(decompositions(composites))
+    composites = torch.export.default_decompositions().materialize()
+    return program.run_decompositions(decompositions(composites))

@@ -85,7 +85,8 @@ class Dimensions:
         texts = [
             printer.doprint(part)
             for condition in conditions
-            for part in sympy.And.make_args(condition)
+            for whole in sympy.And.make_args(condition)
+            for part in _without_common_factor(whole)
             if part.free_symbols and part.free_symbols <= known  # the rest are nodes of the graph
         ]
         for text in dict.fromkeys([*texts, *(() if traced else written())]):
@@ -103,6 +104,23 @@ class Dimensions:
                     value = FloorDiv(sympy.Symbol(name, integer=True) - rest, slope)
                     symbols[symbol] = f"({_Printer(symbols).doprint(value)})"
         return symbols
+
+
+def _without_common_factor(condition: Any) -> list[Any]:
+    """The tracer compares strides, as in `n*h*w > n`, where it means `h*w > 1`."""
+    if isinstance(condition, sympy.Ne | sympy.Gt | sympy.Lt):
+        sides = condition.args
+        for large, small in (
+            (sides, sides[::-1])
+            if isinstance(condition, sympy.Ne)
+            else [(condition.gts, condition.lts)]
+        ):
+            if large.is_integer and small.is_nonnegative and small.free_symbols:
+                ratio = sympy.cancel(large / small)
+                if ratio.free_symbols and ratio.as_numer_denom()[1] == 1:
+                    relation = sympy.Ne if isinstance(condition, sympy.Ne) else sympy.Gt
+                    return [relation(ratio, 1, evaluate=False), sympy.Ne(small, 0, evaluate=False)]
+    return [condition]
 
 
 class _Printer(PythonPrinter):

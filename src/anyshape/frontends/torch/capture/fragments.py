@@ -12,7 +12,7 @@ from torch import fx
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.torch.capture.dimensions import Dimensions
 from anyshape.frontends.torch.capture.graphs import GraphWriter, memory_order
-from anyshape.frontends.torch.capture.traces import NUMBERS
+from anyshape.frontends.torch.capture.structure import NUMBERS
 from anyshape.frontends.torch.program import VERSION, Program
 
 

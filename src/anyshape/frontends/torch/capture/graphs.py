@@ -28,6 +28,19 @@ _DTYPES = frozenset(
 # A result's dtype is on its node, and nothing else of these has a meaning here.
 _DROPPED_TYPES = re.compile("ScalarType|Layout|Device|MemoryFormat|Generator")
 _DROPPED_NAMES = ("dtype", "layout", "memory_format", "pin_memory", "non_blocking")
+# Some of torch's decompositions end in its `prims`. These take the arguments of an ATen operator.
+_PRIMS = {
+    **{
+        name: name
+        for name in "abs neg sign signbit sqrt rsqrt exp exp2 expm1 log log1p log2 log10 sin cos "
+        "tan tanh erf erfc floor ceil round trunc reciprocal maximum minimum atan2 bitwise_not "
+        "scalar_tensor full cat clone squeeze".split()
+    },
+    **{name: f"{name}.Tensor" for name in "mul eq ne lt le gt ge fmod remainder".split()},
+    **{f"bitwise_{name}": f"bitwise_{name}.Tensor" for name in ("and", "or", "xor")},
+    "where": "where.self", "pow": "pow.Tensor_Tensor", "transpose": "permute", "rev": "flip",
+    "view_of": "alias", "convert_element_type": "_to_copy", "sum": "sum.dim_IntList",
+}  # fmt: skip
 _ASSERTIONS = ("_assert_scalar", "_assert_async", "sym_constrain_range")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
@@ -35,17 +48,19 @@ _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__
 
 def operator_name(target: Any) -> str:
     if isinstance(target, torch._ops.OpOverload):
-        return target.name().removeprefix("aten::").removeprefix(f"{STAND_INS}::")
+        full: str = target.name().removeprefix("aten::").removeprefix(f"{STAND_INS}::")
+        return _PRIMS.get(full.removeprefix("prims::"), full) if "prims::" in full else full
     name: str = getattr(target, "__name__", str(target))
     if target is operator.getitem or isinstance(target, torch._ops.HigherOrderOperator):
         return name
     return f"number.{name.strip('_').removeprefix('sym_')}"
 
 
-def dtype_name(tensor: torch.Tensor, owner: str) -> str:
+def dtype_name(tensor: torch.Tensor, owner: str, may_be_complex: bool = False) -> str:
     name = str(tensor.dtype).removeprefix("torch.")
-    if name not in _DTYPES or tensor.layout != torch.strided or tensor.is_nested:
-        kind = name if name not in _DTYPES else "nested" if tensor.is_nested else "sparse"
+    is_known = name in _DTYPES or (may_be_complex and name in ("complex64", "complex128"))
+    if not is_known or tensor.layout != torch.strided or tensor.is_nested:
+        kind = name if not is_known else "nested" if tensor.is_nested else "sparse"
         raise UnsupportedError(f"{owner}: {kind} tensors are not supported")
     return name
 
@@ -102,7 +117,11 @@ class GraphWriter:
         self._references[node] = self.add("item", [given], [None]) if is_number else given
 
     def weight(self, node: fx.Node, name: str, tensor: torch.Tensor) -> None:
-        if node.users:
+        if node.users and tensor.is_complex():
+            self.weight(node, name, torch.view_as_real(tensor))
+            dtypes: list[str | None] = [dtype_name(tensor, name, may_be_complex=True)]
+            self.alias(node, self.add("view_as_complex", [self.encode(node)], dtypes, name))
+        elif node.users:
             # Tied weights are one constant.
             name = next((old for old, other in self._weights.items() if other is tensor), name)
             self._weights[name] = tensor
@@ -125,7 +144,7 @@ class GraphWriter:
             op, given = operator_name(node.target), node.meta.get("val")
             origin = _describe(node, op)
             results = given if isinstance(given, list | tuple) else [given]
-            dtypes = [dtype_name(x, origin) if torch.is_tensor(x) else None for x in results]
+            dtypes = [dtype_name(x, origin, True) if torch.is_tensor(x) else None for x in results]
             op, args = self._call(node, op, origin)
             self._references[node] = self.add(op, self.encode(args), dtypes, origin)
         (returned,) = self._module.graph.output_node().args
@@ -144,7 +163,7 @@ class GraphWriter:
             for a in declared
             if a.name not in _DROPPED_NAMES and not _DROPPED_TYPES.search(str(a.real_type))
         ]
-        if op.removeprefix("prims::").partition(".")[0] == "squeeze":
+        if op.partition(".")[0] == "squeeze":
             return "squeeze", [args[0], *_squeezed(args[0].meta["val"], *args[1:])]
         if op == "as_strided":
             args[0] = self._as_in_memory(args[0], origin)
@@ -215,4 +234,5 @@ def _describe(node: fx.Node, op: str) -> str:
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     path = re.sub(rf"^({WRAPPED}|L\[.*?\])\.?", "", paths[-1]) if paths else ""
     name = f"{path}/{node.name}" if path else node.name
-    return f"node '{name}' ({op.removeprefix('prims::')}){user_line(node.meta.get('stack_trace') or '')}"
+    place = user_line(node.meta.get("stack_trace") or "")
+    return f"node '{name}' ({op.removeprefix('prims::')}){place}"

@@ -8,6 +8,7 @@ import inspect
 import logging
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
@@ -161,7 +162,9 @@ def tracer(subject: str) -> Iterator[None]:
     def hide(_: logging.LogRecord) -> bool:
         return False
 
-    with _tracing, torch.inference_mode(False), torch.no_grad():
+    with _tracing, torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+        # Both are about torch's use of itself.
+        warnings.filterwarnings("ignore", r".*(LeafSpec|_flat_weights\[0\])")
         for log in logs:
             log.addFilter(hide)
         try:

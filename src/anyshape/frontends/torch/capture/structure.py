@@ -20,6 +20,8 @@ from torch.utils import _pytree as pytree
 
 from anyshape.frontends.torch.capture.tensors import as_tensor
 
+NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
 
 class Slot(NamedTuple):
     """A tensor, or a number that varies."""
@@ -111,6 +113,8 @@ class Describer:
             self.leaves.append(_tensor(value) if is_tensor else value)
             self.paths.append(path)
             return Slot(len(self.leaves) - 1, is_tensor)
+        if type(value) in NUMBERS:  # the tracer has fixed it
+            return Constant(NUMBERS[type(value)](value))
         if type(value) in (list, dict) or _is_object(value):
             for number, holder in enumerate(self.holders):
                 if holder is value:

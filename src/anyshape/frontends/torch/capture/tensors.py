@@ -9,15 +9,15 @@ import numpy as np
 import torch
 
 from anyshape.errors import InputError
-from anyshape.frontends.torch.program import dtype_named
 from anyshape.graph import Array, DType
+from anyshape.runtime.encoding import dtype_named
 
 
 @functools.cache
 def numpy_dtype(dtype: torch.dtype) -> DType:
     try:
         return dtype_named(str(dtype).removeprefix("torch."))
-    except TypeError:
+    except AttributeError:
         raise InputError(f"the dtype {dtype} is not supported") from None
 
 

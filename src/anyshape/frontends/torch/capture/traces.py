@@ -18,6 +18,7 @@ from anyshape.frontends.torch.capture.decomposition import decomposed
 from anyshape.frontends.torch.capture.dimensions import Dimensions
 from anyshape.frontends.torch.capture.graphs import WRAPPED, GraphWriter
 from anyshape.frontends.torch.capture.structure import (
+    NUMBERS,
     Constant,
     MismatchError,
     Outcome,
@@ -32,7 +33,6 @@ from anyshape.frontends.torch.program import VERSION, Program
 
 Arguments = dict[str, Any]  # by the names of the parameters
 
-NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _SIZE_IN_TEXT = re.compile(r"L((?:\[[^\]]*\]|\.\w+)+?)\.size\(\)\[(\d+)\]")
 
 
@@ -136,7 +136,9 @@ def _holds(text: str, sizes: Mapping[str, int]) -> bool:
 
 def capture(exported: ExportedProgram, convention: Convention | None = None) -> Trace:
     """Without a `convention`, the program is called as it was exported."""
-    written_guards, ranges = getattr(exported, "_guards_code", []), exported.range_constraints
+    is_ours, written_guards = convention is not None, getattr(exported, "_guards_code", [])
+    # Where no user has set bounds, the ranges only repeat the guards, and hide which are habits.
+    ranges = {} if is_ours else exported.range_constraints
     convention = convention or _convention_of(exported)
     exported = decomposed(exported)
     signature, weights = exported.graph_signature, dict[str, torch.Tensor]()
@@ -166,7 +168,8 @@ def capture(exported: ExportedProgram, convention: Convention | None = None) -> 
     dimensions.collect(ranges, lambda: _in_our_names(written_guards, dimensions))
 
     returned = list(zip(signature.output_specs, writer.write_calls(), strict=True))
-    own = [x for spec, x in returned if spec.kind == OutputKind.USER_OUTPUT and _is_computed(x)]
+    own = [x for spec, x in returned if spec.kind == OutputKind.USER_OUTPUT]
+    own = [x for x in own if is_ours or isinstance(x, torch.fx.Node)]  # else it is in the tree
     changed = [x for spec, x in returned if spec.kind != OutputKind.USER_OUTPUT]
     writer.graph["results"] = writer.encode([*own, *changed])
     written = [places[target] for target in updates]
@@ -177,7 +180,8 @@ def capture(exported: ExportedProgram, convention: Convention | None = None) -> 
         ),
         *(f"updated.{dimensions.inputs[place]['name']}" for place in written),
     ]
-    kinds = [NUMBERS.get(type(x.meta["val"]), type(x.meta["val"])) for x in own]
+    types = [type(x.meta["val"] if isinstance(x, torch.fx.Node) else x) for x in own]
+    kinds = [NUMBERS.get(kind, kind) for kind in types]
     return Trace(
         Program(
             version=VERSION,
@@ -194,10 +198,6 @@ def capture(exported: ExportedProgram, convention: Convention | None = None) -> 
         written,
         {place: kind for place, kind in enumerate(kinds) if kind in NUMBERS.values()},
     )
-
-
-def _is_computed(result: Any) -> bool:
-    return isinstance(result, torch.fx.Node)
 
 
 def _own_name(target: str | None) -> str:

@@ -2,6 +2,7 @@
 
 from anyshape.frontends.torch.operators import (
     attention,
+    complex_numbers,
     control,
     creation,
     indexing,
@@ -17,6 +18,6 @@ from anyshape.frontends.torch.operators import (
 )
 
 __all__ = [
-    "attention", "control", "creation", "indexing", "norms", "pointwise", "products", "recurrent",
-    "reductions", "resizing", "sizes", "views", "windows",
+    "attention", "complex_numbers", "control", "creation", "indexing", "norms", "pointwise",
+    "products", "recurrent", "reductions", "resizing", "sizes", "views", "windows",
 ]  # fmt: skip

@@ -9,6 +9,7 @@ import numpy as np
 
 from anyshape import dims
 from anyshape.dims import Shape, Size, eq, le
+from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.layers.indexing import (
     coordinates_along,
     distinct,
@@ -17,8 +18,9 @@ from anyshape.frontends.layers.indexing import (
     true_positions,
 )
 from anyshape.frontends.torch.calls import Call, Number, Operand, lowers
+from anyshape.frontends.torch.operators.pointwise import multiply
 from anyshape.graph import Value
-from anyshape.graph.dtypes import BOOL, INT64, is_float, is_integer, widened
+from anyshape.graph.dtypes import BOOL, FLOAT64, INT64, is_float, is_integer, widened
 from anyshape.loops.functions import identity_of
 from anyshape.loops.terms import postorder
 from anyshape.primitives import GraphBuilder
@@ -52,6 +54,11 @@ def embedding(c: Call, table: Value, indices: Value, *_: Any) -> Value:
 def index_select(c: Call, x: Value, dim: int, indices: Value) -> Value:
     y = c.b.gather(x, c.with_axis(_from_zero(c, indices)), dim)
     return y if x.rank else c.b.reshape(y, ())
+
+
+@lowers("take")
+def take(c: Call, x: Value, indices: Value) -> Value:
+    return c.b.gather(c.b.reshape(x, (x.count,)), indices)
 
 
 @lowers("gather")
@@ -188,7 +195,7 @@ def update_slices(
 
 @lowers("index_add")
 def index_add(c: Call, x: Value, dim: int, indices: Value, source: Value, alpha: Number) -> Value:
-    scaled = source if alpha == 1 else c.b.mul(source, c.tensor(alpha, source.dtype))
+    scaled = source if alpha == 1 else multiply(c, source, alpha)
     return update_slices(c, x, dim, indices, scaled, "sum")
 
 
@@ -247,6 +254,20 @@ def bincount(c: Call, x: Value, weights: Value | None, least: Size) -> Value:
     bins = dims.maximum(b.item(b.apply("max", b.reduce("max", x, [0]), -1), -1) + 1, least)
     updates = b.broadcast_to(c.wide(weights or 1), x.shape)
     return b.scatter(b.full([bins], 0, updates.dtype), [x], updates, "add")
+
+
+@lowers("histc")
+def histogram(c: Call, x: Value, bins: int, low: Number, high: Number) -> Value:
+    b = c.b
+    numbers = Formula(b, x).reshape(x.count).to(widened(x.dtype) if is_float(x.dtype) else FLOAT64)
+    start, end = (Formula(b, c.tensor(bound, numbers.value.dtype)) for bound in (low, high))
+    if low == high:
+        start, end = numbers.reduce("min", 0), numbers.reduce("max", 0)
+    margin = start.apply("eq", end).to(numbers.value.dtype)
+    start, end = start - margin, end + margin
+    places = ((numbers - start) * bins / (end - start)).to(INT64).clip(0, bins - 1)
+    counted = ((numbers >= start) & (numbers <= end)).to(INT64)
+    return b.scatter(b.full([bins], 0, INT64), [places.value], counted.value, "add")
 
 
 @lowers("_embedding_bag _embedding_bag_forward_only")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anyshape import dims
-from anyshape.dims import Size, eq
+from anyshape.dims import Size, eq, product
 from anyshape.frontends.layers import norms
 from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.torch.calls import Call, Operand, lowers
@@ -64,7 +64,10 @@ def group_norm_with_sizes(
     c: Call, x: Value, scale: Value | None, bias: Value | None, *options: Any
 ) -> list[Value]:
     groups, epsilon = options[-2:]
-    return [group_norm(c, x, groups, scale, bias, epsilon)]
+    rows = c.b.reshape(x, (x.shape[0], groups, dims.floordiv(product(x.shape[1:]), groups)))
+    statistics = norms.normalize_rows(c.b, rows, [2], epsilon, True)[1:]
+    y = group_norm(c, x, groups, scale, bias, epsilon)
+    return [y, *(c.b.squeeze(statistic, [2]) for statistic in statistics if statistic)]
 
 
 def _per_channel(c: Call, x: Value, parameter: Operand) -> Formula:

@@ -66,6 +66,14 @@ def rounding(c: Call, x: Value) -> Value:
     return c.b.apply(c.op, x) if is_float(x.dtype) else x
 
 
+@lowers("hypot")
+def hypotenuse(c: Call, x: Value, y: Value) -> Value:
+    p, q = (abs(Formula(c.b, c.wide(side))) for side in (x, y))
+    longer = p.max(q)
+    ratio = p.apply("eq", q).choose(1, p.min(q) / longer)
+    return (longer * (1 + ratio * ratio).apply("sqrt")).value
+
+
 @lowers("trunc")
 def truncate(c: Call, x: Value) -> Value:
     if not is_float(x.dtype):
@@ -73,12 +81,12 @@ def truncate(c: Call, x: Value) -> Value:
     return c.b.where(c.b.apply("lt", x, 0), c.b.apply("ceil", x), c.b.apply("floor", x))
 
 
-@lowers(_both("add", "sub"))
-def add(c: Call, x: Operand, y: Operand, alpha: Number) -> Value:
+@lowers(_both("add", "sub"), "prims::add prims::sub")
+def add(c: Call, x: Operand, y: Operand, alpha: Number = 1) -> Value:
     b, other = c.b, c.wide(y)
     if alpha != 1:
         other = multiply(c, other, alpha)
-    return b.apply("or" if c.dtype == BOOL else c.op[:3], c.wide(x), other)
+    return b.apply("or" if c.dtype == BOOL else c.op.removeprefix("prims::")[:3], c.wide(x), other)
 
 
 @lowers(_both("rsub"))
@@ -91,7 +99,7 @@ def multiply(c: Call, x: Operand, y: Operand) -> Value:
     return c.b.apply("and" if c.dtype == BOOL else "mul", c.wide(x), c.wide(y))
 
 
-@lowers(_both("div"), "div.Tensor_mode div.Scalar_mode")
+@lowers(_both("div"), "div.Tensor_mode div.Scalar_mode prims::div")
 def divide(c: Call, x: Operand, y: Operand, mode: str | None = None) -> Value:
     if mode == "floor":
         return floor_divide(c, x, y)
@@ -152,6 +160,12 @@ def sign_bit(c: Call, x: Value) -> Value:
 @lowers("maximum minimum max.other min.other")
 def extreme(c: Call, x: Value, y: Value) -> Value:
     return c.b.apply(c.op[:3], c.wide(x), c.wide(y))
+
+
+@lowers("fmax fmin")
+def extreme_number(c: Call, x: Value, y: Value) -> Value:
+    b, x, y = c.b, c.wide(x), c.wide(y)
+    return b.where(is_nan(c, x), y, b.where(is_nan(c, y), x, b.apply(c.op[1:], x, y)))
 
 
 @lowers("clamp clamp.Tensor clamp_min clamp_min.Tensor hardtanh")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from anyshape.dims import Size, le
 from anyshape.frontends.layers.einsum import einsum
 from anyshape.frontends.torch.calls import Call, Number, lowers
 from anyshape.graph import Value
@@ -31,6 +32,25 @@ def add_product(c: Call, bias: Value, x: Value, y: Value, beta: Number, alpha: N
     result = scaled(b.matmul(x, y), alpha)
     # With a beta of 0 the bias is not read, so its NaNs stay out.
     return result if beta == 0 else b.add(result, b.broadcast_to(scaled(bias, beta), result.shape))
+
+
+@lowers("_grouped_mm transformers::grouped_mm_fallback")
+def grouped_product(c: Call, x: Value, weights: Value, ends: Value | None, *_: Any) -> Value:
+    """Consecutive groups of rows, each times a matrix of its own. Rows past the last give 0."""
+    b = c.b
+    if ends is None:
+        return b.matmul(x, weights)
+    if (x.rank, weights.rank) != (2, 3):
+        c.unsupported("a grouped product of anything but rows")
+    parts: list[Value] = []
+    start: Size = 0
+    for group, end in enumerate(b.items(ends)):
+        for condition in (le(start, end), le(end, x.shape[0])):
+            c.facts.require(condition, "the groups must end in order, within the rows")
+        matrix = b.squeeze(b.slice(weights, 0, group, 1), [0])
+        parts.append(b.matmul(b.slice(x, 0, start, end - start), matrix))
+        start = end
+    return b.pad(b.concat(parts, 0), 0, 0, x.shape[0] - start)
 
 
 @lowers("einsum")

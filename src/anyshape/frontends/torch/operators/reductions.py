@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from anyshape import dims
@@ -36,9 +37,9 @@ def _require_elements(c: Call, x: Value, axes: Sequence[int]) -> None:
         c.facts.require(le(1, x.shape[axis]), "an empty axis has no extreme")
 
 
-@lowers("sum sum.dim_IntList prod prod.dim_int amax amin max min prims::sum")
+@lowers("sum sum.dim_IntList prod prod.dim_int amax amin max min")
 def reduce(c: Call, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
-    name, axes = c.op.removeprefix("prims::").partition(".")[0], _axes(c, x, dim)
+    name, axes = c.op.partition(".")[0], _axes(c, x, dim)
     kind = _KINDS.get(name, name)
     if kind in ("max", "min"):
         _require_elements(c, x, axes)
@@ -152,6 +153,32 @@ def top(c: Call, x: Value, count: Size | None, dim: int, largest: bool, *_: Any)
 def sort(c: Call, x: Value, *options: Any) -> list[Value]:
     """Always stable."""
     return top(c, x, None, *options[-2:])
+
+
+@lowers("kthvalue")
+def ranked(c: Call, x: Value, rank: Size, dim: int, keepdim: bool) -> list[Value]:
+    b, axis = c.b, c.axis(x, dim)
+    c.facts.require(le(1, rank), "an element's rank starts at 1")
+    results = top(c, x, rank, dim, False)
+    return [
+        _kept(c, b.slice(y, axis, rank - 1, 1), [axis], keepdim) if x.rank else y for y in results
+    ]
+
+
+@lowers("median median.dim")
+def median(c: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of two middle elements, or the first NaN."""
+    b, axis = c.b, dim or 0
+    rows = b.reshape(x, (x.count,)) if dim is None else c.with_axis(x)
+    middle = ranked(c, rows, dims.floordiv(rows.shape[axis] + 1, 2), axis, keepdim)
+    peak = b.reduce("max", rows, [axis], keepdim)
+    first = place_of_extreme(replace(c, op="argmax"), rows, axis, keepdim)
+    results = [
+        b.where(b.apply("ne", peak, peak), *pair)
+        for pair in zip((peak, first), middle, strict=True)
+    ]
+    results = [y if x.rank else b.reshape(y, ()) for y in results]
+    return results[0] if dim is None else results
 
 
 @lowers("searchsorted.Tensor")

@@ -18,7 +18,7 @@ _PAD_MODES = {"reflect": "reflect", "replicat": "edge", "circular": "wrap", "con
 
 @lowers(
     "alias clone contiguous detach lift_fresh_copy _to_copy type_as resolve_conj resolve_neg",
-    "to.dtype to.device to.dtype_layout to.other prims::convert_element_type",
+    "to.dtype to.device to.dtype_layout to.other",
 )
 def same(c: Call, x: Value, *_: Any) -> Value:
     return x
@@ -60,7 +60,7 @@ def squeeze(c: Call, x: Value, removed: Sequence[int], kept: Sequence[int]) -> V
     return c.b.squeeze(x, removed)
 
 
-@lowers("permute prims::transpose")
+@lowers("permute")
 def permute(c: Call, x: Value, order: Sequence[int]) -> Value:
     return c.b.transpose(x, order)
 

@@ -1,0 +1,183 @@
+"""ATen's semantics, at several sizes from one compilation. Each test covers a family."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randint, randn
+from torch_modules import Function, check
+
+import anyshape
+
+
+def test_promotion_and_division():
+    def compute(x, i, small):
+        divisor = i * 2 + 1
+        return [
+            x + i, small + 300.5, small * torch.tensor(3), i / 2, i > 0.5, small < i,
+            x.half() + x[0, 0].round(), torch.div(i, divisor.flip(0), rounding_mode="floor"),
+            torch.div(i, -3, rounding_mode="trunc"), x // 0.3, x % -0.7, i % -3, torch.fmod(i, 3),
+            i**2, 2**x, (i > 0) + (x > 0), ~i, i & 5, i >> 1, torch.where(x > 0, i, 0.5),
+            x.clamp(min=i), x.long(), torch.atan2(x, i), i.sum(), (x > 0).sum(1),
+        ]  # fmt: skip
+
+    def call(*shape):
+        return randn(shape), randint(-9, 9, shape), randint(0, 255, shape, dtype=torch.uint8)
+
+    check(compute, call(3, 5), call(7, 33), call(1, 2))
+
+
+def test_activations_and_reductions():
+    def compute(x):
+        return [
+            F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.selu(x), F.celu(x, 2),
+            F.softplus(x, 2), F.hardswish(x), F.logsigmoid(x), x.log_softmax(0), x.logsumexp(1),
+            x.std(1), x.argmax(), *x.min(0), x.norm(3, 1), x.cumsum(1), *x.cummax(1), *x.topk(2),
+            *x.sort(0, descending=True), (x > 0).all(1), F.normalize(x), *x.median(1),
+            torch.bucketize(x, torch.tensor([-1.0, 0.0, 0.5])), torch.cdist(x, x + 1),
+        ]  # fmt: skip
+
+    check(compute, (randn(3, 5),), (randn(6, 19),))
+
+
+def test_views_and_writes_to_them():
+    def compute(x):
+        y = x.clone()
+        y[:, ::2] += 1
+        y[-1] = 7
+        y.t()[1:3].mul_(2)
+        return [
+            y, x[-2:, 1:-1], x.roll(2, 1), x.diagonal(1), x.triu(1), x.repeat(2, 1, 2),
+            x.unfold(1, 3, 2), F.pad(x[None], (2, 1), "reflect"), F.pad(x, (1, -1, 0, 2), value=3),
+            x.view(-1)[: x.shape[0] // 2], torch.arange(x.shape[1], 0, -2),
+            x.new_full((math.trunc(x.shape[1] * 0.5),), x.shape[0] ** -0.5),
+        ]  # fmt: skip
+
+    check(compute, (randn(4, 6),), (randn(9, 17),), (randn(5, 5),))
+
+
+def test_indexing_and_sizes_that_depend_on_data():
+    def compute(x, i):
+        rows = i[:, None].expand(-1, x.shape[1])
+        masked = x.clone()
+        masked[x < 0] = 0
+        return [
+            x[i - 2], x[None][:, i, i % 2], masked, x[x > 0],
+            x.index_put((i,), x[i], accumulate=True),
+            x.scatter_reduce(0, rows, x[i] + 1, "mean", include_self=False),
+            x.scatter_reduce(0, rows, x[i] + 1, "amax"),
+            x.index_add(0, i, x[i], alpha=2), (x > 1).nonzero(), *i.unique(return_counts=True),
+            i.bincount(), i.repeat_interleave(i),
+            F.embedding_bag(i, x, torch.tensor([0, 1, 1]), mode="mean"),
+        ]  # fmt: skip
+
+    check(compute, (randn(4, 3), randint(4, (6,))), (randn(9, 5) - 9, randint(9, (20,))))
+
+
+def test_only_subscripts_count_from_the_end():
+    model = anyshape.compile(nn.Embedding(5, 2), (torch.tensor([0, 4]),))
+    for bad, message in ((-1, "cannot be negative"), (5, "index 5 is out of range")):
+        with pytest.raises(anyshape.InputError, match=message):
+            model(torch.tensor([0, bad]))
+
+
+def test_windows_norms_and_resizing():
+    def compute(self, x):
+        return [
+            *(layer(x) for layer in self.layers),
+            *F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
+            F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+            F.adaptive_avg_pool2d(x, (3, 2)), F.interpolate(x, scale_factor=1.5),
+            F.interpolate(x, (5, 7), mode="bicubic"),
+            F.interpolate(x, scale_factor=2, mode="bilinear", align_corners=True),
+        ]  # fmt: skip
+
+    layers = nn.ModuleList([
+        nn.Conv2d(4, 6, 3, 2, 1, groups=2),
+        nn.Conv2d(4, 4, 3, padding="same", dilation=2, groups=4),
+        nn.ConvTranspose2d(4, 2, 3, 2, 1, 1), nn.BatchNorm2d(4), nn.GroupNorm(2, 4),
+        nn.InstanceNorm2d(4),
+    ])  # fmt: skip
+    layers[3].running_mean.normal_()
+    check(Function(compute, layers=layers), (randn(2, 4, 9, 12),), (randn(1, 4, 14, 7),))
+
+
+def test_complex_numbers_and_fourier_transforms():
+    def compute(self, x):
+        turned = torch.view_as_complex(x.reshape(x.shape[0], -1, 2)) * self.turns
+        spectrum = torch.fft.rfft2(x, norm="ortho")
+        return [
+            torch.view_as_real(turned), (turned.conj() / (turned + 2)).imag, spectrum.abs(),
+            torch.fft.irfft(spectrum[:, :3] * 2, 5), torch.fft.ifft(turned, dim=0).real,
+            torch.stft(x, 4, 2, window=torch.hann_window(4), return_complex=True).abs(),
+        ]  # fmt: skip
+
+    module = Function(compute, turns=torch.polar(torch.ones(4), randn(4)))
+    check(module, (randn(3, 8),), (randn(6, 8),))
+
+
+def test_attention():
+    def compute(q, k, mask):
+        attend = F.scaled_dot_product_attention
+        return [
+            attend(q, k, k * 2, mask, enable_gqa=True),
+            attend(q, k, k, is_causal=True, scale=0.3, enable_gqa=True),
+            attend(q[:, 0], k[:, 0], k[:, 1], mask.float()),
+        ]
+
+    def call(batch, queries, keys):
+        mask = randn(queries, keys) > 0
+        mask[0] = False  # such a row gives zeros
+        return randn(batch, 4, queries, 8), randn(batch, 2, keys, 8), mask
+
+    model = check(compute, call(2, 3, 5), call(3, 17, 9), call(1, 1, 6))
+    q, k, mask = call(2, 3, 5)
+    assert model(q * torch.nan, k, mask | True)[0].isnan().all()
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_recurrent_layers_take_any_length():
+    module = Function(
+        lambda self, x: (self.lstm(x), self.gru(x), self.rnn(x)),
+        lstm=nn.LSTM(3, 5, 2, batch_first=True, bidirectional=True, proj_size=2),
+        gru=nn.GRU(3, 4),
+        rnn=nn.RNN(3, 4, nonlinearity="relu", bias=False),
+    )
+    check(module, (randn(2, 4, 3),), (randn(5, 11, 3),), (randn(1, 1, 3),))
+
+
+def test_control_flow():
+    def compute(x):
+        y = torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * 2, (x,))
+        start = torch.zeros((), dtype=torch.int64)
+        return torch.while_loop(
+            lambda n, y: y.abs().sum() < 50, lambda n, y: (n + 1, y * 2), (start, y)
+        )
+
+    check(compute, (randn(3, 2).abs(),), (-randn(5, 4).abs(),), (randn(4, 4) * 99 - 999,))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision(dtype):
+    module = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Softmax(-1)).to(dtype)
+    check(module, (randn(3, 8).to(dtype),), (randn(9, 8).to(dtype),), tolerance=2e-2)
+
+
+def test_operators_of_the_kit():
+    def compute(x, i):
+        return anyshape.ops.scatter_mean(x, i, dim=0, dim_size=x.shape[0] + 1)
+
+    check(compute, (randn(4, 3), randint(4, (4,))), (randn(9, 5), randint(9, (9,))))
+
+
+def test_unsupported_operators_are_named_with_their_lines():
+    class Unlucky(nn.Module):
+        def forward(self, x):
+            return torch.rand_like(x) + x.lgamma()
+
+    line = Unlucky.forward.__code__.co_firstlineno + 1
+    with pytest.raises(
+        anyshape.ModelError, match=rf"\(rand_like\).*\(lgamma\) at test_lowering.py:{line}"
+    ):
+        anyshape.compile(Unlucky(), (randn(3),))

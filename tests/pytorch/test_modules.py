@@ -1,0 +1,156 @@
+"""Calling a compiled module: structure, the tracer's assumptions, and changes to the module."""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn, randn
+from torch_modules import Function, assert_same, check
+
+import anyshape
+
+
+@dataclasses.dataclass
+class Result:
+    total: torch.Tensor
+    rows: int
+    note: str
+
+
+class Nested(nn.Module):
+    def forward(self, x, extra=None, *, scale=1):
+        y = x * scale if extra is None else x * scale + extra["terms"][1]
+        return {"pair": (y, None), "result": Result(y.sum(), x.shape[0], "fine")}
+
+
+def test_structure_and_ways_of_calling():
+    x, extra = randn(3, 4), {"terms": [randn(2), randn(4)]}
+    model = anyshape.compile(Nested(), (x, extra))
+    assert isinstance(model, anyshape.Model)
+    assert [info.name for info in model.inputs] == ["x", "extra.terms.0", "extra.terms.1"]
+    x = randn(4, 6).t()
+    for got in (model(x, extra), model(extra=extra, x=x), model({"x": x.numpy(), "extra": extra})):
+        assert_same(got["pair"], (x + extra["terms"][1], None))
+        assert (got["result"].rows, got["result"].note) == (6, "fine")
+    assert model.stats.compilations == 1
+
+
+def test_an_integer_that_varies_is_traced_once_more():
+    model, x = anyshape.compile(Nested(), {"x": randn(3), "scale": 2}), randn(5)
+    for scale in (2, 3, 4, 9, 1, 0, -2):
+        assert_same(model(x, scale=scale)["pair"][0], x * scale)
+    assert model.stats.compilations == 3  # 2, any size, and -2
+
+
+def test_example_sizes_are_not_facts():
+    layer = nn.Conv2d(1, 2, 3, 2, 1)
+    check(layer, (randn(1, 1, 8, 8),), (randn(3, 1, 5, 9),), (randn(0, 1, 2, 1),))
+    check(lambda x, y: x.sum(0) * y.sum(), (randn(4, 4), randn(4, 4)), (randn(2, 3), randn(5, 6)))
+
+
+def test_a_branch_on_a_size_is_traced_again():
+    calls = [(randn(n),) for n in (3, 9, 4, 20)]
+    model = check(lambda x: x * 2 if x.shape[0] < 5 else x - 1, *calls, compilations=2)
+    assert model.constraints == ["args_0_0 <= 4"]
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [lambda x: x * 2 if x.shape[0] == 1 else x * 3, lambda x: x.squeeze() + 1],
+    ids=["branch", "squeeze"],
+)
+def test_a_size_of_one_that_matters(compute):
+    """On zeros the branches agree, which must not count as evidence."""
+    check(compute, (randn(3, 2),), (torch.zeros(1, 2),), (randn(1, 5),), compilations=2)
+
+
+def test_the_module_runs_once_for_a_size_of_one():
+    calls = []
+    module = Function(lambda x: calls.append(x.shape) or x + 1)
+    model = anyshape.compile(module, (randn(3, 2),))
+    calls.clear()
+    for shape in ((4, 5), (1, 5), (1, 7), (1, 5)):
+        model(randn(shape))
+    assert calls == [(1, 5)]
+
+
+def test_broadcasting_after_equal_examples():
+    check(torch.add, (randn(3, 2), randn(3, 2)), (randn(4, 2), randn(1, 2)), compilations=2)
+
+
+def test_bad_calls_leave_the_model_usable():
+    layer, x = nn.Linear(4, 2), randn(3, 4)
+    model = anyshape.compile(layer, x, shapes={"input": ["1~8", None]})
+    for args, kwargs, message in [
+        ((randn(3, 5),), {}, r"must be float32\[input_0, 4\].*cannot be traced"),
+        ((randn(9, 4),), {}, "input_0 <= 8"),
+        ((), {"x": x}, "unknown input 'x'"),
+        ((x,), {"input": x}, "both by position and by name"),
+    ]:
+        with pytest.raises(anyshape.InputError, match=message):
+            model(*args, **kwargs)
+    assert_same(model(x), layer(x).detach())
+    assert model.stats.compilations == 1
+
+
+def test_what_cannot_be_traced():
+    with pytest.raises(anyshape.ModelError, match="needs example_inputs"):
+        anyshape.compile(nn.ReLU())
+    with pytest.raises(anyshape.ModelError, match=r"test_modules.py:\d+.*torch.cond"):
+        anyshape.compile(Function(lambda x: x if x.sum() > 0 else -x), randn(3))
+
+
+def test_changes_to_the_module_are_never_stale():
+    module = nn.Sequential(nn.Linear(300, 200), nn.LeakyReLU(0.1), nn.Dropout()).eval()
+    x, first = randn(3, 300), module[0]
+    model = anyshape.compile(module, x)
+    changes = [
+        lambda: first.weight[5, 7].add_(1),
+        lambda: first.load_state_dict(nn.Linear(300, 200).state_dict()),
+        lambda: first.weight.data.mul_(2),
+        lambda: first.bias.data[77].fill_(5),
+        lambda: setattr(first.weight, "data", randn(200, 300)),
+        lambda: setattr(first, "bias", nn.Parameter(randn(200))),
+        lambda: setattr(module[1], "negative_slope", 0.5),
+        lambda: module.__setitem__(1, nn.Tanh()),
+        lambda: first.register_forward_hook(lambda _, __, y: y / 9),
+    ]
+    with torch.no_grad():
+        for count, change in enumerate(changes, 2):
+            change()
+            assert_same(model(x), module(x))
+            assert_same(model(x), module(x))
+            assert model.stats.compilations == count
+        module.train()
+        with pytest.raises(anyshape.ModelError, match="eval"):
+            model(x)
+        module.eval()
+        assert_same(model(x), module(x))
+    assert model.stats.compilations == count
+
+
+def test_writes_to_buffers_and_inputs():
+    def make():
+        return Function(
+            lambda self, x, out: out.add_(self.norm(x)) * 2, norm=nn.BatchNorm1d(2)
+        ).train()
+
+    module, twin = make(), make()
+    model = anyshape.compile(module, (randn(3, 2, 4), randn(3, 2, 4)))
+    for batch in (4, 1, 2):
+        x, out, wanted = randn(batch, 2, 5), torch.ones(batch, 2, 5), torch.ones(batch, 2, 5)
+        with torch.no_grad():
+            assert_same(model(x, out), twin(x, wanted))
+        assert_same((out, module.state_dict()), (wanted, twin.state_dict()))
+    assert model.stats.compilations == 1
+    with pytest.raises(anyshape.InputError, match="cannot share memory"):
+        model(x, x)
+
+
+def test_threads_share_a_model():
+    layer = nn.Linear(4, 3)
+    inputs = [randn(n % 5, 4) for n in range(40)]
+    wanted, model = [layer(x).detach() for x in inputs], anyshape.compile(layer, randn(2, 4))
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(model, inputs)), wanted)

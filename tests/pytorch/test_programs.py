@@ -1,0 +1,102 @@
+"""Exported programs, and saving what came from PyTorch."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, randn
+from torch.export import Dim, export
+from torch_modules import Function, assert_same
+
+import anyshape
+from anyshape.frontends.source import Archive, restore
+
+
+class Pairs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 2)
+
+    def forward(self, x, y, *, factor):
+        return {"sum": self.layer(x) * factor + y[1::2], "rows": x.shape[0]}
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_constraints_are_imported(from_file, tmp_path):
+    module, rows = Pairs(), Dim("rows", max=10)
+    dimensions = {"x": {0: rows}, "y": {0: 2 * rows}, "factor": None}
+    program = export(module, (randn(3, 4), randn(6, 2)), {"factor": 3}, dynamic_shapes=dimensions)
+    torch.export.save(program, tmp_path / "pairs.pt2")
+    model = anyshape.compile(tmp_path / "pairs.pt2" if from_file else program)
+    assert f"{model.inputs[0].shape[0]} <= 10" in model.constraints
+    for n in (1, 2, 10):
+        x, y = randn(n, 4), randn(2 * n, 2)
+        assert_same(model(x, y=y, factor=3), module(x, y, factor=3))
+    for n, m, factor, message in [(11, 22, 3, "<= 10"), (3, 7, 3, "is 7"), (3, 6, 4, "was 3")]:
+        with pytest.raises(anyshape.InputError, match=message):
+            model(randn(n, 4), randn(m, 2), factor=factor)
+    assert model.stats.compilations == 1
+    if not from_file:
+        module.layer.bias.data.add_(1)
+        assert_same(model(x, y, factor=3), module(x, y, factor=3))
+
+
+def test_a_guard_of_the_tracer_is_checked(tmp_path):
+    module = Function(lambda x: x * 2 if x.shape[0] % 3 == 0 else x)
+    program = export(module, (randn(6),), dynamic_shapes=(({0: Dim.AUTO},),))
+    torch.export.save(program, tmp_path / "thirds.pt2")
+    for source in (program, tmp_path / "thirds.pt2"):
+        model = anyshape.compile(source)
+        assert_same(model(torch.ones(9)), torch.full([9], 2.0))
+        with pytest.raises(anyshape.InputError, match="% 3"):
+            model(randn(7))
+
+
+def test_a_damaged_file(tmp_path):
+    (tmp_path / "bad.pt2").write_bytes(b"nothing")
+    with pytest.raises(anyshape.ModelError, match="cannot be read"):
+        anyshape.compile(tmp_path / "bad.pt2")
+
+
+def test_a_saved_module_is_rebuilt_without_torch(tmp_path):
+    layer = nn.Linear(4, 2)
+    model = anyshape.compile(layer, randn(3, 4))
+    with torch.no_grad():
+        layer.weight.mul_(2)
+    model.save(tmp_path / "m.anyshape")
+    script = """
+import sys, anyshape
+source = anyshape.load(sys.argv[1])._source
+print(anyshape.compile(source)([[1.0, 2.0, 3.0, 4.0]])["output"].tolist())
+assert "torch" not in sys.modules
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "m.anyshape"])
+    assert_same(torch.tensor(json.loads(printed)), layer(torch.tensor([[1.0, 2, 3, 4]])).detach())
+
+
+def test_a_saved_module_refuses_the_sizes_that_take_another_path(tmp_path):
+    module = Function(lambda x: x * 2 if x.shape[0] == 1 else x * 3)
+    anyshape.compile(module, randn(3, 4)).save(tmp_path / "m.anyshape")
+    loaded = anyshape.load(tmp_path / "m.anyshape")
+    np.testing.assert_array_equal(loaded(np.ones((2, 1), np.float32))["output"], [[3], [3]])
+    with pytest.raises(anyshape.InputError, match="!= 1"):
+        loaded(np.ones((1, 2), np.float32))
+
+
+def test_a_graph_of_version_one_is_understood_for_ever():
+    """Never regenerate the file."""
+    text = (Path(__file__).parent / "version_1.json").read_bytes()
+    weights = {"weight": np.eye(2, dtype=np.float32) * 2}
+    model = anyshape.compile(restore(Archive("aten", text, weights)))
+    x = np.array([[1, -2], [3, 4]], np.float32)
+    np.testing.assert_array_equal(model(x)["output"], [[4, -np.inf], [8, 10]])
+    np.testing.assert_array_equal(model(-x)["output"], [[-np.inf, -4], [-np.inf, -np.inf]])
+    with pytest.raises(anyshape.InputError, match="rows <= 8"):
+        model(np.ones((9, 2), np.float32))
+    newer = json.dumps({**json.loads(text), "version": 2}).encode()
+    with pytest.raises(anyshape.ModelError, match="newer release"):
+        restore(Archive("aten", newer, weights))
