@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from anyshape.compiler import host_program, load_program, without_collections
 from anyshape.dims import Facts, symbol
-from anyshape.errors import InputError, ModelError
+from anyshape.errors import InputError, ModelError, UnsupportedError
 from anyshape.graph import Array, DType, Module, TensorType
 from anyshape.graph.dtypes import INT64
 from anyshape.kit.declarations import Attribute
@@ -19,8 +19,12 @@ from anyshape.kit.operator import Operator, expand
 from anyshape.primitives import GraphBuilder
 from anyshape.runtime.executable import Executable
 from anyshape.runtime.pool import default_threads
-from anyshape.target import host_target
+from anyshape.target import building_for, host_target
 from anyshape.tiling.targets import Target
+
+if TYPE_CHECKING:
+    from anyshape.runtime.cuda.driver import Gpu
+    from anyshape.runtime.cuda.executable import CudaExecutable
 
 _MOST_PROGRAMS = 256
 _VARIES = ...  # in a signature, for an attribute that the program takes as an input
@@ -82,21 +86,45 @@ def run(
             given = _dense(declared.name, given)
         arrays.append(given)
         signature.append((given.dtype, given.ndim))
-    first = len(signature)
-    signature += arguments[first:]
+    key, numbers = with_attributes(definition, signature, arguments)
+    arrays += [np.array(number, INT64) for number in numbers]
+    return _compiled(definition, key, target, checked).run(arrays)
+
+
+def with_attributes(
+    definition: Operator, signature: list[Any], arguments: Sequence[Any]
+) -> tuple[Signature, list[int]]:
+    """The whole signature, given that of the inputs; and the attributes that vary."""
+    signature += arguments[len(signature) :]
+    numbers = []
     for position, attribute in _unhashed(definition):
         value = signature[position] = attribute.parse(signature[position])
         if attribute.varies and value is not None:
-            try:
-                arrays.append(np.array(value, INT64))
-            except OverflowError:
-                raise InputError(f"attribute {attribute.name} does not fit in 64 bits") from None
+            if not -(2**63) <= value < 2**63:
+                raise InputError(f"attribute {attribute.name} does not fit in 64 bits")
+            numbers.append(value)
             signature[position] = _VARIES
+    key = tuple(signature)
     try:
-        executable = _compiled(definition, tuple(signature), target, checked)
+        hash(key)
     except TypeError:  # some attribute may not be hashable until it is parsed
-        executable = _compiled(definition, _parsed(definition, signature), target, checked)
-    return executable.run(arrays)
+        key = _parsed(definition, key)
+    return key, numbers
+
+
+@functools.lru_cache(_MOST_PROGRAMS)
+def compiled_for_gpu(definition: Operator, signature: Signature, gpu: Gpu) -> CudaExecutable:
+    from anyshape.api.cuda import CudaBackend
+
+    backend = CudaBackend("cuda", gpu)
+    with without_collections(), building_for(backend.device):
+        try:
+            program = backend.lower(module_for(definition, _parsed(definition, signature)))
+        except ModelError as error:
+            raise InputError(str(error)) from None
+        if program.layout.fallbacks:
+            raise UnsupportedError(f"{definition.name} has no body, so it runs only on the CPU")
+        return backend.load(backend.build(program), 1)
 
 
 @functools.cache

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from typing import Any
 
 import numpy as np
 
-from anyshape.compiler import host_program, load_program
-from anyshape.dims import Facts, symbol
-from anyshape.errors import InputError, ModelError
-from anyshape.graph import Array, DType, Module, TensorType
+from anyshape.errors import InputError
+from anyshape.graph import Array, Value
 from anyshape.graph.dtypes import INT32, INT64
-from anyshape.primitives import GraphBuilder
+from anyshape.kit import Attribute, Call, Input, Operator, direct
 from anyshape.runtime.arguments import as_input
-from anyshape.runtime.executable import Executable
-from anyshape.runtime.pool import default_threads
-from anyshape.target import resolve_target
 
-_MOST_PROGRAMS = 256
+
+class _Gather(Operator):
+    name = "gather"
+    inputs = (Input("params"), Input("indices"))
+    attributes = (Attribute("axis", int), Attribute("batch_dims", int))
+
+    def body(self, call: Call) -> list[Value]:
+        return [call.builder.gather(call.params, call.indices, call.axis, call.batch_dims)]
+
+
+_GATHER = _Gather()
 
 
 def gather(params: Any, indices: Any, axis: int = 0, batch_dims: int = 0) -> Array:
@@ -42,8 +46,7 @@ def gather(params: Any, indices: Any, axis: int = 0, batch_dims: int = 0) -> Arr
     places = as_input("indices", indices, INT32 if places.dtype == INT32 else INT64, places.shape)
     # Elements are only moved, so one program serves all types of a width.
     bits = np.require(table, requirements=["C", "A"]).view(f"u{table.itemsize}")
-    program = _compiled(bits.dtype, bits.ndim, places.dtype, places.ndim, axis, batch_dims)
-    return program.run([bits, places])[0].view(table.dtype)
+    return direct.run(_GATHER, [bits, places, axis, batch_dims])[0].view(table.dtype)
 
 
 def _array(name: str, given: Any) -> Array:
@@ -51,25 +54,3 @@ def _array(name: str, given: Any) -> Array:
         return np.asarray(given.detach() if hasattr(given, "detach") else given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input '{name}' is not an array: {error}") from None
-
-
-@functools.lru_cache(_MOST_PROGRAMS)
-def _compiled(
-    dtype: DType, rank: int, index_dtype: DType, index_rank: int, axis: int, batch_dims: int
-) -> Executable:
-    types = {
-        name: TensorType(element, tuple(symbol(f"{name}_{i}") for i in range(count)))
-        for name, element, count in (("params", dtype, rank), ("indices", index_dtype, index_rank))
-    }
-    b = GraphBuilder(Facts(optimistic=False))
-    b.facts.origin = "gather"
-    params, indices = (b.input(declared, name) for name, declared in types.items())
-    try:
-        graph = b.finish([b.gather(params, indices, axis, batch_dims)])
-    except ModelError as error:
-        raise InputError(str(error)) from None
-    module, target = (
-        Module(graph, tuple(types), tuple(types.values()), ("y",)),
-        resolve_target("cpu"),
-    )
-    return load_program(host_program(module, target), target, default_threads())
