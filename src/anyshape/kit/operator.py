@@ -13,11 +13,13 @@ from anyshape.errors import Error, ModelError
 from anyshape.frontends.extensions import NodeCall
 from anyshape.graph import Array, TensorType, Value
 from anyshape.kit.declarations import Attribute, Call, Input
+from anyshape.kit.device_kernel import DeviceKernel
 from anyshape.kit.kernel import Kernel
 from anyshape.loops.listing import listing_of
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.control import Fallback, WrittenKernel
 from anyshape.rules.graphs import held_to, rule_types
+from anyshape.target import intended_device
 from anyshape.tiling.stages import Stage
 from anyshape.tiling.targets import Target
 
@@ -69,6 +71,10 @@ class Operator:
 
     def kernel(self, k: Kernel, call: Call, plan: Any) -> None:
         """Writes `k.results`."""
+        raise NotImplementedError
+
+    def _device_kernel(self, k: DeviceKernel, call: Call) -> None:
+        """Writes `k.results` on a GPU or an NPU. Without it, the body or the reference runs."""
         raise NotImplementedError
 
     def gradient(
@@ -173,7 +179,8 @@ def expand(
     """Adds a call to a graph. `target` is the machine that its tiling plans for."""
     call, origin = validated(definition, b, arguments), b.facts.origin
     types = result_types(definition, call, node.rule if node else None)
-    has_kernel = overrides(definition, "kernel")
+    device = intended_device.get()
+    has_kernel = overrides(definition, "_device_kernel" if device else "kernel")
     if (types is None or not has_kernel) and (results := definition.body(call)) is not None:
         if not has_kernel:
             return results if types is None or _learned(call, types) else held_to(b, results, types)
@@ -187,6 +194,9 @@ def expand(
         return b.emit_control(fallback, *operands)
     if learned:
         raise ModelError(f"{origin}: a kernel needs all its sizes from `infer`, `rule` or `body`")
+    if device:
+        definition._device_kernel(on_device := DeviceKernel(call, types, device), call)
+        return on_device.emit(reference, operands)
     target = target or Target.named("cpu")
     k = Kernel(b.facts, target, types, checked)
     definition.kernel(k, call, definition.plan(call, target))

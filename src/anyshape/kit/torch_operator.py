@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from anyshape.errors import InputError
 from anyshape.frontends.torch.capture.tensors import as_array, as_tensor
 from anyshape.kit import direct
 from anyshape.kit.declarations import REQUIRED, Attribute
 from anyshape.kit.operator import Operator, overrides
 from anyshape.kit.torch_shapes import empty_results
+from anyshape.runtime.cuda.arrays import numpy_type, torch_on
 
 _library: Any = torch.library.Library("anyshape", "FRAGMENT")  # type: ignore[no-untyped-call]
 _KINDS = {int: "int", float: "float", bool: "bool", str: "str", list: "int[]"}
@@ -53,6 +55,26 @@ def _run(definition: Operator, arguments: Sequence[Any]) -> Any:
     return _packed(list(map(as_tensor, direct.run(definition, [*arrays, *arguments[count:]]))))
 
 
+def _run_on_gpu(definition: Operator, arguments: Sequence[Any]) -> Any:
+    inputs: list[Any] = []
+    signature: list[Any] = []
+    device = next(x for x in arguments if x is not None).device
+    arrays = torch_on(device)
+    for declared, x in zip(definition.inputs, arguments, strict=False):
+        if x is None:
+            signature.append(None)
+        elif x.device != device:
+            raise InputError(
+                f"{declared.name} is on {x.device}, but the first input is on {device}"
+            )
+        else:
+            inputs.append(arrays.dense(x))
+            signature.append((numpy_type(x.dtype), x.ndim))
+    key, numbers = direct.with_attributes(definition, signature, arguments)
+    executable = direct.compiled_for_gpu(definition, key, arrays.gpu)
+    return _packed(executable.run_with(arrays, inputs + numbers))
+
+
 @functools.cache
 def torch_operator(definition: Operator) -> Any:
     name, defaults = definition.name, definition.defaults()
@@ -63,6 +85,7 @@ def torch_operator(definition: Operator) -> Any:
         return [*given, *defaults[len(given) :]]
 
     _library.impl(name, lambda *given: _run(definition, complete(given)), "CPU")
+    _library.impl(name, lambda *given: _run_on_gpu(definition, complete(given)), "CUDA")
     torch.library.register_fake(
         f"anyshape::{name}",
         lambda *given: _packed(empty_results(definition, complete(given))),
@@ -94,12 +117,15 @@ def _register_gradient(definition: Operator) -> None:
 def call_on_tensors(definition: Operator, arguments: Sequence[Any]) -> Any:
     """Skips torch's dispatcher when nothing could be watching: it costs more than a small call."""
     count = len(definition.inputs)
+    is_on_gpu = arguments[0].is_cuda
     for x in arguments[:count]:
-        if x is not None and (type(x) is not torch.Tensor or x.requires_grad or not x.is_cpu):
+        if x is not None and (
+            type(x) is not torch.Tensor or x.requires_grad or not (is_on_gpu or x.is_cpu)
+        ):
             break
     else:
         if not _is_watched():
-            return _run(definition, arguments)
+            return (_run_on_gpu if is_on_gpu else _run)(definition, arguments)
     inputs = [x if x is None else torch.as_tensor(x) for x in arguments[:count]]
     return torch_operator(definition)(*inputs, *arguments[count:])
 

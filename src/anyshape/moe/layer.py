@@ -12,16 +12,18 @@ from torch import Tensor, nn
 
 from anyshape.errors import InputError, ModelError, UnsupportedError
 from anyshape.graph import Array
-from anyshape.moe.program import compile_layer
+from anyshape.moe.program import compile_for_gpu, compile_layer
+from anyshape.runtime.cuda.arrays import numpy_type, torch_on
 from anyshape.runtime.pool import default_threads
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _ROUTER, _GATE_UP, _DOWN = "gate.weight", "experts.gate_up_proj", "experts.down_proj"
 _SAMPLES_PER_EXPERT = 4
+_CPU = torch.device("cpu")
 
 
 class MoELayer(nn.Module):
-    """Softmax top-k gating over SwiGLU experts, for inference on the CPU.
+    """Softmax top-k gating over SwiGLU experts, for inference on a CPU or a GPU.
 
     Its parameters have the names and shapes of transformers' `MixtralSparseMoeBlock`. With an
     `active_expert_range` it holds only those experts, and returns their part of the sum.
@@ -90,6 +92,8 @@ class MoELayer(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         """`[..., hidden_size]` to the same shape and dtype."""
+        if isinstance(hidden_states, Tensor) and hidden_states.is_cuda:
+            return self._on_gpu(hidden_states)
         tokens = self._tokens(hidden_states)
         result = self._current().run(tokens)
         return result.view(hidden_states.shape).to(hidden_states.dtype)
@@ -98,23 +102,43 @@ class MoELayer(nn.Module):
         """Forgets the packed weights. Needed only after a write that torch does not count."""
         self._compiled = None
 
+    def _on_gpu(self, x: Tensor) -> Tensor:
+        """The weights are inputs, read where they lie, so layers of one shape share a program."""
+        self._check_input(x, x.device)
+        self._check(weights := self._weights(), x.device)
+        arrays, tensors = torch_on(x.device), (x.detach().reshape(-1, self.hidden_size), *weights)
+        program = compile_for_gpu(
+            arrays.gpu,
+            tuple(numpy_type(tensor.dtype) for tensor in tensors),
+            tuple(self._shapes().values()),
+            self.top_k,
+            self.active_expert_range[0],
+        )
+        (result,) = program.run_with(arrays, list(map(arrays.dense, tensors)))
+        return result.view(x.shape)  # type: ignore[no-any-return]
+
     def _tokens(self, x: Tensor) -> Tensor:
         """A valid input as a float32 matrix."""
-        if not isinstance(x, Tensor) or x.dtype not in _DTYPES or not x.is_cpu:
+        self._check_input(x, _CPU)
+        return x.detach().reshape(-1, self.hidden_size).float().contiguous()
+
+    def _check_input(self, x: Tensor, device: torch.device) -> None:
+        if not isinstance(x, Tensor) or x.dtype not in _DTYPES or x.device != device:
             given = f"{x.dtype} on {x.device}" if isinstance(x, Tensor) else type(x).__name__
-            raise InputError(f"MoELayer takes float32, float16 or bfloat16 on the CPU, not {given}")
+            raise InputError(
+                f"MoELayer takes float32, float16 or bfloat16 on the CPU or a GPU, not {given}"
+            )
         if x.ndim == 0 or x.shape[-1] != self.hidden_size:
             raise InputError(f"the last axis must be {self.hidden_size} long: {list(x.shape)}")
         if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self._weights())):
             raise UnsupportedError("MoELayer has no backward pass: call it under torch.no_grad()")
-        return x.detach().reshape(-1, self.hidden_size).float().contiguous()
 
     def _current(self) -> _Compiled:
         weights, compiled = self._weights(), self._compiled
         settings = self.top_k, self.active_expert_range[0], self.threads
         if compiled is None or not compiled.is_for(weights, settings):
             self._compiled = compiled = None  # the old packed weights go before the new ones come
-            self._check(weights)
+            self._check(weights, _CPU)
             self._compiled = compiled = _Compiled(weights, settings)
         return compiled
 
@@ -130,16 +154,16 @@ class MoELayer(nn.Module):
             _DOWN: (end - start, hidden, width),
         }
 
-    def _check(self, weights: Sequence[Tensor]) -> None:
+    def _check(self, weights: Sequence[Tensor], device: torch.device) -> None:
         for (name, shape), weight in zip(self._shapes().items(), weights, strict=True):
             if weight.shape != shape:
                 raise ModelError(f"{name} must have shape {list(shape)}, not {list(weight.shape)}")
-            if weight.dtype not in _DTYPES or not weight.is_cpu:
+            if weight.dtype not in _DTYPES or weight.device != device:
                 raise UnsupportedError(
-                    f"{name} must be float32, float16 or bfloat16 on the CPU, "
+                    f"{name} must be float32, float16 or bfloat16 on {device}, as the input is, "
                     f"not {weight.dtype} on {weight.device}"
                 )
-            if weight.is_inference():
+            if weight.is_inference() and device == _CPU:
                 raise UnsupportedError(
                     f"{name} was made under torch.inference_mode(), so changes to it cannot be "
                     "seen: make or convert the layer outside it"

@@ -11,6 +11,8 @@ from anyshape import kit
 from anyshape.dims import Size
 from anyshape.graph import Array
 from anyshape.kit import Attribute, Input, Memory, Scalar, Shares, TensorType, eq, le
+from anyshape.kit.device_kernel import DeviceKernel
+from anyshape.ops import on_devices
 
 _FLOATS = ("float16", "bfloat16", "float32")
 _MOST_EXPERTS = 10240
@@ -83,6 +85,9 @@ class MoeGatingTopK(kit.Operator):
                     if call.renorm or call.norm_type:
                         weight /= total[()] + call.eps
                     weights[token, place] = (weight * call.routed_scaling_factor).to(weights.dtype)
+
+    def _device_kernel(self, k: DeviceKernel, call: kit.Call) -> None:
+        on_devices.write_gating(k, call)
 
     def reference(self, *inputs: Any, **attributes: Any) -> Any:
         with np.errstate(all="ignore"):

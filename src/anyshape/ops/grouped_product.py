@@ -16,6 +16,8 @@ from anyshape.dims import Size
 from anyshape.graph import Array, Value
 from anyshape.graph.dtypes import FLOAT32
 from anyshape.kit import Attribute, Input, Shares, TensorType, eq, le
+from anyshape.kit.device_kernel import DeviceKernel
+from anyshape.ops import on_devices
 from anyshape.ops.row_blocks import PAIRS, cut_into_blocks, groups_of, map_blocks, member
 from anyshape.ops.unpermute import moe_unpermute
 from anyshape.primitives import GraphBuilder
@@ -86,6 +88,9 @@ class GroupedMatmul(kit.Operator):
             return packed(call.builder)
         are_few = le(cut.rows, _FEW_ROWS * cut.blocks)
         return build_if(call.builder, are_few.truth, streamed, packed)
+
+    def _device_kernel(self, k: DeviceKernel, call: kit.Call) -> None:
+        on_devices.write_grouped_matmul(k, call)
 
     def reference(self, *inputs: Any, **attributes: Any) -> Array:
         x, weight, group_list, bias = inputs

@@ -9,6 +9,8 @@ import numpy as np
 
 from anyshape import kit
 from anyshape.kit import Attribute, Input, TensorType, eq, le
+from anyshape.kit.device_kernel import DeviceKernel
+from anyshape.ops import on_devices
 from anyshape.ops.routing_kernel import RoutingPlan, plan_routing, write_routing
 from anyshape.ops.routing_reference import defined_parts, route
 
@@ -116,6 +118,9 @@ class MoeInitRouting(kit.Operator):
 
     def kernel(self, k: kit.Kernel, call: kit.Call, plan: RoutingPlan) -> None:
         write_routing(k, call, plan)
+
+    def _device_kernel(self, k: DeviceKernel, call: kit.Call) -> None:
+        on_devices.write_routing(k, call)
 
     def reference(self, *inputs: Any, **attributes: Any) -> Any:
         return route(*inputs, **attributes)

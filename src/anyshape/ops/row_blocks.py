@@ -22,8 +22,8 @@ from anyshape.primitives import GraphBuilder
 from anyshape.primitives.regions import build_loop
 
 ENDS, SIZES, PAIRS = range(3)  # the values of `group_list_type`
-_NEGATIVE = "group_list gives a group {value} rows"
-_UNKNOWN = "group_list names group {value}, which has no weight"
+NEGATIVE_SIZE = "group_list gives a group {value} rows"
+UNKNOWN_GROUP = "group_list names group {value}, which has no weight"
 
 
 class RowBlocks(NamedTuple):
@@ -72,11 +72,11 @@ def groups_of(
         entries = [end - before for before, end in zip([0, *entries], entries, strict=False)]
     for group, size in entries if kind == PAIRS else enumerate(entries, start):
         if size < 0:
-            raise InputError(_NEGATIVE.format(value=size))
+            raise InputError(NEGATIVE_SIZE.format(value=size))
         if kind == PAIRS and size == 0:
             return
         if not 0 <= group - start < groups:
-            raise InputError(_UNKNOWN.format(value=group))
+            raise InputError(UNKNOWN_GROUP.format(value=group))
         if count := min(size, rows - first):
             yield group - start, first, count
         first += count
@@ -141,7 +141,7 @@ def _read_groups(k: kit.Kernel, call: kit.Call, filled: Memory) -> tuple[Size, S
     with k.loop(0, entries.shape[0]) as entry, k.when(goes_on[()]):
         given = (entries[entry, 1] if call.kind == PAIRS else entries[entry]).to(INT64)
         before = k.keep(end[()])
-        size = k.keep(k.checked(given - before, given >= before, _NEGATIVE))
+        size = k.keep(k.checked(given - before, given >= before, NEGATIVE_SIZE))
         group = k.number(entry)
         if call.kind == ENDS:
             end[()] = given
@@ -149,7 +149,7 @@ def _read_groups(k: kit.Kernel, call: kit.Call, filled: Memory) -> tuple[Size, S
             goes_on[()] = size > 0
             named = entries[entry, 0].to(INT64)
             is_known = (named >= call.start) & (named - call.start < call.groups)
-            group = k.keep(k.checked(named, is_known | (size <= 0), _UNKNOWN) - call.start)
+            group = k.keep(k.checked(named, is_known | (size <= 0), UNKNOWN_GROUP) - call.start)
         kept = k.size(size.apply("min", k.number(call.rows) - rows[()]))
         with k.when(lt(0, kept)):
             place = k.size(count[()])

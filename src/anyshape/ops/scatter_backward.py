@@ -12,6 +12,8 @@ from anyshape.dims import Size
 from anyshape.graph import Array
 from anyshape.graph.dtypes import widened
 from anyshape.kit import Attribute, Input, TensorType, eq, floordiv, minimum, mod
+from anyshape.kit.device_kernel import DeviceKernel
+from anyshape.ops import on_devices
 from anyshape.ops.scatter_layout import (
     FLOATS,
     INDICES,
@@ -66,6 +68,9 @@ class ScatterMeanGrad(kit.Operator):
             gather.by_lines_in_memory(plan.lines)
         else:
             gather.by_lines(plan.lines)
+
+    def _device_kernel(self, k: DeviceKernel, call: kit.Call) -> None:
+        on_devices.write_gradient(k, call, _layout(call))
 
     def reference(self, grad_out: Array, index: Array, count: Array, dim: int) -> Array:
         wide, where = widened(grad_out.dtype), positions(index, dim)

@@ -12,6 +12,8 @@ from anyshape.dims import Size
 from anyshape.graph import Array
 from anyshape.graph.dtypes import widened
 from anyshape.kit import Attribute, Input, Shares, TensorType, eq, le
+from anyshape.kit.device_kernel import DeviceKernel
+from anyshape.ops import on_devices
 from anyshape.ops.scatter_backward import scatter_mean_grad
 from anyshape.ops.scatter_counts import scatter_count
 from anyshape.ops.scatter_layout import (
@@ -118,6 +120,9 @@ class ScatterMean(kit.Operator):
             else:
                 with k.loop(first * after, end * after) as row, k.vector(tail) as j:
                     divide(row, row * tail + j)
+
+    def _device_kernel(self, k: DeviceKernel, call: kit.Call) -> None:
+        on_devices.write_mean(k, call, _layout(call))
 
     def reference(
         self, src: Array, index: Array, out: Array | None, dim: int, dim_size: int | None

@@ -11,6 +11,8 @@ from anyshape import kit
 from anyshape.dims import Size
 from anyshape.graph import Array
 from anyshape.kit import Input, Shares, TensorType, eq, le, lt
+from anyshape.kit.device_kernel import DeviceKernel
+from anyshape.ops import on_devices
 
 _FLOATS = ("float16", "bfloat16", "float32")
 _LONGEST_PIECE = 2048  # its sums stay in the fastest cache
@@ -69,6 +71,9 @@ class MoeUnpermute(kit.Operator):
                         sums[j] += weight * y[row * hidden + first + j].to(np.float32)
                 with k.vector(length) as j:
                     result[token, first + j] = sums[j].to(result.dtype)
+
+    def _device_kernel(self, k: DeviceKernel, call: kit.Call) -> None:
+        on_devices.write_unpermute(k, call)
 
     def reference(self, y: Array, expanded_row_idx: Array, weights: Array) -> Array:
         rows = y.reshape(np.prod(y.shape[:-1]), y.shape[-1]).astype(np.float32)

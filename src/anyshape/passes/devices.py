@@ -1,4 +1,4 @@
-"""The rewrites that only a device wants: it multiplies 16-bit floats, and scatters atomically."""
+"""The rewrites that only a device wants."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from anyshape.dims import ceildiv
 from anyshape.graph import DType, Graph, Node, Value
 from anyshape.graph.dtypes import FLOAT32, INT32, is_float, widened
+from anyshape.loops.functions import identity_of
 from anyshape.passes.patterns import Patterns
 from anyshape.passes.rewrite import Rule, rewrite
 from anyshape.passes.simplify import SimplifyingBuilder, unbroadcast
@@ -15,7 +17,11 @@ from anyshape.primitives import GraphBuilder
 from anyshape.primitives.indexing import Scatter
 from anyshape.primitives.matmul import BlockMatMul, MatMul
 from anyshape.primitives.pointwise import Cast, Elementwise
-from anyshape.primitives.views import Concat, View
+from anyshape.primitives.reductions import Reduce
+from anyshape.primitives.views import Concat, Copy, View
+
+_LONGEST_REDUCTION = 1 << 16
+_PARTS = 128
 
 
 def narrow_products(graph: Graph) -> Graph:
@@ -127,6 +133,30 @@ def _blocking_rule(graph: Graph) -> Rule:
         return b.emit(BlockMatMul(node.results[0].dtype, transposed), left, right)
 
     return rule
+
+
+def split_long_reductions(graph: Graph) -> Graph:
+    """A reduction to one number would run on one core. Its parts can run on many."""
+
+    def is_long(node: Node) -> bool:
+        if not isinstance(node.op, Reduce) or node.results[0].count != 1:
+            return False
+        (x,) = node.operands
+        is_unrounded = x.dtype == widened(x.dtype)
+        return is_unrounded and graph.facts.interval(x.count).high > _LONGEST_REDUCTION
+
+    def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
+        if not is_long(node):
+            return None
+        assert isinstance(node.op, Reduce)
+        (x,), kind = operands, node.op.kind
+        length = ceildiv(x.count, _PARTS)
+        flat, missing = b.reshape(x, (x.count,)), _PARTS * length - x.count
+        rows = b.reshape(b.pad(flat, 0, 0, missing, identity_of(kind, x.dtype)), (_PARTS, length))
+        parts = b.emit(Copy(), b.reduce(kind, rows, [1]))
+        return b.reshape(b.reduce(kind, parts, [0]), (1,) * x.rank)
+
+    return rewrite(graph, lambda region: rule if any(map(is_long, region.nodes)) else None)
 
 
 def widen_scatters(graph: Graph) -> Graph:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from anyshape.graph import Graph, Node, Value
 from anyshape.graph.dtypes import is_float
 from anyshape.primitives.matmul import MatMul, VisibleKeys
-from anyshape.primitives.pointwise import Pointwise
+from anyshape.primitives.pointwise import Cast, Pointwise
 from anyshape.primitives.reductions import Reduce
 from anyshape.primitives.views import Broadcast, Reshape
 
@@ -53,12 +53,16 @@ class Patterns:
                 yield list(chain)
 
     def epilogue(self, product: Value, claimed: Set[Value]) -> list[Value]:
-        """The pointwise work on `product` that ends in one value."""
+        """The pointwise work on `product` that ends in one value, and not by widening it."""
 
         def joins(node: Node) -> bool:
             return isinstance(node.op, Pointwise) and node.results[0] not in claimed
 
-        return max(self._closed_chains(product, joins), key=len, default=[])
+        def widens(x: Value) -> bool:
+            return isinstance(x.op, Cast) and x.dtype.itemsize > x.operands[0].dtype.itemsize
+
+        chains = (chain for chain in self._closed_chains(product, joins) if not widens(chain[-1]))
+        return max(chains, key=len, default=[])
 
     def attentions(self) -> list[Attention]:
         found: list[Attention] = []

@@ -6,7 +6,12 @@ from collections.abc import Callable, Iterator
 
 from anyshape.graph import Graph, Node, Value, verify_graph
 from anyshape.passes.byte_products import multiply_bytes
-from anyshape.passes.devices import block_products, narrow_products, widen_scatters
+from anyshape.passes.devices import (
+    block_products,
+    narrow_products,
+    split_long_reductions,
+    widen_scatters,
+)
 from anyshape.passes.hidden_keys import skip_hidden_keys
 from anyshape.passes.layout import pack_products
 from anyshape.passes.log_sums import keep_small_terms
@@ -46,7 +51,14 @@ def _passes(target: Target) -> dict[str, Pass]:
                 "pack products": lambda graph: pack_products(graph, target),
             },
         ),
-        **only_if(not on_cpu, {"widen scatters": widen_scatters, "block products": block_products}),
+        **only_if(
+            not on_cpu,
+            {
+                "split long reductions": split_long_reductions,
+                "widen scatters": widen_scatters,
+                "block products": block_products,
+            },
+        ),
         "own outputs": _with_own_outputs,
     }
 

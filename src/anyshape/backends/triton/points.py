@@ -1,0 +1,239 @@
+"""Evaluates terms for a block of positions, on demand. A reduction becomes a loop where it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from anyshape.backends.triton import scalars
+from anyshape.backends.triton.indices import Indices, Run
+from anyshape.backends.triton.routines import Writer, fitted
+from anyshape.backends.triton.source import I32, I64, Value, Variable, all_of
+from anyshape.dims import Size, ceildiv, minimum, product
+from anyshape.loops import Axis, Buffer
+from anyshape.loops import terms as ir
+from anyshape.loops.access import is_contiguous
+from anyshape.loops.functions import identity_of
+
+_SHORT_LOOP = 8
+
+# What a template has computed in place of a private buffer, at the offset of a load.
+Given = Callable[["Point", ir.Load], Value]
+
+
+class Tile(NamedTuple):
+    """Each program takes `lanes` positions of `axes`, along `dimension` of its blocks."""
+
+    axes: Sequence[Axis]
+    lanes: int = 1
+    dimension: int = 0
+
+
+def wants_lanes(axis: Axis, roots: Sequence[ir.Term]) -> bool:
+    """Whether a loop had better take a block at each step. Of nested loops, only one can."""
+    terms = [term for term in ir.walk(roots) if axis in term.axes]
+    if any(isinstance(t, ir.Reduce) and wants_lanes(t.axis, t.operands) for t in terms):
+        return False
+    is_short = isinstance(axis.extent, int) and axis.extent <= _SHORT_LOOP
+    return not is_short or any(walks_along(term, axis) for term in terms)
+
+
+def walks_along(term: ir.Term, axis: Axis) -> bool:
+    """Whether `term` touches neighbouring elements of memory along `axis`."""
+    is_access = isinstance(term, ir.Load | ir.Store) and axis in term.axes
+    return is_access and is_contiguous(term.sizes[0], axis)
+
+
+class Point(Indices):
+    """A place in a routine, with all that has a value there.
+
+    Loops that take blocks put at most `most_lanes` lanes on the last dimension.
+    """
+
+    def __init__(self, writer: Writer, most_lanes: int = 1) -> None:
+        super().__init__(writer, {})
+        self.most_lanes = most_lanes
+        self.values: dict[ir.Term, Value] = {}
+        self.given: dict[Buffer, Given] = {}
+
+    def at(self, *runs: Run) -> Point:
+        """With more axes bound. They may hide outer loops over the same axes."""
+        inner = Point(self.writer, self.most_lanes)
+        bound = {axis: run for run in runs for axis in run.axes}
+        inner.runs, inner.given = self.runs | bound, self.given
+        inner.values = {t: value for t, value in self.values.items() if t.axes.isdisjoint(bound)}
+        return inner
+
+    @contextmanager
+    def program(self, count: Size) -> Iterator[Value]:
+        """The number of a piece of work. An NPU has a program for each core, which takes turns."""
+        fn, device = self.fn, self.scene.device
+        number = fn.call("tl.program_id", I32, (), 0)
+        if device.is_gpu:
+            self.writer.programs = count
+            yield number
+        else:
+            self.writer.programs = minimum(count, device.cores)
+            with fn.loop(number, self.size(count, I32), device.cores) as turn:
+                yield turn
+
+    def blocks(self, tile: Tile) -> Size:
+        return ceildiv(self.scene.count(tile.axes), tile.lanes)
+
+    def block(self, tile: Tile, number: Value) -> Run:
+        first = number.to(self.counter_type(tile.axes)) * tile.lanes
+        return self.run_at(tile.axes, first, tile.lanes, tile.dimension)
+
+    @contextmanager
+    def tiled(self, *tiles: Tile) -> Iterator[Point]:
+        """Shares out the tiles, the last of which varies fastest."""
+        counts = [self.blocks(tile) for tile in tiles]
+        with self.program(product(counts)) as number:
+            runs = []
+            for place, (tile, count) in reversed(list(enumerate(zip(tiles, counts, strict=True)))):
+                own = number % self.size(count, I32) if place else number
+                number = number // self.size(count, I32) if place else number
+                runs.append(self.block(tile, own))
+            yield self.at(*runs)
+
+    @contextmanager
+    def starts(self, axis: Axis, lanes: int) -> Iterator[Value]:
+        """The first position of each step along `axis`. One step needs no loop."""
+        type = self.counter_type([axis])
+        if self.is_one_step(axis, lanes):
+            yield self.fn.constant(0, type)
+        else:
+            with self.fn.loop(0, self.size(axis.extent, type), lanes) as first:
+                if lanes > 1 and self.fn.for_gpu:
+                    first = self.fn.call("tl.multiple_of", type, (), first, lanes)
+                yield first
+
+    def is_one_step(self, axis: Axis, lanes: int) -> bool:
+        low, high = self.scene.interval(axis.extent)
+        return 1 <= low <= high <= lanes
+
+    @contextmanager
+    def loop(self, axis: Axis, lanes: int) -> Iterator[Point]:
+        with self.starts(axis, lanes) as first:
+            yield self.at(self.run_at([axis], first, lanes, self.writer.rank - 1))
+
+    def lanes_for(self, axis: Axis, roots: Sequence[ir.Term]) -> int:
+        around = frozenset().union(*(root.axes for root in roots)).intersection(self.runs) - {axis}
+        is_taken = self.shape(around)[-1:] not in ((), (1,))
+        if is_taken or not wants_lanes(axis, roots):
+            return 1
+        return fitted(self.scene.most([axis]), self.most_lanes)
+
+    def hoist(self, roots: Sequence[ir.Term], inner: Sequence[Axis]) -> None:
+        """Evaluates the loops and the checks that loops over `inner` would only repeat."""
+        bound = self.runs.keys() - inner
+        for term in ir.walk(roots):
+            if isinstance(term, ir.Reduce | ir.Checked) and term.axes <= bound:
+                self.value(term)
+
+    def run(self, stores: Sequence[ir.Store], axes: Sequence[Axis] = ()) -> None:
+        """Runs `stores` in loops over `axes`, of which the last may take blocks."""
+        with ExitStack() as loops:
+            point = self
+            for place, axis in enumerate(axes):
+                point.hoist(stores, axes[place:])
+                lanes = point.lanes_for(axis, stores) if axis is axes[-1] else 1
+                point = loops.enter_context(point.loop(axis, lanes))
+            for store in stores:
+                value = scalars.to_memory(point.value(store.operands[0]), store.dtype)
+                self.fn.store(point.place(store), value, point.mask(store.axes, store.when))
+
+    def place(self, access: ir.Load | ir.Store) -> Value:
+        return self.address(self.writer.pointers[access.buffer], access.offset)
+
+    def value(self, term: ir.Term) -> Value:
+        def missing(term: ir.Term) -> Sequence[ir.Term]:
+            return () if term in self.values or isinstance(term, ir.Reduce) else term.inputs
+
+        for part in ir.postorder([term], missing):
+            if part not in self.values:
+                self.values[part] = self._evaluate(part)
+        return self.values[term]
+
+    def _evaluate(self, term: ir.Term) -> Value:
+        if isinstance(term, ir.Reduce):
+            return self._reduce(term)
+        operands = [self.values[operand] for operand in term.operands]
+        match term:
+            case ir.Literal():
+                return self.fn.constant(term.value, scalars.register_type(term.dtype))
+            case ir.Index():
+                return self.size(term.size, I64)
+            case ir.Test():
+                holds = self.mask(frozenset(), term.when)
+                assert holds is not None
+                return holds
+            case ir.Broadcast():
+                return operands[0]
+            case ir.Apply():
+                return scalars.apply(term.function, *operands)
+            case ir.Convert():
+                return scalars.convert(operands[0], term.dtype)
+            case ir.Reinterpret():
+                bits = scalars.to_memory(operands[0], term.operands[0].dtype)
+                stored = bits.bits_as(scalars.memory_type(term.dtype))
+                return scalars.from_memory(stored, term.dtype)
+            case ir.Load() if term.buffer in self.given:
+                return self.given[term.buffer](self, term)
+            case ir.Load():
+                mask, changes = self.mask(term.axes, term.when), term.buffer in self.scene.written
+                stored = self.fn.load(self.place(term), mask, changes)
+                return scalars.from_memory(stored, term.dtype)
+        assert isinstance(term, ir.Checked), term
+        return self._checked(term, *operands)
+
+    def _reduce(self, term: ir.Reduce) -> Value:
+        axis, (body,) = term.axis, term.operands
+        self.hoist([body], [axis])
+        lanes = self.lanes_for(axis, [body])
+        line = self.fn.lanes(lanes, self.writer.rank - 1, self.writer.rank) if lanes > 1 else None
+        total = Accumulator(self, term, line)
+        with self.loop(axis, lanes) as inner:
+            total.add(inner)
+        return total.result()
+
+    def _checked(self, term: ir.Checked, value: Value, ok: Value) -> Value:
+        bad = all_of(~ok, self.mask(term.axes, term.when))
+        assert bad is not None
+        self.report(term.failure, bad, value, term.limit)
+        return self.fn.where(ok, value, 1)
+
+    def report(self, failure: ir.Failure, bad: Value, value: Value, limit: Size = 0) -> None:
+        """A record is the limit plus one, so that it is not zero, and then a bad value."""
+        fn, record = self.fn, self.writer.records[failure]
+        with fn.when(scalars.fold("max", bad, whole=True)):
+            here = fn.ordered(bad.type, bad.shape, bad.name)  # what follows from it stays in here
+            culprits = fn.where(here, value.to(I64), -(2**63))
+            fn.store(record + 1, scalars.fold("max", culprits, whole=True))
+            fn.store(record, self.size(limit, I64) + 1)
+
+
+class Accumulator:
+    """A reduction under way. It is kept lane by lane, and folded once, after its loop."""
+
+    def __init__(self, point: Point, term: ir.Reduce, line: Value | None) -> None:
+        self._term, self._has_lanes = term, line is not None
+        self._identity = identity_of(term.kind, term.dtype)
+        outer = point.shape(term.axes)
+        self._shape = outer if line is None else (*(outer or line.shape)[:-1], line.shape[-1])
+        self._is_one_step = point.is_one_step(term.axis, 1 if line is None else line.shape[-1])
+        start = point.fn.constant(self._identity, scalars.register_type(term.dtype), self._shape)
+        self._total = Variable(start)
+
+    def add(self, inner: Point) -> None:
+        term = self._term
+        value = inner.value(term.operands[0])
+        value = inner.fn.where(inner.runs[term.axis].mask, value, self._identity)
+        if not self._is_one_step or term.kind == "max_number":  # which must drop NaN
+            value = scalars.combine(term.kind, self._total.get(), value)
+        self._total.set(value)
+
+    def result(self) -> Value:
+        total = self._total.get()
+        return scalars.fold(self._term.kind, total) if self._has_lanes else total

@@ -1,0 +1,228 @@
+"""The libraries whose arrays a call may take. Its memory and its stream are that library's."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from anyshape.errors import InputError
+from anyshape.runtime.arguments import as_input, check_convertible
+from anyshape.runtime.cuda.driver import PER_THREAD_STREAM, Allocation, Gpu, driver
+from anyshape.runtime.encoding import dtype_named
+from anyshape.runtime.image import Array
+
+_ALIGNMENT = 16  # kernels are compiled to rely on it
+_DLPACK_CUDA = (2, 13)  # device memory, managed memory
+_BYTE = np.dtype(np.uint8)
+
+
+class OnDevice(NamedTuple):
+    """A contiguous, aligned array."""
+
+    array: Any
+    address: int
+    shape: tuple[int, ...]
+    library: Library
+    foreign: Any = None  # the array API namespace that it came from, through DLPack
+
+    def to_host(self) -> Array:
+        return self.library.to_host(self.array)
+
+    def tobytes(self) -> bytes:
+        return self.to_host().tobytes()
+
+
+Argument: TypeAlias = OnDevice | Array | int  # an int stands for an int64 that only the host reads
+
+
+class Library:
+    """NumPy, whose arrays are copied to memory of our own. Its subclasses allocate for us."""
+
+    has_device_arrays = False
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+
+    def stream(self) -> int:
+        return PER_THREAD_STREAM
+
+    def allocate(self, size: int) -> tuple[Any, int]:
+        """An owner and an address. The memory is not reused before the stream is done with it."""
+        allocation = Allocation(self.gpu, size)
+        return allocation, allocation.address
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> tuple[Any, int]:
+        raise NotImplementedError
+
+    def view(self, owner: Any, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+        """The start of what `allocate` gave."""
+        raise NotImplementedError
+
+    def take(self, name: str, array: Any, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> OnDevice:
+        raise NotImplementedError
+
+    def from_dlpack(self, array: Any) -> Any:
+        raise NotImplementedError
+
+    def to_host(self, array: Any) -> Array:
+        raise NotImplementedError
+
+    def _check_place(self, name: str, number: int) -> None:
+        if number != self.gpu.number:
+            raise InputError(
+                f"input {name!r} is on GPU {number}, but the model is on GPU {self.gpu.number}"
+            )
+
+
+class Torch(Library):
+    has_device_arrays = True
+
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__(gpu)
+        torch = self._torch = sys.modules["torch"]
+        self.device = torch.device("cuda", gpu.number)
+        self._dtype = functools.cache(lambda dtype: getattr(torch, dtype.name, None))
+
+    def stream(self) -> int:
+        """As torch's own compiler asks: `current_stream()` costs as much as a launch."""
+        return self._torch._C._cuda_getCurrentRawStream(self.gpu.number)  # type: ignore[no-any-return]
+
+    def allocate(self, size: int) -> tuple[Any, int]:
+        try:
+            return self.empty((size,), _BYTE)
+        except self._torch.OutOfMemoryError as error:
+            raise MemoryError(str(error)) from None
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> tuple[Any, int]:
+        tensor = self._torch.empty(shape, dtype=self._dtype(dtype), device=self.device)
+        return tensor, tensor.data_ptr()
+
+    def view(self, owner: Any, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+        """Not one that torch knows for a view, which autograd would not let anybody write to."""
+        if (kind := self._dtype(dtype)) is None:
+            raise InputError(f"torch has no dtype {dtype}: call the model with NumPy arrays")
+        empty = self._torch.empty(0, dtype=kind, device=self.device)
+        return empty.set_(owner.untyped_storage(), 0, tuple(shape))
+
+    def take(self, name: str, array: Any, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> OnDevice:
+        if array.device != self.device:
+            self._check_place(name, array.device.index)
+        if array.layout is not self._torch.strided:
+            raise InputError(f"input {name!r} must be a dense tensor, not {array.layout}")
+        if array.dtype is not self._dtype(dtype) or array.ndim != len(shape):
+            check_convertible(name, numpy_type(array.dtype), tuple(array.shape), dtype, shape)
+            array = array.detach().to(self._dtype(dtype))
+        return self.dense(array)
+
+    def dense(self, tensor: Any) -> OnDevice:
+        if (
+            (address := tensor.data_ptr()) % _ALIGNMENT
+            or tensor.is_neg()
+            or not tensor.is_contiguous()
+        ):
+            tensor = tensor.detach().clone(memory_format=self._torch.contiguous_format)
+            address = tensor.data_ptr()
+        return OnDevice(tensor, address, tensor.shape, self)
+
+    def from_dlpack(self, array: Any) -> Any:
+        return self._torch.from_dlpack(array)
+
+    def to_host(self, array: Any) -> Array:
+        data = array.detach().reshape(-1).view(self._torch.uint8).cpu().numpy()
+        return data.view(numpy_type(array.dtype)).reshape(array.shape)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def numpy_type(torch_dtype: Any) -> np.dtype[Any]:
+    try:
+        return dtype_named(str(torch_dtype).removeprefix("torch."))
+    except AttributeError:
+        raise InputError(f"the dtype {torch_dtype} is not supported") from None
+
+
+class CuPy(Library):
+    has_device_arrays = True
+
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__(gpu)
+        self._cupy = sys.modules["cupy"]
+
+    def _current(self) -> Any:
+        return self._cupy.cuda.Device(self.gpu.number)
+
+    def stream(self) -> int:
+        with self._current():
+            return int(self._cupy.cuda.get_current_stream().ptr)
+
+    def allocate(self, size: int) -> tuple[Any, int]:
+        return self.empty((size,), _BYTE)  # CuPy's own error is a MemoryError
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> tuple[Any, int]:
+        with self._current():
+            array = self._cupy.empty(tuple(shape), dtype)
+        return array, array.data.ptr
+
+    def view(self, owner: Any, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+        return owner[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(tuple(shape))
+
+    def take(self, name: str, array: Any, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> OnDevice:
+        self._check_place(name, array.device.id)
+        check_convertible(name, array.dtype, array.shape, dtype, shape)
+        if array.dtype != dtype or array.data.ptr % _ALIGNMENT or not array.flags.c_contiguous:
+            with self._current():
+                array = array.astype(dtype, order="C", copy=True)
+        return OnDevice(array, array.data.ptr, array.shape, self)
+
+    def from_dlpack(self, array: Any) -> Any:
+        with self._current():
+            return self._cupy.from_dlpack(array)
+
+    def to_host(self, array: Any) -> Array:
+        return array.get()  # type: ignore[no-any-return]
+
+
+@functools.cache
+def library(kind: type[Library], gpu: Gpu) -> Library:
+    return kind(gpu)
+
+
+@functools.cache
+def torch_on(device: Any) -> Torch:
+    if device.type != "cuda":
+        raise InputError(f"some inputs are on a GPU, but the first is on {device}")
+    found = library(Torch, driver().gpu(device.index))
+    assert isinstance(found, Torch)
+    return found
+
+
+def as_argument(
+    gpu: Gpu, name: str, given: Any, dtype: np.dtype[Any], shape: tuple[Any, ...]
+) -> OnDevice | Array:
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and isinstance(given, torch.Tensor):
+        if given.is_cuda:
+            return library(Torch, gpu).take(name, given, dtype, shape)
+    elif cupy and isinstance(given, cupy.ndarray):
+        return library(CuPy, gpu).take(name, given, dtype, shape)
+    elif hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] in _DLPACK_CUDA:
+        importer = _importer(name, gpu)
+        taken = importer.take(name, importer.from_dlpack(given), dtype, shape)
+        namespace = getattr(given, "__array_namespace__", None)
+        return taken._replace(foreign=namespace and namespace())
+    return as_input(name, given, dtype, shape)
+
+
+def _importer(name: str, gpu: Gpu) -> Library:
+    """A library that takes other GPU arrays through DLPack, and so orders their streams."""
+    for module, kind in (("cupy", CuPy), ("torch", Torch)):
+        try:
+            __import__(module)
+        except ImportError:
+            continue
+        return library(kind, gpu)
+    raise InputError(f"input {name!r} is on a GPU, and taking it needs torch or CuPy")

@@ -1,0 +1,193 @@
+"""The CUDA driver, through ctypes. Native code calls the same functions by their addresses."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import weakref
+from collections.abc import Iterator
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+from anyshape.errors import Error
+from anyshape.target import Device
+
+_OLDEST_DRIVER = 12000  # it has the `_v2` calls for graphs
+_OUT_OF_MEMORY = 2
+_MULTIPROCESSORS, _MAJOR, _MINOR, _MOST_SHARED_BYTES = 16, 75, 76, 97
+_MOST_DYNAMIC_SHARED_BYTES = 8
+_DEFAULT_SHARED_BYTES = 48 * 1024
+_PORTABLE_AND_MAPPED = 3
+
+PER_THREAD_STREAM = 2
+
+_P = c_void_p  # also a handle
+PARAMETERS: dict[str, tuple[Any, ...]] = {
+    "cuInit": (c_uint,),
+    "cuDriverGetVersion": (_P,),
+    "cuGetErrorString": (c_int, _P),
+    "cuDeviceGet": (_P, c_int),
+    "cuDeviceGetAttribute": (_P, c_int, c_int),
+    "cuDevicePrimaryCtxRetain": (_P, c_int),
+    "cuCtxGetDevice": (_P,),
+    "cuCtxPushCurrent_v2": (_P,),
+    "cuCtxPopCurrent_v2": (_P,),
+    "cuCtxSynchronize": (),
+    "cuModuleLoadData": (_P, _P),
+    "cuModuleGetFunction": (_P, _P, c_char_p),
+    "cuModuleUnload": (_P,),
+    "cuFuncSetAttribute": (_P, c_int, c_int),
+    "cuMemAlloc_v2": (_P, c_size_t),
+    "cuMemFree_v2": (c_uint64,),
+    "cuMemHostAlloc": (_P, c_size_t, c_uint),
+    "cuMemHostGetDevicePointer_v2": (_P, _P, c_uint),
+    "cuMemFreeHost": (_P,),
+    "cuMemcpyHtoDAsync_v2": (c_uint64, _P, c_size_t, _P),
+    "cuMemcpyDtoHAsync_v2": (_P, c_uint64, c_size_t, _P),
+    "cuMemcpyDtoDAsync_v2": (c_uint64, c_uint64, c_size_t, _P),
+    "cuStreamSynchronize": (_P,),
+    "cuStreamIsCapturing": (_P, _P),
+    "cuLaunchKernel": (_P, *[c_uint] * 7, _P, _P, _P),
+    "cuGraphCreate": (_P, c_uint),
+    "cuGraphAddKernelNode_v2": (_P, _P, _P, c_size_t, _P),
+    "cuGraphInstantiateWithFlags": (_P, _P, c_uint64),
+    "cuGraphExecKernelNodeSetParams_v2": (_P, _P, _P),
+    "cuGraphLaunch": (_P, _P),
+    "cuGraphExecDestroy": (_P,),
+    "cuGraphDestroy": (_P,),
+}
+
+
+def open_library() -> Any:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+class Driver:
+    def __init__(self) -> None:
+        try:
+            self._library = open_library()
+        except OSError:
+            raise Error(
+                "there is no NVIDIA GPU here: the driver, libcuda.so.1, is not installed"
+            ) from None
+        if code := self.function("cuInit")(0):
+            raise Error(f"there is no usable NVIDIA GPU here: the driver says '{self.text(code)}'")
+        if (version := self.result("cuDriverGetVersion", kind=c_int)) < _OLDEST_DRIVER:
+            raise Error(
+                f"the NVIDIA driver is for CUDA {version // 1000}, but 12 or later is needed"
+            )
+        self._gpus: dict[int, Gpu] = {}
+
+    def function(self, name: str) -> Any:
+        function = getattr(self._library, name)
+        if function.argtypes is None:
+            function.argtypes = PARAMETERS[name]
+        return function
+
+    def address(self, name: str) -> int:
+        return ctypes.cast(self.function(name), c_void_p).value or 0
+
+    def text(self, code: int) -> str:
+        text = c_char_p()
+        self.function("cuGetErrorString")(code, byref(text))
+        return (text.value or b"error %d" % code).decode()
+
+    def error(self, doing: str, code: int) -> Exception:
+        kind = MemoryError if code == _OUT_OF_MEMORY else Error
+        return kind(f"the CUDA driver failed in {doing}: {self.text(code)}")
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if code := self.function(name)(*arguments):
+            raise self.error(name, code)
+
+    def result(self, name: str, *arguments: Any, kind: Any = c_uint64) -> int:
+        """Calls a function whose first parameter points at its result."""
+        result = kind()
+        self.call(name, byref(result), *arguments)
+        return int(result.value)
+
+    def gpu(self, number: int | None = None) -> Gpu:
+        """By default that of the current context, which torch and CuPy set; else the first."""
+        if number is None:
+            current = c_int()
+            number = 0 if self.function("cuCtxGetDevice")(byref(current)) else current.value
+        if number not in self._gpus:
+            self._gpus[number] = Gpu(self, number)
+        return self._gpus[number]
+
+
+@functools.cache
+def driver() -> Driver:
+    return Driver()
+
+
+class Gpu:
+    """All work goes to its primary context, which torch and CuPy use too."""
+
+    def __init__(self, driver: Driver, number: int) -> None:
+        self.driver, self.number = driver, number
+        handle = driver.result("cuDeviceGet", number, kind=c_int)
+        major, minor, cores, shared_bytes = (
+            driver.result("cuDeviceGetAttribute", attribute, handle, kind=c_int)
+            for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _MOST_SHARED_BYTES)
+        )
+        self.device = Device(f"sm_{major}{minor}", cores, shared_bytes)
+        self.context = driver.result("cuDevicePrimaryCtxRetain", handle)  # kept until exit
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[Driver]:
+        self.driver.call("cuCtxPushCurrent_v2", self.context)
+        try:
+            yield self.driver
+        finally:
+            self.driver.function("cuCtxPopCurrent_v2")(byref(c_void_p()))
+
+    def release_with(self, owner: object, name: str, handle: int, waits: bool = True) -> None:
+        """Calls `name` once `owner` is gone, and the kernels that may use the handle are done."""
+
+        def release() -> None:
+            with contextlib.suppress(Error), self.current() as driver:
+                if waits:
+                    driver.call("cuCtxSynchronize")
+                driver.call(name, handle)
+
+        weakref.finalize(owner, release).atexit = False
+
+    def load(self, owner: object, code: bytes, name: str, shared_bytes: int) -> int:
+        """The handle of a cubin's function."""
+        with self.current() as driver:
+            module = driver.result("cuModuleLoadData", code)
+            self.release_with(owner, "cuModuleUnload", module)
+            function = driver.result("cuModuleGetFunction", module, name.encode())
+            if shared_bytes > _DEFAULT_SHARED_BYTES:
+                driver.call(
+                    "cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, shared_bytes
+                )
+        return function
+
+    def is_capturing(self, stream: int) -> bool:
+        status = c_int()
+        with self.current() as driver:
+            driver.call("cuStreamIsCapturing", stream, byref(status))
+        return bool(status.value)
+
+
+class Allocation:
+    """Device memory, for as long as this object lives."""
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        with gpu.current() as driver:
+            self.address = driver.result("cuMemAlloc_v2", max(size, 1))
+        gpu.release_with(self, "cuMemFree_v2", self.address)
+
+
+class MappedMemory:
+    """Zeroed host memory that kernels can write, so that reading it takes no copy."""
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        with gpu.current() as driver:
+            self.address = driver.result("cuMemHostAlloc", size, _PORTABLE_AND_MAPPED)
+            gpu.release_with(self, "cuMemFreeHost", self.address)
+            self.on_device = driver.result("cuMemHostGetDevicePointer_v2", self.address, 0)
+        ctypes.memset(self.address, 0, size)

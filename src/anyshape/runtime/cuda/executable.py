@@ -1,0 +1,128 @@
+"""Loads an image onto a GPU, runs its init once, and calls its main on the caller's stream."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from anyshape.errors import Error, InputError, ModelError
+from anyshape.runtime import memory
+from anyshape.runtime.cuda.abi import CudaImage
+from anyshape.runtime.cuda.arrays import Argument, Library, OnDevice, library
+from anyshape.runtime.cuda.driver import PER_THREAD_STREAM, Allocation, Gpu, MappedMemory
+from anyshape.runtime.cuda.lanes import Lane, Loaded
+from anyshape.runtime.image import Array
+
+_MOST_STREAMS = 8  # that keep an arena
+_WEIGHT_ALIGNMENT = 256
+
+
+class CudaExecutable:
+    """Any number of threads may call `run` at once, on any streams.
+
+    A lane's memory is only ever used on one stream, whose order is what makes reusing it safe.
+    """
+
+    def __init__(self, image: CudaImage, gpu: Gpu) -> None:
+        layout = image.layout
+        self.fallbacks, self._gpu, self._host = layout.fallbacks, gpu, library(Library, gpu)
+        self._loaded = loaded = Loaded(image, gpu)
+        self._idle: dict[Hashable, list[Lane]] = {}
+        # No memory can be pinned while a stream is captured.
+        self._unwatched = MappedMemory(gpu, loaded.failure_bytes)
+        loaded.weights += [self._upload(layout.constants), self._reserve(layout.persistent)]
+        only_for_init = self._upload(
+            {cell: x for cell, x in layout.init_constants.items() if cell not in layout.constants}
+        )
+        try:
+            Lane(loaded, self._host, PER_THREAD_STREAM).init()
+        except InputError as error:
+            raise ModelError(str(error)) from None
+        del only_for_init
+
+    def _reserve(self, sizes: dict[int, int]) -> Allocation:
+        """One block for all, whose addresses go into the frame."""
+        rounded = [size + -size % _WEIGHT_ALIGNMENT for size in sizes.values()]
+        try:
+            block = Allocation(self._gpu, sum(rounded))
+        except MemoryError:
+            raise Error(f"the GPU has no room for {sum(rounded):,} bytes of weights") from None
+        address = block.address
+        for cell, size in zip(sizes, rounded, strict=True):
+            self._loaded.blank_frame[cell] = address
+            address += size
+        return block
+
+    def _upload(self, constants: dict[int, Array]) -> Allocation:
+        block = self._reserve({cell: array.nbytes for cell, array in constants.items()})
+        with self._gpu.current() as driver:
+            for cell, given in constants.items():
+                if (array := np.ascontiguousarray(given)).size:
+                    copy = self._loaded.blank_frame[cell], array.ctypes.data, array.nbytes
+                    driver.call("cuMemcpyHtoDAsync_v2", *copy, PER_THREAD_STREAM)
+                    driver.call("cuStreamSynchronize", PER_THREAD_STREAM)
+        memory.MappedPages(constants.values()).drop()
+        return block
+
+    @property
+    def arena_bytes(self) -> int:
+        lanes = [lane for idle in list(self._idle.values()) for lane in list(idle)]
+        return max((lane.arena_bytes for lane in lanes), default=0)
+
+    def run(self, inputs: Sequence[Argument]) -> list[Any]:
+        """The results are arrays of the library of the first input that is on the GPU."""
+        first = None
+        for given in inputs:
+            if type(given) is OnDevice:
+                if first is None:
+                    first = given
+                elif given.library is not first.library:
+                    inputs = [_adopted(x, first.library) for x in inputs]
+                    break
+        results = self.run_with(first.library if first else self._host, inputs)
+        if first and first.foreign:
+            return [first.foreign.from_dlpack(result) for result in results]
+        return results
+
+    def run_with(self, arrays: Library, inputs: Sequence[Argument]) -> list[Any]:
+        """The inputs that are on the GPU are all of `arrays`."""
+        stream = arrays.stream()
+        key: Hashable = (arrays, stream)
+        if stream and arrays.has_device_arrays:  # the default stream cannot be captured
+            if self._gpu.is_capturing(stream):
+                return self._captured(inputs, arrays, stream)
+            if stream == PER_THREAD_STREAM:
+                key = (arrays, stream, threading.get_ident())
+        try:
+            lane = self._idle[key].pop()
+        except (KeyError, IndexError):
+            lane = Lane(self._loaded, arrays, stream)
+            for stale in list(self._idle)[: -_MOST_STREAMS + 1]:
+                self._idle.pop(stale, None)
+        try:
+            return lane.run(inputs)
+        finally:
+            self._idle.setdefault(key, []).append(lane)
+
+    def _captured(self, inputs: Sequence[Argument], arrays: Library, stream: int) -> Any:
+        """The caller's graph keeps the addresses, so all memory must come from its pool."""
+        image = self._loaded.image
+        is_in_place = all(
+            isinstance(given, int) or isinstance(given, OnDevice) != (number in image.host_inputs)
+            for number, given in enumerate(inputs)
+        )
+        if not (image.is_fixed and is_in_place):
+            raise Error(
+                "this call cannot be captured in a CUDA graph: it copies between the host and "
+                "the GPU, for an input or for a size that depends on data"
+            )
+        return Lane(self._loaded, arrays, stream, self._unwatched, is_captured=True).run(inputs)
+
+
+def _adopted(given: Argument, by: Library) -> Argument:
+    if not isinstance(given, OnDevice) or given.library is by:
+        return given
+    return given._replace(array=by.from_dlpack(given.array), library=by)

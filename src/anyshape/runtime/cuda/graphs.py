@@ -1,0 +1,64 @@
+"""What is remembered of calls whose shapes repeat: their outputs' shapes, and a CUDA graph."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Hashable, Sequence
+
+from anyshape.runtime.cuda.abi import GraphCell
+from anyshape.runtime.cuda.driver import Gpu
+
+MOST_SHAPES = 256
+# A graph costs several calls to build, and launching it as much as launching two kernels.
+_CALLS_BEFORE_A_GRAPH = 2
+_FEWEST_LAUNCHES = 3
+
+
+class Graph:
+    """A chain of kernel nodes. It is built from records, so no stream is ever captured."""
+
+    def __init__(self, gpu: Gpu, launches: int, record_cells: int) -> None:
+        self._gpu = gpu
+        self._nodes = (ctypes.c_int64 * launches)()
+        self._records = (ctypes.c_int64 * (launches * record_cells))()
+        self._cells = (ctypes.c_int64 * GraphCell.END)()
+        self._cells[GraphCell.NODES] = ctypes.addressof(self._nodes)
+        self._cells[GraphCell.RECORDS] = ctypes.addressof(self._records)
+        self.address = ctypes.addressof(self._cells)
+
+    def build(self, add_nodes: Callable[[int], None]) -> None:
+        """The driver lets a launch that is under way finish before it destroys the graph."""
+        gpu, cells = self._gpu, self._cells
+        with gpu.current() as driver:
+            graph = cells[GraphCell.GRAPH] = driver.result("cuGraphCreate", 0)
+            gpu.release_with(self, "cuGraphDestroy", graph, waits=False)
+            add_nodes(self.address)
+            executable = driver.result("cuGraphInstantiateWithFlags", graph, 0)
+            gpu.release_with(self, "cuGraphExecDestroy", executable, waits=False)
+        cells[GraphCell.EXECUTABLE] = executable
+
+
+class Precedent:
+    __slots__ = ("calls", "graph", "launches", "shapes")
+
+    def __init__(self, shapes: Sequence[Sequence[int]], launches: int) -> None:
+        self.shapes, self.launches, self.calls = shapes, launches, 1
+        self.graph: Graph | None = None
+
+    def has_earned_a_graph(self) -> bool:
+        self.calls += 1
+        return self.calls > _CALLS_BEFORE_A_GRAPH and self.launches >= _FEWEST_LAUNCHES
+
+
+class Precedents(dict[Hashable, Precedent]):
+    """The least recently used comes first, and goes first."""
+
+    def recall(self, key: Hashable) -> Precedent | None:
+        if (precedent := self.pop(key, None)) is not None:
+            self[key] = precedent
+        return precedent
+
+    def remember(self, key: Hashable, precedent: Precedent) -> None:
+        if len(self) >= MOST_SHAPES:
+            del self[next(iter(self))]
+        self[key] = precedent

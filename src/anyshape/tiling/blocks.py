@@ -1,0 +1,82 @@
+"""The blocks that one program of a device works on. All their sides are powers of two."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from anyshape.loops import Nest
+from anyshape.loops.terms import Broadcast, Literal, walk
+from anyshape.target import Device
+from anyshape.tiling.targets import Target
+
+SMALLEST_SIDE = 16  # of what matrix units multiply
+
+
+def fitting_elements(device: Device, element_bytes: int) -> int:
+    """The largest block that fits the budget of an NPU's buffer. None is shorter than a vector."""
+    planned = Target.named(device.name)
+    count = planned.fitting(planned.budget, element_bytes)
+    assert isinstance(count, int)
+    return 1 << max(count, 64).bit_length() - 1
+
+
+class NestBlocks(NamedTuple):
+    elements: int  # that a program takes at a time
+    longest_row: int  # that it can hold whole
+
+
+def nest_blocks(device: Device, nest: Nest) -> NestBlocks:
+    if device.is_gpu:
+        return NestBlocks(1024, 8192)  # eight elements to a thread: one 16-byte access of halves
+    # An NPU holds every term of a block in its buffer, twice while transfers overlap.
+    terms = [t for t in walk(nest.stores) if t.axes and not isinstance(t, Broadcast | Literal)]
+    element_bytes = 2 * sum(max(term.dtype.itemsize, 4) for term in terms)
+    elements = fitting_elements(device, max(element_bytes, 8))
+    return NestBlocks(elements, elements)
+
+
+class ProductBlock(NamedTuple):
+    rows: int
+    columns: int
+    inner: int
+    warps: int
+    stages: int  # blocks of the operands that are in flight
+    fewest_programs: int = 0  # below that, a smaller block does better
+    registers: int | None = None  # of a thread
+
+
+def product_blocks(device: Device, element_bytes: int) -> list[ProductBlock]:
+    """From large to small. Two programs fit a core, so one's epilogue overlaps the other's loop."""
+    most_cores = device.cores * 3 // 4
+    if not device.is_gpu:
+        return [ProductBlock(64, 64, 64, 4, 1)]
+    if element_bytes == 2:
+        return [
+            ProductBlock(128, 128, 64, 8, 3, most_cores, 128),
+            ProductBlock(64, 64, 64, 4, 5, most_cores // 2),
+            ProductBlock(32, 32, 128, 4, 4),
+        ]
+    if element_bytes == 4:
+        return [ProductBlock(64, 64, 16, 4, 3, most_cores), ProductBlock(16, 32, 32, 4, 3)]
+    return [ProductBlock(32, 32, 16, 4, 2)]
+
+
+class AttentionBlock(NamedTuple):
+    rows: int
+    keys: int
+    width: int  # of a head; a wider one goes in pieces
+    warps: int
+    stages: int
+    registers: int | None = None
+
+
+def attention_block(device: Device, element_bytes: int, widest_head: float) -> AttentionBlock:
+    if not device.is_gpu:
+        return AttentionBlock(32, 32, 64, 4, 1)
+    if element_bytes > 2:
+        return AttentionBlock(32, 32, 64 if widest_head > 128 else 128, 4, 2)
+    if widest_head > 128:
+        return AttentionBlock(64, 32, 256 if widest_head <= 256 else 128, 8, 2)
+    if widest_head > 64:
+        return AttentionBlock(64, 64, 128, 4, 2)
+    return AttentionBlock(64, 64, 64, 4, 3, 168)  # three programs to a core

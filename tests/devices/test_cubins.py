@@ -1,0 +1,108 @@
+"""Triton's own compiler, which needs no GPU."""
+
+import json
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from devices import models
+
+import anyshape
+from anyshape import ops
+from anyshape.api.cuda import CudaBackend
+from anyshape.backends.triton import cubins
+from anyshape.frontends.onnx import OnnxSource
+from anyshape.kit import direct
+from anyshape.target import building_for
+
+BACKEND = CudaBackend("cuda:sm_90")
+_ELF_MACHINE_CUDA = 190
+
+
+def build(module):
+    image = BACKEND.build(BACKEND.lower(module))
+    for cubin in image.cubins:
+        assert cubin.code[:4] == b"\x7fELF"
+        assert int.from_bytes(cubin.code[18:20], "little") == _ELF_MACHINE_CUDA
+        assert b"sm_90" in cubin.code
+        assert cubin.shared_bytes <= BACKEND.device.buffer_bytes
+    return {cubin.name for cubin in image.cubins}
+
+
+@pytest.mark.parametrize(
+    ("model", "names"),
+    [
+        (lambda: models.encoder(np.float16), {"attention", "matmul", "reduce"}),
+        (models.glue, {"reduce"}),
+        (models.convolutions, {"matmul", "pointwise"}),
+    ],
+    ids=["encoder", "glue", "convolutions"],
+)
+def test_models_compile(triton, model, names):
+    assert build(OnnxSource(model()).to_module()) >= names
+
+
+def _zeros(rank, dtype=ml_dtypes.bfloat16):
+    return np.zeros((1,) * rank, dtype)
+
+
+CALLS = {
+    "moe_init_routing": {
+        "x": _zeros(2),
+        "expert_idx": _zeros(2, np.int32),
+        "expert_num": 256,
+        "quant_mode": 1,
+        "expert_tokens_num_flag": True,
+    },
+    "moe_gating_top_k": {"logits": _zeros(2), "k": 4, "k_group": 2, "group_count": 4},
+    "grouped_matmul": {"x": _zeros(2), "weight": _zeros(3), "group_list": _zeros(1, np.int64)},
+    "moe_unpermute": {
+        "y": _zeros(2),
+        "expanded_row_idx": _zeros(1, np.int32),
+        "weights": _zeros(2),
+    },
+    "scatter_mean": {"src": _zeros(2, np.float32), "index": _zeros(1, np.int64)},
+    "scatter_mean_grad": {
+        "grad_out": _zeros(2, np.float32),
+        "index": _zeros(1, np.int32),
+        "count": _zeros(1, np.float32),
+        "dim": 0,
+    },
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_operators_compile(triton, name):
+    operator = getattr(ops, name)
+    definition, arguments = operator.definition, operator.arguments(**CALLS[name])
+    inputs = [x if x is None else (x.dtype, x.ndim) for x in arguments[: len(definition.inputs)]]
+    signature, _ = direct.with_attributes(definition, inputs, arguments)
+    with building_for(BACKEND.device):
+        assert build(direct.module_for(definition, signature))
+
+
+NEGATE = "g (float[n] x) => (float[n] y) { y = Neg(x) }"
+
+
+def test_the_command_needs_no_gpu_and_the_second_time_no_compiler(triton, tmp_path, monkeypatch):
+    onnx.save(models.parsed(NEGATE), tmp_path / "m.onnx")
+    command = "compile m.onnx --target cuda:sm_90 -o m.anyshape --json".split()
+    done = subprocess.run(
+        [sys.executable, "-m", "anyshape.cli", *command],
+        cwd=tmp_path,
+        capture_output=True,
+        check=True,
+    )
+    assert json.loads(done.stdout)["programs"] == 1
+    assert b"sm_90" in (tmp_path / "m.anyshape").read_bytes()
+    monkeypatch.setattr(subprocess, "Popen", None)
+    assert build(OnnxSource(models.parsed(NEGATE)).to_module()) == {"pointwise"}
+
+
+def test_without_triton_compiling_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(cubins.importlib.util, "find_spec", lambda _: None)
+    with pytest.raises(anyshape.Error, match=r"needs Triton 3\.6 or later"):
+        build(OnnxSource(models.parsed(NEGATE)).to_module())

@@ -1,0 +1,254 @@
+"""The way from a call to the driver: streams, graphs, memory and failures."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from devices import models
+from devices.checks import assert_close
+
+import anyshape
+from anyshape.backends.triton import cubins
+from anyshape.runtime.cuda import driver, graphs
+
+# Three kernels, with two tensors between them.
+CHAIN = """
+    g (float[n, 4] x) => (float[n, 4] y) {
+        a = MatMul(x, w)
+        b = MatMul(a, w)
+        y = MatMul(b, w)
+    }
+"""
+LOOK_UP = "g (int64[n] ids) => (float[n, 4] y) { y = Gather(w, ids) }"
+WEIGHTS = np.arange(16, dtype=np.float32).reshape(4, 4) % 3
+
+
+def compiled(text):
+    return anyshape.compile(models.parsed(text, w=WEIGHTS), target="cuda")
+
+
+def rows(count, first=0):
+    return np.arange(first, first + 4 * count, dtype=np.float32).reshape(count, 4)
+
+
+def check_chain(gpu, result, x):
+    assert_close(gpu.numpy(result["y"]), x @ WEIGHTS @ WEIGHTS @ WEIGHTS)
+
+
+def calls_during(gpu, action):
+    first = len(gpu.driver.calls)
+    result = action()
+    return result, [name for name in gpu.driver.calls[first:] if "Current" not in name]
+
+
+def test_without_a_gpu_the_target_says_so(monkeypatch):
+    def missing():
+        raise OSError("libcuda.so.1: cannot open shared object file")
+
+    monkeypatch.setattr(driver, "open_library", missing)
+    driver.driver.cache_clear()
+    for target in ("cuda", "cuda:sm_90"):
+        with pytest.raises(anyshape.Error, match=f"'{target}': there is no NVIDIA GPU here"):
+            anyshape.compile(models.glue(), target=target)
+    with pytest.raises(anyshape.Error, match=r"unknown target 'cuda:sm_9'.*sm_90"):
+        anyshape.compile(models.glue(), target="cuda:sm_9")
+
+
+def test_code_for_another_gpu_is_refused(stand_in):
+    with pytest.raises(anyshape.Error, match="'cuda:sm_80': the GPU is sm_90"):
+        anyshape.compile(models.glue(), target="cuda:sm_80")
+
+
+def test_a_call_only_launches_on_the_callers_stream(stand_in):
+    model, stand_in.stream = compiled(CHAIN), 0x77
+    model(stand_in.tensor(rows(9)))
+    result, calls = calls_during(stand_in, lambda: model(stand_in.tensor(rows(5))))
+    assert calls == ["cuStreamIsCapturing", *["cuLaunchKernel"] * 3]
+    check_chain(stand_in, result, rows(5))
+    assert [stream for _, _, stream in stand_in.driver.launched[-6:]] == [0x77] * 6
+
+
+def test_a_shape_that_repeats_is_replayed_with_the_pointers_of_each_call(stand_in):
+    model, seen = compiled(CHAIN), []
+
+    def call(count):
+        x = rows(count, len(seen))
+        result, calls = calls_during(stand_in, lambda: model(stand_in.tensor(x)))
+        seen.append((result, x))
+        return [name.removeprefix("cuGraph").removesuffix("_v2") for name in calls]
+
+    call(5), call(5)
+    assert call(5) == ["Create", *["AddKernelNode"] * 3, "InstantiateWithFlags", "Launch"]
+    assert call(5) == [*["ExecKernelNodeSetParams"] * 2, "Launch"]  # the input and the output
+    assert call(70) == ["cuLaunchKernel"] * 3
+    assert call(5) == [*["ExecKernelNodeSetParams"] * 3, "Launch"]  # and the arena has moved
+    for result, x in seen:
+        check_chain(stand_in, result, x)
+
+
+def test_results_stay_right_while_shapes_repeat_and_the_arena_grows(gpu):
+    model = compiled(CHAIN)
+    inputs = [rows(count, n) for n, count in enumerate([3, 3, 3, 3, 0, 0, 0, 50, 3, 50, 50, 3])]
+    for result, x in [(model(gpu.tensor(x)), x) for x in inputs]:
+        check_chain(gpu, result, x)
+    for x in inputs:
+        assert_close(model(x)["y"], x @ WEIGHTS @ WEIGHTS @ WEIGHTS)
+    assert model.stats.arena_bytes >= 2 * rows(50).nbytes
+
+
+def test_graphs_are_bounded_and_all_is_freed_with_the_model(stand_in, monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_SHAPES", 2)
+    model, calls = compiled(CHAIN), stand_in.driver.calls
+    for count in (1, 2, 3, 4):
+        for _ in range(3):
+            model(rows(count))
+    assert (calls.count("cuGraphCreate"), calls.count("cuGraphExecDestroy")) == (4, 2)
+    del model
+    gc.collect()
+    assert not stand_in.driver.blocks
+    assert all(
+        isinstance(thing, dict) and "source" in thing for thing in stand_in.driver.objects.values()
+    )
+
+
+def test_streams_share_no_arena(stand_in):
+    model, results = compiled(CHAIN), []
+    for stand_in.stream in (0x10, 0x20):
+        results.append(model(stand_in.tensor(rows(5, stand_in.stream))))
+    queues = [queue for (stream, _), queue in stand_in.driver._streams.items() if stream >= 0x10]
+    for turns in zip(*queues, strict=True):  # as two streams may take turns
+        for work in turns:
+            work()
+    for queue in queues:
+        queue.clear()
+    for result, stream in zip(results, (0x10, 0x20), strict=True):
+        check_chain(stand_in, result, rows(5, stream))
+
+
+def test_threads_call_one_model(gpu):
+    model = compiled(CHAIN)
+    with ThreadPoolExecutor(3) as threads:
+        results = list(threads.map(lambda n: model(rows(2, n))["y"], range(12)))
+    for n, result in enumerate(results):
+        assert_close(result, rows(2, n) @ WEIGHTS @ WEIGHTS @ WEIGHTS)
+
+
+def test_a_bad_index_is_reported_and_the_model_goes_on(gpu):
+    model = compiled(LOOK_UP)
+    for bad in (4, -5, 2**40):
+        with pytest.raises(anyshape.InputError, match=f"index {bad} is out of range .* size 4"):
+            model(gpu.tensor(np.array([0, bad, 1])))
+        assert_close(gpu.numpy(model(gpu.tensor(np.array([3, -1, 1])))["y"]), WEIGHTS[[3, -1, 1]])
+
+
+def test_tensors_are_converted_only_without_loss(gpu):
+    model = compiled(CHAIN)
+    unaligned = gpu.tensor(np.arange(-1, 12, dtype=np.float32))[1:].view(3, 4)
+    for x in (unaligned, gpu.tensor(rows(3).T).T, gpu.tensor(rows(3)).half()):
+        check_chain(gpu, model(x), rows(3))
+    with pytest.raises(anyshape.InputError, match="converting from float64 could lose data"):
+        model(gpu.tensor(rows(3)).double())
+    with pytest.raises(anyshape.InputError, match="must have rank 2"):
+        model(gpu.tensor(rows(3))[0])
+
+
+def test_a_size_given_on_the_host_needs_no_wait(stand_in):
+    model = compiled(
+        "g (float[n] x, int64[1] count) => (float[m] y) <int64[1] zero = {0}>"
+        "{ y = Slice(x, zero, count) }"
+    )
+    x = stand_in.tensor(np.arange(9, dtype=np.float32))
+    for count in (3, 3, 5, 3):
+        result, calls = calls_during(stand_in, lambda: model(x, np.array([count])))  # noqa: B023
+        assert "cuStreamSynchronize" not in calls
+        assert stand_in.numpy(result["y"]).tolist() == list(range(count))
+
+
+def test_a_fallback_runs_on_the_host(gpu):
+    model = compiled("g (float[n, n] x) => (float y) { a = Neg(x) b = Det(a) y = Neg(b) }")
+    assert model.stats.fallbacks
+    assert_close(gpu.numpy(model(gpu.tensor(np.diag(np.float32([2, 3]))))["y"]), np.float32(-6))
+
+
+def test_the_drivers_errors_are_worded(stand_in):
+    model = compiled(CHAIN)
+    stand_in.driver.failing["cuLaunchKernel"] = 701
+    with pytest.raises(anyshape.Error, match="the CUDA driver failed in running the model"):
+        model(rows(1))
+    stand_in.driver.free_bytes = 1000
+    with pytest.raises(anyshape.InputError, match="1,600 bytes, more than the GPU has free"):
+        model(rows(100))
+    assert_close(model(rows(2))["y"], rows(2) @ WEIGHTS @ WEIGHTS @ WEIGHTS)
+
+
+def test_a_call_can_be_captured(stand_in):
+    model, x, stand_in.stream = compiled(LOOK_UP), stand_in.tensor(np.array([0, 1])), 0x30
+    work = stand_in.driver.captures[0x30] = []
+    result = model(x)["y"]
+    del stand_in.driver.captures[0x30]
+    x[0] = 2
+    for each in work:
+        each()
+    assert_close(stand_in.numpy(result), WEIGHTS[[2, 1]])
+
+
+def test_a_size_from_data_cannot_be_captured(stand_in):
+    model = compiled("g (float[n] x) => (int64[1, m] y) { y = NonZero(x) }")
+    x, stand_in.stream = stand_in.tensor(np.ones(3, np.float32)), 0x30
+    stand_in.driver.captures[0x30] = []
+    with pytest.raises(anyshape.Error, match="cannot be captured"):
+        model(x)
+    stand_in.driver.captures.clear()
+
+
+def test_a_saved_model_runs_without_compiling(gpu, tmp_path):
+    compiled(CHAIN).save(tmp_path / "chain.anyshape")
+    on_cpu = anyshape.load(tmp_path / "chain.anyshape", target="cpu")
+    with mock.patch.object(cubins, "compile_routines", None):
+        model = anyshape.load(tmp_path / "chain.anyshape")
+    assert (model.stats.origin, on_cpu.stats.origin) == ("loaded", "rebuilt")
+    assert_close(model(rows(3))["y"], on_cpu(rows(3))["y"])
+
+
+def test_a_torch_module(gpu):
+    torch.manual_seed(0)
+    module = torch.nn.TransformerEncoderLayer(32, 2, 48, batch_first=True).eval().to(gpu.device)
+    with torch.no_grad():
+        model = anyshape.compile(module, torch.randn(2, 5, 32, device=gpu.device), target="cuda")
+        x = torch.randn(3, 7, 32, device=gpu.device)
+        assert_close(gpu.numpy(model(x)), gpu.numpy(module(x)), 1e-4)
+
+
+@pytest.mark.gpu
+def test_torchs_streams_and_graphs(real_gpu):
+    model, x = compiled(CHAIN), real_gpu.tensor(rows(6))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)  # a launch on any other stream would overtake this
+        results = [model(x + n) for n in range(5)]
+    torch.cuda.synchronize()
+    for n, result in enumerate(results):
+        check_chain(real_gpu, result, rows(6, n))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = model(x)
+    x += 7
+    graph.replay()
+    check_chain(real_gpu, result, rows(6, 7))
+
+
+@pytest.mark.gpu
+def test_cupy_and_dlpack(real_gpu):
+    cupy, model = pytest.importorskip("cupy"), compiled(CHAIN)
+
+    class Foreign:
+        def __init__(self, array):
+            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    with cupy.cuda.Stream(non_blocking=True):
+        for n, wrap in enumerate([cupy.asfortranarray, Foreign] * 2):
+            result = model(wrap(cupy.asarray(rows(6, n))))["y"]
+            assert isinstance(result, cupy.ndarray)
+            assert_close(result.get(), rows(6, n) @ WEIGHTS @ WEIGHTS @ WEIGHTS)
