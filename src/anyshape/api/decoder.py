@@ -185,8 +185,8 @@ class Decoding:
 
     def _feed(self, arrays: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Array]:
         inputs = self._decoder._inputs
-        if len(arrays) == 1 and isinstance(arrays[0], Mapping):
-            arrays, named = (), {**arrays[0], **named}
+        if len(arrays) == 1 and isinstance(whole := arrays[0], Mapping):
+            arrays, named = (), {**whole, **named}
         given = {**dict(zip(inputs, arrays, strict=False)), **named}
         if len(given) != len(arrays) + len(named) or not given or given.keys() - inputs.keys():
             raise InputError(
@@ -204,7 +204,8 @@ class Decoding:
         tokens = [x for name, x in feed.items() if name != _MASK and x.ndim > 1]
         if not tokens:
             raise InputError("a step needs an input of the shape [batch, new positions, ...]")
-        (batch, count), past, inputs = tokens[0].shape[:2], self._length, self._decoder._inputs
+        batch, count = len(tokens[0]), np.size(tokens[0], 1)
+        past, inputs = self._length, self._decoder._inputs
         if past and batch != self._batch:
             raise InputError(f"the cache holds {self._batch} sequences, but this step has {batch}")
         if self._keeps(_MASK):
@@ -221,7 +222,7 @@ class Decoding:
             seen = feed[_MASK] != 0 if self._keeps(_MASK) else np.ones((batch, past + count), bool)
             places = np.maximum(seen.cumsum(1)[:, past:] - 1, 0)
             feed[_POSITION_IDS] = places.astype(inputs[_POSITION_IDS].dtype)
-        return int(batch)
+        return batch
 
     def _empty_memory(self, batch: int) -> dict[str, Array]:
         memory = {}

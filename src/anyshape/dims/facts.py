@@ -70,8 +70,8 @@ class Facts:
     @property
     def knowledge(self) -> Hashable:
         """Equal for scopes that have learned the same, and so can rely on each other's proofs."""
-        learned = (self._recorded, self._nonzero, self._ranges.items(), self._equal.items())
-        return tuple(map(frozenset, learned))
+        bounds = frozenset(self._ranges.items()), frozenset(self._equal.items())
+        return frozenset(self._recorded), frozenset(self._nonzero), bounds
 
     def fresh(self, lower: Size | None = 0, upper: Size | None = None) -> Symbol:
         """A symbol for a number that only the run can tell. The bounds are trusted."""

@@ -106,7 +106,7 @@ class Value:
 class Node:
     op: Op
     operands: tuple[Value, ...]
-    origin: str  # the node of the source model, as errors name it
+    origin: str  # the node of the source model, as errors name it; if merged, one on each line
     results: tuple[Value, ...] = ()
 
     @property

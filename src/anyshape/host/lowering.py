@@ -239,7 +239,10 @@ class _GraphLowering:
             for f in listing.failures
         ]
         arguments = (*buffers, *sizes, *statuses)
-        number, sources = shared.kernels[listing.text], tuple(dict.fromkeys(origins))
+        number, sources = (
+            shared.kernels[listing.text],
+            tuple(dict.fromkeys("\n".join(origins).splitlines())),
+        )
         scope.steps.append(Launch(number, arguments, sources, tuple(results)))
 
     def _widen_ranges(self, number: int, listing: Listing) -> None:

@@ -39,4 +39,4 @@ def likeness_of(
         return member.op, member.type, tuple(member in values for values in classes), operands
 
     roots = tuple((positions[root], memory(root)) for root in group.roots)
-    return (type(group), roots, tuple(map(described, members))), tuple(buffers)
+    return (type(group).__name__, roots, tuple(map(described, members))), tuple(buffers)

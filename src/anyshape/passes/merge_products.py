@@ -23,6 +23,7 @@ class _Linear:
     weights: Value
     bias: Value | None
     result: Value
+    origin: str
 
     @property
     def sum_type(self) -> DType:
@@ -46,7 +47,7 @@ def _linear(product: Value, users: dict[Value, list[Node]]) -> _Linear | None:
             bias, result = other, _rounded(add.results[0], users)
     if any(isinstance(user.op, Pointwise) for user in users[result]):
         return None
-    return _Linear(weights, bias, result)
+    return _Linear(weights, bias, result, product.producer.origin if product.producer else "")
 
 
 def _rounded(x: Value, users: dict[Value, list[Node]]) -> Value:
@@ -80,6 +81,7 @@ def _rule_for(graph: Graph) -> Rule | None:
         left, family = merged[node.results[0]]
         widths = [linear.weights.shape[1] for linear in family]
         weights = b.concat([remade(b, linear.weights) for linear in family], 1)
+        b.facts.origin = "\n".join(linear.origin for linear in family)
         product = MatMul(widens=left.dtype != widened(left.dtype))
         whole = b.cast(b.emit(product, new_left[left], weights), family[0].sum_type)
         if any(linear.bias for linear in family):
@@ -89,6 +91,7 @@ def _rule_for(graph: Graph) -> Rule | None:
             ]
             whole = b.add(whole, b.emit(Broadcast(whole.shape), b.concat(biases, 1)))
         whole = b.cast(whole, family[0].result.dtype)
+        b.facts.origin = node.origin
         position = next(n for n, linear in enumerate(family) if linear.result is node.results[0])
         return b.slice(whole, 1, total(widths[:position]), widths[position])
 

@@ -32,8 +32,8 @@ _UNKNOWN = -1
 
 def emit_attention(kernel: AttentionKernel, entry: KernelFunction, new_task: NewTask) -> None:
     tile, task = attention_tile(entry.target, kernel.dtype.itemsize), new_task()
-    _Attention(kernel, task, tile).emit()
-    plan, fn = _plan(kernel, entry, tile), entry.fn
+    plan, fn = task.adopt(entry, _plan(kernel, entry, tile)), entry.fn
+    _Attention(kernel, task, tile).emit(plan)
     tasks = count_of(entry, kernel.batch) * entry.sizes(plan.row_blocks)
     task.launch(
         entry, fn.select(entry.sizes(kernel.column.extent) > 0, tasks, 0), entry.sizes(plan.threads)
@@ -80,9 +80,8 @@ class _Attention:
         # Whether the keys and values that this thread has packed are moderate: 0, 1 or unknown.
         self.verdict = Cells(task.scratch(I64.bytes))
 
-    def emit(self) -> None:
+    def emit(self, plan: AttentionPlan) -> None:
         kernel, task, fn, sizes = self.kernel, self.task, self.fn, self.task.sizes
-        plan = _plan(kernel, task, self.tile)
         row_blocks, block_rows = sizes(plan.row_blocks), sizes(plan.block_rows)
         head, top = task.number / row_blocks, task.number % row_blocks * block_rows
         bind_flat(sizes, kernel.batch, head)

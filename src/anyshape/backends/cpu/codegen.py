@@ -77,9 +77,8 @@ def _emit_kernel(
     module: Module, name: str, kernel: Kernel, listing: Listing, target: Target
 ) -> None:
     names = (f"{name}_task{number}" for number in itertools.count())
-    entry = KernelFunction(
-        module.function(name, VOID, [PTR, PTR], optimised=False), listing, target
-    )
+    fn = module.function(name, VOID, [PTR, PTR], optimised=False)
+    entry = KernelFunction(fn, fn.parameters[1], listing, target)
     _EMITTERS[type(kernel)](kernel, entry, lambda: Task(module, next(names), listing, target))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from anyshape.backends.native.cells import Cells, aligned, reserve
 from anyshape.backends.native.llvm import I64, PTR, U8, VOID, Function, Module, Value
@@ -12,14 +13,17 @@ from anyshape.loops import Buffer, Failure
 from anyshape.loops.listing import Listing
 from anyshape.runtime.abi import Header
 from anyshape.target import Target
+from anyshape.tiling.matmul import AttentionPlan, MatmulPlan
+
+PlanT = TypeVar("PlanT", MatmulPlan, AttentionPlan)
 
 
 class KernelFunction:
-    """A function that starts with (frame, table), where the table names a kernel's arguments."""
+    """A function whose first parameter is the frame. `table` names the kernel's arguments there."""
 
-    def __init__(self, fn: Function, listing: Listing, target: Target) -> None:
+    def __init__(self, fn: Function, table: Value, listing: Listing, target: Target) -> None:
         self.fn, self.listing, self.target = fn, listing, target
-        self.frame, self.table = Cells(fn.parameters[0]), Cells(fn.parameters[1])
+        self.frame, self.table = Cells(fn.parameters[0]), Cells(table)
         self.pointers: dict[Buffer, Value] = {
             buffer: self.frame.pointer_in(self.table[n]) for n, buffer in enumerate(listing.buffers)
         }
@@ -43,11 +47,24 @@ class Task(KernelFunction):
     """Runs task `number` of `count`. `previous` is the one that this thread ran before, or -1."""
 
     def __init__(self, module: Module, name: str, listing: Listing, target: Target) -> None:
-        super().__init__(
-            module.function(name, VOID, [PTR, PTR, I64, I64, I64, PTR]), listing, target
-        )
+        fn = module.function(name, VOID, [PTR, PTR, I64, I64, I64, PTR])
+        self._job = Cells(fn.parameters[1])  # the table, and then what `adopt` hands over
+        self._handed: list[Value] = []
+        super().__init__(fn, self._job.pointer_in(0), listing, target)
         self.number, self.count, self.previous, self._scratch = self.fn.parameters[2:]
         self._reserved: list[Size] = []
+
+    def adopt(self, entry: KernelFunction, plan: PlanT) -> PlanT:
+        """A plan that `entry` works out once, in terms that both functions know."""
+
+        def known_to_both(name: str, size: Size) -> Size:
+            if isinstance(size, int):
+                return size
+            self._handed.append(entry.sizes(size))
+            entry.sizes.named(f"planned {name}", self._handed[-1])
+            return self.sizes.named(f"planned {name}", self._job[len(self._handed)])
+
+        return plan._make(map(known_to_both, plan._fields, plan))
 
     def scratch(self, size: Size) -> Value:
         """`size` bytes that belong to the thread, and keep their contents between its tasks."""
@@ -61,7 +78,10 @@ class Task(KernelFunction):
         with fn.when(tasks > 0):
             if self._reserved:
                 reserve(frame, Header.SCRATCH, stride * frame[Header.THREADS])
-            job = [frame.pointer, fn.address_of(self.fn.name), entry.table.pointer, tasks, threads]
+            handed = Cells(fn.stack(I64, 1 + len(self._handed)))
+            for position, value in enumerate([entry.table.pointer, *self._handed]):
+                fn.store(handed.address(position), value)
+            job = [frame.pointer, fn.address_of(self.fn.name), handed.pointer, tasks, threads]
             operands = [
                 frame.pointer_in(Header.POOL),
                 *job,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.block_codes import DIRECT_ROWS, CodedPanel
@@ -28,7 +28,8 @@ from anyshape.tiling.matmul import MatmulPlan, plan_matmul, tile_of_width
 _Multiply = Callable[[Value, Value, Matrix, Value], None]
 
 
-class _Terms(NamedTuple):
+@dataclass(frozen=True)
+class _Terms:
     """A part of the inner axis, by which `rows` rows are multiplied."""
 
     first: Value
@@ -41,8 +42,8 @@ def emit_matmul(kernel: MatmulKernel, entry: KernelFunction, new_task: NewTask) 
     micro = MicroKernel(
         tile, kernel.dtype, kernel.dtype if kernel.codes else kernel.panels.buffer.dtype
     )
-    _emit_task(kernel, task, micro)
-    plan = _plan(kernel, entry, micro)
+    plan = task.adopt(entry, _plan(kernel, entry, micro))
+    _emit_task(kernel, task, micro, plan)
     tasks = count_of(entry, kernel.batch) * entry.sizes(plan.row_blocks * plan.panels)
     task.launch(entry, tasks, entry.sizes(plan.threads))
 
@@ -65,8 +66,8 @@ def _plan(kernel: MatmulKernel, function: KernelFunction, micro: MicroKernel) ->
     )
 
 
-def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel) -> None:
-    fn, sizes, plan = task.fn, task.sizes, _plan(kernel, task, micro)
+def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel, plan: MatmulPlan) -> None:
+    fn, sizes = task.fn, task.sizes
     element, width = micro.element, kernel.width
     a_element, b_element = map(
         scalars.memory_type, (kernel.staged.dtype, kernel.panels.buffer.dtype)

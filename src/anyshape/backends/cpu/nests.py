@@ -163,8 +163,8 @@ class NestEmitter:
 
         def scalar() -> Iterator[Point]:
             if around and _is_worth_unrolling(loop):
-                for position in range(estimate(axis.extent)):
-                    yield point.inside(axis, fn.constant(position, I64), around)
+                for tap in range(estimate(axis.extent)):
+                    yield point.inside(axis, fn.constant(tap, I64), around)
                 return
             with fn.loop(span.start, span.stop, opaque=True) as position:
                 yield point.inside(axis, position, around)

@@ -12,6 +12,9 @@ def floor_divide(a: Value, b: Value) -> tuple[Value, Value]:
         return a >> b.known.bit_length() - 1, a & b.known - 1
     quotient = truncated_quotient(a, b)
     rest = a - quotient * b
+    if isinstance(b.known, int) and b.known > 0 and a.type.kind == "i":
+        sign = rest >> a.type.bits - 1
+        return quotient + sign, rest + (sign & b)
     overshot = rest.ne(0) & ((rest ^ b) < 0) & b.ne(0)
     return fn.select(overshot, quotient - 1, quotient), fn.select(overshot, rest + b, rest)
 

@@ -26,6 +26,8 @@ class Sizes:
         """An opaque stand-in, so that a formula built from `size` never looks inside it."""
         if isinstance(size, int):
             return size
+        if isinstance(size, Value) and isinstance(size.known, int):
+            return size.known
         symbol = Symbol.named(f"<{name}>")
         self.values[symbol] = size if isinstance(size, Value) else self(size)
         return symbol.size

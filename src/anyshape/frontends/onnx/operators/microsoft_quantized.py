@@ -76,7 +76,7 @@ def matmul_n_bits(n: NodeContext) -> Value:
     data, codes = n[1].constant, BlockCodes(bits, block, zeros is not None)
     is_plain = groups is None and wide == FLOAT32 and block % codes.per_word == 0
     if is_plain and data is not None and data.nbytes * 8 == columns * blocks * block * bits:
-        words = np.ascontiguousarray(data).reshape(columns, blocks, -1).view("<u4")
+        words = np.ascontiguousarray(data).reshape(columns, -1, block * bits // 8).view("<u4")
         numbers = [b.cast(b.reshape(x, (columns, blocks)), wide) for x in (n[2], zeros) if x]
         weights = b.slice(b.emit(Dequantize(codes), b.constant(words), *numbers), 1, 0, depth)
     else:
