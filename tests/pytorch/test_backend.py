@@ -59,7 +59,7 @@ def test_parameters_are_never_stale_and_stop_causing_compilations(native_calls):
 def test_writes_and_aliases():
     def compute(x, y):
         x.add_(y)
-        return x[1:], x * 2
+        return x[1:], torch.cat([torch.tensor([]), x]) * 2
 
     x, y = torch.ones(3), torch.arange(3.0)
     tail, doubled = torch.compile(compute, backend="anyshape")(x, y)

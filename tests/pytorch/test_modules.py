@@ -94,6 +94,21 @@ def test_bad_calls_leave_the_model_usable():
     assert model.stats.compilations == 1
 
 
+def test_a_bad_index_in_a_batch_of_one_compiles_nothing():
+    table = nn.Embedding(5, 2)
+    model = anyshape.compile(table, torch.tensor([9]))
+    with pytest.raises(anyshape.InputError, match="out of range"):
+        model(torch.tensor([7]))
+    for ids in (torch.tensor([4]), torch.tensor([0, 3])):
+        assert_same(model(ids), table(ids).detach())
+    assert (model.stats.compilations, model.constraints) == (1, [])
+
+
+def test_each_value_of_a_plain_size_is_traced_with_a_warning():
+    with pytest.warns(UserWarning, match="traced 6 times"):
+        check(lambda x: x / len(x), *((randn(n),) for n in range(2, 8)), compilations=6)
+
+
 def test_what_cannot_be_traced():
     with pytest.raises(anyshape.ModelError, match="needs example_inputs"):
         anyshape.compile(nn.ReLU())
@@ -146,6 +161,20 @@ def test_writes_to_buffers_and_inputs():
     assert model.stats.compilations == 1
     with pytest.raises(anyshape.InputError, match="cannot share memory"):
         model(x, x)
+
+
+def test_assigning_to_a_buffer_writes_to_it():
+    def step(self, x):
+        before, self.total = self.total, self.total + x.sum(0)
+        return before, self.total * 2
+
+    module = Function(step, unused=None)
+    module.register_buffer("total", torch.zeros(2))
+    model = anyshape.compile(module, randn(1, 2))
+    for rows, before in ((3, 0.0), (1, 3.0), (2, 4.0)):
+        got = model(torch.ones(rows, 2))
+        assert_same(got, (torch.full([2], before), torch.full([2], 2 * (before + rows))))
+    assert (module.total.tolist(), model.stats.compilations) == ([6, 6], 1)
 
 
 def test_threads_share_a_model():

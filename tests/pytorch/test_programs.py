@@ -46,7 +46,7 @@ def test_constraints_are_imported(from_file, tmp_path):
 
 
 def test_a_guard_of_the_tracer_is_checked(tmp_path):
-    module = Function(lambda x: x * 2 if x.shape[0] % 3 == 0 else x)
+    module = Function(lambda x: (x + 0).mul_(2) if x.shape[0] % 3 == 0 else x)
     program = export(module, (randn(6),), dynamic_shapes=(({0: Dim.AUTO},),))
     torch.export.save(program, tmp_path / "thirds.pt2")
     for source in (program, tmp_path / "thirds.pt2"):

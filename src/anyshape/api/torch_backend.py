@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 
@@ -64,7 +65,9 @@ class _Backend:
                 return _compile(module, inputs, warn, is_repeatable=False)
             with torch.no_grad():
                 forward = _compile(_without_grad_modes(module), inputs, warn, is_repeatable=True)
-        except ModelError as error:
+        except TorchDynamoException:  # among them its requests to trace again
+            raise
+        except Exception as error:  # torch's decompositions may raise anything
             warn(_GRADIENTS if trains else f"anyshape leaves a graph to PyTorch: {error}")
             return module.forward
         warn(_GRADIENTS)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import re
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
@@ -24,7 +26,7 @@ from anyshape.frontends.torch.capture.modules import (
     trace_module,
     tracer,
 )
-from anyshape.frontends.torch.capture.structure import Container, MismatchError
+from anyshape.frontends.torch.capture.structure import MismatchError
 from anyshape.frontends.torch.capture.traces import (
     Arguments,
     Trace,
@@ -37,6 +39,7 @@ from anyshape.frontends.torch.capture.watch import EntryWatch, WeightWatch, watc
 # Each holds a copy of the weights. Beyond this many, the oldest but the first is dropped.
 _MOST_TRACES = 16
 _MANY_TRACES = 6
+_INDEX_CHECK = re.compile(r"u\d+ >= 0")  # on the contents of a tensor, not on a size
 
 
 def compile_torch(
@@ -78,9 +81,7 @@ class TorchModel(Model):
         elif self._caller:
             self._parameters, self._rest = self._caller.names, self._caller.rest
         self._traced: list[TracedProgram] = []
-        self._retired: list[
-            TracedProgram
-        ] = []  # whose code may serve again, since the weights stand
+        self._retired: list[TracedProgram] = []  # stale, but their code and weights may serve again
         self._integers: dict[str, int] = {}
         self._varying: set[str] = set()
         self._models_made = 0
@@ -92,8 +93,8 @@ class TorchModel(Model):
         self._main = self._trace(arguments, enlarges=True)
         self._example_leaves = Example(arguments).leaves
         trees = self._main.trace.convention.arguments
-        first = trees.get(name_at(self._parameters, self._rest, 0))
-        self._takes_dict = isinstance(first, Container) and first.context is not None
+        kind = getattr(trees.get(name_at(self._parameters, self._rest, 0)), "kind", None)
+        self._takes_dict = isinstance(kind, type) and issubclass(kind, Mapping)
         self._watch()
 
     def __getattr__(self, name: str) -> Any:
@@ -112,17 +113,18 @@ class TorchModel(Model):
 
     @property
     def constraints(self) -> list[str]:
-        return self._main.model.constraints
+        listed = self._main.model.constraints
+        return [text for text in listed if not _INDEX_CHECK.fullmatch(text)]
 
     @property
     def stats(self) -> Stats:
         models = {id(p.model): p.model for p in (self._main, *self._traced)}.values()
         each = [model.stats for model in models]
-        return Stats(
-            self._models_made + sum(stats.compilations - 1 for stats in each),
-            each[0].kernels,
-            list(dict.fromkeys(name for stats in each for name in stats.fallbacks)),
-            max(stats.arena_bytes for stats in each),
+        return dataclasses.replace(
+            each[0],
+            compilations=sum(stats.compilations - 1 for stats in each) + self._models_made,
+            fallbacks=list(dict.fromkeys(name for stats in each for name in stats.fallbacks)),
+            arena_bytes=max(stats.arena_bytes for stats in each),
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -140,8 +142,9 @@ class TorchModel(Model):
 
     def __call__(self, /, *given: Any, **named: Any) -> Any:
         if len(given) == 1 and not named and isinstance(given[0], Mapping) and not self._takes_dict:
-            given, named = (), dict(given[0])
-        arguments = self._bind(given, named)
+            arguments = dict(given[0])
+        else:
+            arguments = self._bind(given, named) if given else named
         if not (self._entries.has_changed() or self._weights.has_changed()):
             for program in self._traced:
                 try:
@@ -184,6 +187,9 @@ class TorchModel(Model):
                 raise InputError("; ".join([*reasons[:1], str(error)])) from error
             finally:
                 self._watch()
+            trees = program.trace.convention.arguments
+            if self._main not in self._traced and trees == self._main.trace.convention.arguments:
+                self._main, self._example_leaves = program, Example(arguments, self._varying).leaves
             if len(self._traced) == _MANY_TRACES:
                 warnings.warn(
                     f"the module has been traced {_MANY_TRACES} times, this time because "
@@ -210,8 +216,11 @@ class TorchModel(Model):
             try:
                 trace = trace_module(self._caller, example, blanks)
                 trace.sizes_of(example.leaves)
-                if (program := self._program_of(trace)).accept(example.leaves):
+                program = self._program_of(trace)
+                if program.accept(example.leaves):
                     return self._keep(program)
+            except InputError:  # an example's values need not be valid: a real call will compare
+                return self._keep(program)
             except (ModelError, MismatchError):
                 continue  # some size of 0 or 1 is meant as it is
         return self._keep(self._program_of(trace_module(self._caller, example, own)))

@@ -12,7 +12,7 @@ import torch
 
 from anyshape.api.model import Model
 from anyshape.errors import InputError
-from anyshape.frontends.torch.capture.modules import ModuleCaller
+from anyshape.frontends.torch.capture.modules import ModuleCaller, plain_inference
 from anyshape.frontends.torch.capture.structure import MismatchError, observe
 from anyshape.frontends.torch.capture.tensors import as_array, as_tensor
 from anyshape.frontends.torch.capture.traces import Trace, build_arguments, failing, names_in
@@ -48,7 +48,10 @@ class TracedProgram:
         return _signature(leaves) in self._accepted
 
     def accept(self, leaves: Sequence[Any]) -> bool:
-        """False if the module takes another path for sizes of 0 or 1. May raise `MismatchError`."""
+        """False if the module takes another path for sizes of 0 or 1.
+
+        Raises `MismatchError` if a guard fails, and `InputError` if the module does.
+        """
         sizes = self.trace.sizes_of(leaves)
         broken = failing(self.trace.habits, sizes) if self._eager else ()
         if broken not in self._verdicts:
@@ -86,13 +89,12 @@ class TracedProgram:
         # A warm-up call on zeros would hide nearly any difference.
         varied = list(map(_varied, leaves))
         if verdict and any(new is not old for new, old in zip(varied, leaves, strict=True)):
-            return self._agrees(varied) is not False
-        if verdict is None:
-            raise MismatchError("the module itself fails on these inputs")
+            with contextlib.suppress(InputError):
+                return self._agrees(varied)
         return verdict
 
-    def _agrees(self, leaves: Sequence[Any]) -> bool | None:
-        """None if the module raises. Both run on copies, so that nothing is written twice."""
+    def _agrees(self, leaves: Sequence[Any]) -> bool:
+        """Both run on copies, so that nothing is written twice."""
         eager, trace = self._eager, self.trace
         assert eager is not None
 
@@ -108,11 +110,11 @@ class TracedProgram:
             tree, describer = observe(call, holders, lambda _, x: isinstance(x, float))
             return tree.result, [*describer.leaves, *given, *state.values()]
 
-        with torch.no_grad(), _attention_as_traced():
+        with plain_inference(), _attention_as_traced():
             try:
                 wanted_tree, wanted = outcome(False)
-            except Exception:  # the user's code may raise anything
-                return None
+            except Exception as error:  # the user's code may raise anything
+                raise InputError(f"the module itself fails on these inputs: {error}") from error
             try:
                 tree, got = outcome(True)
             except InputError:
@@ -133,7 +135,7 @@ class TracedProgram:
     def _passes(self, leaves: Sequence[Any]) -> bool:
         try:
             return self.accept(leaves)
-        except MismatchError:
+        except (MismatchError, InputError):
             return False
 
     def _breaking(self, habit: str, example: Sequence[Any]) -> Iterator[list[Any]]:

@@ -88,7 +88,7 @@ def lower_graph(
         elif involves_complex(call, args):
             values[node["name"]] = lower_complex(call, args)
         else:
-            results = LOWERINGS.get(op, _extension)(call, *args)
+            results = LOWERINGS[op](call, *args) if op in LOWERINGS else _extension(call, *args)
             values[node["name"]] = _converted(call, results)
     return list(map(decode, graph["results"]))
 

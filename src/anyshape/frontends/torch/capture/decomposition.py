@@ -33,4 +33,5 @@ def decomposed(program: ExportedProgram) -> ExportedProgram:
     if all(map(is_supported, names)):
         return program
     composites = torch.export.default_decompositions().materialize()
-    return program.run_decompositions(decompositions(composites))
+    result: ExportedProgram = program.run_decompositions(decompositions(composites))
+    return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keyword
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
@@ -63,8 +63,8 @@ class Dimensions:
             name += "_"
         return name
 
-    def collect(self, ranges: Mapping[Any, Any], written: Callable[[], list[str]]) -> None:
-        """`written` gives guards as text, which is all that a program from a file has."""
+    def collect(self, ranges: Mapping[Any, Any], written: Iterable[str]) -> None:
+        """`written` are more guards, as text."""
         symbols = self._solved()
         for name in self._names.values():
             self.habits += [f"{name} != 0", f"{name} != 1"]
@@ -89,7 +89,7 @@ class Dimensions:
             for part in _without_common_factor(whole)
             if part.free_symbols and part.free_symbols <= known  # the rest are nodes of the graph
         ]
-        for text in dict.fromkeys([*texts, *(() if traced else written())]):
+        for text in dict.fromkeys([*texts, *written]):
             kept = self.habits if excludes_zero_or_one(text) else self.guards
             kept += [] if text in kept else [text]
 

@@ -48,7 +48,7 @@ _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__
 
 def operator_name(target: Any) -> str:
     if isinstance(target, torch._ops.OpOverload):
-        full: str = target.name().removeprefix("aten::").removeprefix(f"{STAND_INS}::")
+        full: str = target._name.removeprefix("aten::").removeprefix(f"{STAND_INS}::")
         return _PRIMS.get(full.removeprefix("prims::"), full) if "prims::" in full else full
     name: str = getattr(target, "__name__", str(target))
     if target is operator.getitem or isinstance(target, torch._ops.HigherOrderOperator):
@@ -158,7 +158,7 @@ class GraphWriter:
         values = {a.name: given.get(a.name, a.default_value) for a in declared}
         if node.target.namespace == DOMAIN:
             return op, self._kit_arguments(declared, values)
-        args = [
+        args: list[Any] = [
             values[a.name]
             for a in declared
             if a.name not in _DROPPED_NAMES and not _DROPPED_TYPES.search(str(a.real_type))

@@ -9,11 +9,12 @@ import logging
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
 import torch
 from torch.export import Dim
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.overrides import TorchFunctionMode
 
 from anyshape.errors import Error, ModelError
@@ -45,15 +46,13 @@ class ModuleCaller:
         self.names = [p.name for p in declared if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self.rest = next((p.name for p in declared if p.kind == p.VAR_POSITIONAL), "args")
 
-    def __call__(
-        self, arguments: Arguments, state: Mapping[str, torch.Tensor] | None = None
-    ) -> Any:
-        """`state` stands in for the buffers of those names."""
-        named, positional = dict(arguments), []
+    def __call__(self, arguments: Arguments, state: dict[str, torch.Tensor] | None = None) -> Any:
+        """`state` stands in for the buffers of those names, and gets what is assigned to them."""
+        named, positional = dict(arguments), list[Any]()
         while (name := name_at(self.names, self.rest, len(positional))) in named:
             positional.append(named.pop(name))
         if state:
-            return torch.func.functional_call(self.module, dict(state), tuple(positional), named)
+            return torch.func.functional_call(self.module, state, tuple(positional), named)
         return self.module(*positional, **named)
 
 
@@ -124,10 +123,39 @@ def _run_flat(
     caller: ModuleCaller, trees: dict[str, Tree], note: Callable[..., None], leaves: Sequence[Any]
 ) -> tuple[Any, ...]:
     arguments, holders = build_arguments(trees, leaves)
-    with _KeepingLoops():
+    with _KeepingLoops(), _assignments_as_writes(caller.module):
         outcome, describer = observe(lambda: caller(arguments), holders, _is_symbolic)
+        # A result may be a view of a buffer that is about to be written. A clone costs no kernel.
+        results = [x.clone() if torch.is_tensor(x) else x for x in describer.leaves]
     note(outcome, describer.paths)
-    return tuple(describer.leaves)
+    return tuple(results)
+
+
+@contextlib.contextmanager
+def _assignments_as_writes(module: torch.nn.Module) -> Iterator[None]:
+    """torch would forget `self.count = self.count + 1` in any module but the outermost."""
+    before = [(part._buffers, dict(part._buffers)) for part in module.modules()]
+    yield
+    writes = []
+    for table, entries in before:
+        for name, old in entries.items():
+            if (new := table.get(name)) is old:
+                continue
+            if old is not None and new is not None and _has_type_of(new, old):
+                writes.append((old, new.clone()))
+            else:
+                warnings.warn(
+                    f"the module gives its buffer {name!r} another shape or dtype, "
+                    "which a compiled model does not keep from one call to the next",
+                    stacklevel=1,
+                )
+            table[name] = old
+    for old, new in writes:
+        old.copy_(new)
+
+
+def _has_type_of(x: torch.Tensor, other: torch.Tensor) -> bool:
+    return x.dtype == other.dtype and statically_known_true(sym_eq(x.shape, other.shape))
 
 
 def _is_symbolic(_: str, value: Any) -> bool:
@@ -152,6 +180,13 @@ def trace_module(caller: ModuleCaller, example: Example, leaves: Sequence[Any]) 
 
 
 @contextlib.contextmanager
+def plain_inference() -> Iterator[None]:
+    """A trace serves later calls, so it must not depend on the modes around this one."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield
+
+
+@contextlib.contextmanager
 def tracer(subject: str) -> Iterator[None]:
     """Whatever torch or the traced code raises becomes a `ModelError`, and is not also logged."""
     logs = [
@@ -162,7 +197,7 @@ def tracer(subject: str) -> Iterator[None]:
     def hide(_: logging.LogRecord) -> bool:
         return False
 
-    with _tracing, torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+    with _tracing, plain_inference(), warnings.catch_warnings():
         # Both are about torch's use of itself.
         warnings.filterwarnings("ignore", r".*(LeafSpec|_flat_weights\[0\])")
         for log in logs:

@@ -61,7 +61,8 @@ def _is_object(value: Any) -> bool:
     """Whether its attributes are all there is to it."""
     if callable(value) or isinstance(value, enum.Enum | types.ModuleType):
         return False
-    is_plain = type(value).__new__ in (object.__new__, types.SimpleNamespace.__new__)
+    kind: Any = type(value)
+    is_plain = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
     return is_plain and (hasattr(value, "__dict__") or dataclasses.is_dataclass(value))
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
@@ -136,7 +137,7 @@ def _holds(text: str, sizes: Mapping[str, int]) -> bool:
 
 def capture(exported: ExportedProgram, convention: Convention | None = None) -> Trace:
     """Without a `convention`, the program is called as it was exported."""
-    is_ours, written_guards = convention is not None, getattr(exported, "_guards_code", [])
+    is_ours, written_guards = convention is not None, _written_guards(exported)
     # Where no user has set bounds, the ranges only repeat the guards, and hide which are habits.
     ranges = {} if is_ours else exported.range_constraints
     convention = convention or _convention_of(exported)
@@ -165,7 +166,7 @@ def capture(exported: ExportedProgram, convention: Convention | None = None) -> 
         places[target] = len(dimensions.inputs)
         dimensions.declare(_own_name(target), tensor)
         writer.parameter(node)
-    dimensions.collect(ranges, lambda: _in_our_names(written_guards, dimensions))
+    dimensions.collect(ranges, _in_our_names(written_guards, dimensions))
 
     returned = list(zip(signature.output_specs, writer.write_calls(), strict=True))
     own = [x for spec, x in returned if spec.kind == OutputKind.USER_OUTPUT]
@@ -202,6 +203,14 @@ def capture(exported: ExportedProgram, convention: Convention | None = None) -> 
 
 def _own_name(target: str | None) -> str:
     return str(target).removeprefix(f"{WRAPPED}.")
+
+
+def _written_guards(exported: ExportedProgram) -> list[str]:
+    """A program from a file has lost the tracer's guards, and has them only as text."""
+    values = [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")]
+    environments = [x.fake_mode.shape_env for x in values if isinstance(x, FakeTensor)]
+    is_fresh = any(environment and environment.guards for environment in environments)
+    return [] if is_fresh else list(getattr(exported, "_guards_code", []))
 
 
 def _in_our_names(guards: Sequence[str], dimensions: Dimensions) -> list[str]:

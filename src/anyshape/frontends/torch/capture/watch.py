@@ -38,10 +38,11 @@ class _Words:
         words = np.unique(addresses // _WORD)
         first, last = (int(words[0]), int(words[-1])) if words.size else (1, 0)
         span = (ctypes.c_int64 * (last + 1 - first)).from_address(first * _WORD)
-        self._memory, self._places = np.frombuffer(span, np.int64), words - first
+        self._memory, self._places = np.frombuffer(memoryview(span), np.int64), words - first
 
     def read(self) -> bytes:
-        return self._memory.take(self._places).tobytes()
+        words: Array = self._memory.take(self._places)
+        return words.tobytes()
 
 
 class WeightWatch:

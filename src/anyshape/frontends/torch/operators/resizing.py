@@ -28,9 +28,8 @@ _SMOOTH = (
 @lowers(*(f"{name} {name}.vec" for name in (*_NEAREST, *_SMOOTH)))
 def resize(c: Call, x: Value, counts: Sequence[Size] | None, *options: Any) -> Value:
     b, is_nearest, lengths = c.b, "nearest" in c.op, c.b.shape_of(x)[2:]
-    aligned, *scales = (False, *options) if is_nearest else options
-    if c.op.endswith(".vec"):
-        scales = scales[0] or [None] * len(lengths)
+    aligned, given = (False, options) if is_nearest else (options[0], options[1:])
+    scales = (given[0] or [None] * len(lengths)) if c.op.endswith(".vec") else given
     counts = counts or [_scaled(c, *pair) for pair in zip(lengths, scales, strict=True)]
     order = resampling.resizing_order(x, range(2, x.rank))
     y = b.transpose(x, order)

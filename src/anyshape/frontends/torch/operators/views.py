@@ -17,8 +17,8 @@ _PAD_MODES = {"reflect": "reflect", "replicat": "edge", "circular": "wrap", "con
 
 
 @lowers(
-    "alias clone contiguous detach lift_fresh_copy _to_copy type_as resolve_conj resolve_neg",
-    "to.dtype to.device to.dtype_layout to.other",
+    "alias clone contiguous detach lift_fresh lift_fresh_copy _to_copy type_as resolve_conj",
+    "resolve_neg to.dtype to.device to.dtype_layout to.other",
 )
 def same(c: Call, x: Value, *_: Any) -> Value:
     return x
