@@ -74,7 +74,7 @@ class Native:
         self.executable._idle.clear()  # so that all memory is allocated for these sizes
         with (
             mock.patch.object(memory, "allocate", fenced_block),
-            mock.patch.object(memory.Recycler, "take", lambda _, size: fenced_block(size)),
+            mock.patch.object(memory.Recycler, "take", lambda _, size: None),
             mock.patch.object(executable, "SMALL_OUTPUT_BYTES", 0),
             mock.patch.object(executable, "HEADROOM", 0),
         ):

@@ -12,6 +12,7 @@ from anyshape.graph import Module
 from anyshape.host.lowering import lower_module
 from anyshape.host.program import Program
 from anyshape.passes.pipeline import optimise
+from anyshape.runtime import forks
 from anyshape.runtime.executable import Executable
 from anyshape.target import Target
 
@@ -20,12 +21,14 @@ from anyshape.target import Target
 def without_collections() -> Iterator[None]:
     """A compilation makes many objects that live to its end, so scanning them is wasted."""
     was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    with forks.held_off():  # or the child would never collect again
+        try:
+            if was_enabled:
+                gc.disable()
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def host_program(module: Module, target: Target) -> Program:

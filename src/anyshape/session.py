@@ -14,6 +14,7 @@ from typing import Any
 from anyshape import api
 from anyshape.api.backend import backend_for
 from anyshape.errors import Error, InputError, ModelError, UnsupportedError
+from anyshape.runtime.callbacks import stop_check
 from anyshape.runtime.image import Array
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -75,7 +76,7 @@ class SessionOptions:
 
 @dataclass
 class RunOptions:
-    terminate: bool = False  # refuses calls; one that has begun runs to its end
+    terminate: bool = False  # refuses calls, and stops those that are running
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
@@ -141,18 +142,31 @@ class InferenceSession:
     ) -> list[Array]:
         """The outputs that are named, or all of them."""
         try:
-            if run_options is not None and run_options.terminate:
-                raise InputError("the call is refused, since run_options.terminate is set")
+            run = (
+                self._run if run_options is None else functools.partial(self._run_with, run_options)
+            )
             if not output_names:
-                return self._run(input_feed)
+                return run(input_feed)
             for name in output_names:
                 if name not in self._positions:
                     known = ", ".join(map(repr, self._positions))
                     raise InputError(f"unknown output {name!r}: the model gives {known}")
-            results = self._run(input_feed)
+            results = run(input_feed)
         except Error as error:
             raise _catchable(error) from error.__cause__
         return [results[self._positions[name]] for name in output_names]
+
+    def _run_with(self, options: Any, feed: Mapping[str, Any]) -> list[Array]:
+        def check() -> None:
+            if options.terminate:
+                raise InputError("the call is stopped, since run_options.terminate is set")
+
+        check()
+        token = stop_check.set(check)
+        try:
+            return self._run(feed)
+        finally:
+            stop_check.reset(token)
 
     def get_inputs(self) -> list[NodeArg]:
         return [self._argument("inputs", info.name, info) for info in self._model.inputs]

@@ -68,7 +68,7 @@ def test_a_chain_reuses_its_memory():
     assert len(places) == 2
 
 
-@pytest.mark.parametrize(("size", "message"), [(2**40, "64 bits"), (2**28, "can be allocated")])
+@pytest.mark.parametrize(("size", "message"), [(2**40, "2.48 elements"), (2**23, "be allocated")])
 def test_an_impossible_size_is_refused_and_the_next_call_works(size, message):
     def build(b, count):
         side = b.item(count)
@@ -80,10 +80,9 @@ def test_an_impossible_size_is_refused_and_the_next_call_works(size, message):
     assert run([np.array(2)])[0].tolist() == [[1, 1], [1, 1]]
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_an_interrupt_at_the_start_of_a_callback_stops_the_run():
+def test_an_interrupt_in_a_callback_stops_the_run():
     native = Native(lambda b, x: b.add(x, 1), ("n",))
-    interrupted = mock.patch.object(executable._Context, "_guarded", side_effect=KeyboardInterrupt)
+    interrupted = mock.patch.object(executable._Context, "answer", side_effect=KeyboardInterrupt)
     with interrupted, pytest.raises(KeyboardInterrupt):
         native.run(native.inputs(n=100_000))
     native.check(n=100_000)

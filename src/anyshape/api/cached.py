@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from anyshape.runtime.container import Writer
 from anyshape.runtime.encoding import Regions, decode, encode, is_storable
 from anyshape.runtime.image import Image
 from anyshape.runtime.pool import default_threads
+from anyshape.runtime.spare_cores import SpareCores
 
 if TYPE_CHECKING:
     from anyshape.frontends.onnx import OnnxSource
@@ -76,7 +76,7 @@ class CachedSupply(Supply):
             return super().program(variant)
         elif found := self._fetch(variant):
             return found[1]
-        with ThreadPoolExecutor(1, "anyshape-checksums") as spare_core:
+        with SpareCores(1) as spare_core:
 
             def on_converted() -> None:
                 spare_core.submit(self._checksum_all)

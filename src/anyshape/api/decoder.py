@@ -17,6 +17,7 @@ from anyshape.frontends.onnx import OnnxSource
 from anyshape.frontends.source import Archive, NeedsValuesError, ShapesOption
 from anyshape.graph import Array, Module, TensorType
 from anyshape.passes import caches
+from anyshape.runtime import forks
 from anyshape.runtime.arguments import as_input
 
 _MASK, _POSITION_IDS = "attention_mask", "position_ids"
@@ -88,6 +89,7 @@ class Decoder:
     `constants` fixes inputs that choose a mode, such as `{"use_cache_branch": [True]}`.
     """
 
+    @forks.held_off()
     def __init__(
         self,
         source: Any,
@@ -158,9 +160,11 @@ class Decoding:
             memory = self._memory if self._length else self._empty_memory(batch)
             positions = np.empty((self._length, returned, 0), bool)
             outputs = self._decoder._model({caches.POSITIONS: positions, **feed, **memory})
-            self._append(memory, [outputs.pop(cache.output) for cache in self._decoder._caches])
-            self._batch = batch
-            self._mask = feed[_MASK].copy() if self._keeps(_MASK) else None
+            parts = [outputs.pop(cache.output) for cache in self._decoder._caches]
+            memory, length = self._appended(memory, parts)
+            mask = feed[_MASK].copy() if self._keeps(_MASK) else None
+            # All at once, or an interrupt could part them.
+            self._memory, self._length, self._batch, self._mask = memory, length, batch, mask
         return outputs
 
     def rewind(self, length: int) -> None:
@@ -235,7 +239,9 @@ class Decoding:
             memory[name] = np.empty(sizes, dtype)
         return memory
 
-    def _append(self, memory: dict[str, Array], parts: list[Array]) -> None:
+    def _appended(
+        self, memory: dict[str, Array], parts: list[Array]
+    ) -> tuple[dict[str, Array], int]:
         every = self._decoder._caches
         counts = {part.shape[cache.axis] for cache, part in zip(every, parts, strict=True)}
         if len(counts) > 1:
@@ -246,7 +252,7 @@ class Decoding:
             memory, self._capacity = self._moved(memory, capacity), capacity
         for (name, _, axis), part in zip(every, parts, strict=True):
             memory[name][_along(axis, self._length, end)] = part
-        self._memory, self._length = memory, end
+        return memory, end
 
     def _moved(
         self, memory: dict[str, Array], capacity: int, rows: Array | None = None

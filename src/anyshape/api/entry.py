@@ -15,9 +15,12 @@ from anyshape.api.supply import Supply
 from anyshape.api.variants import Options
 from anyshape.errors import Error, ModelError
 from anyshape.frontends.source import ShapesOption
+from anyshape.runtime import forks
+from anyshape.runtime.abi import MOST_THREADS
 from anyshape.runtime.pool import default_threads
 
 
+@forks.held_off()
 def compile(
     source: Any,
     example_inputs: Any = None,
@@ -41,6 +44,7 @@ def compile(
     return Model(source, target, thread_count(threads), shapes, strict)
 
 
+@forks.held_off()
 def load(
     path: str | os.PathLike[str], *, target: str | None = None, threads: int | None = None
 ) -> Model:
@@ -65,7 +69,7 @@ def open_supply(source: str, target: str, options: Options) -> Supply:
 def thread_count(threads: int | None) -> int:
     if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
         raise Error(f"threads must be a positive integer or None, not {threads!r}")
-    return int(threads or default_threads())
+    return min(int(threads or default_threads()), MOST_THREADS)
 
 
 def _is_from_torch(source: Any) -> bool:

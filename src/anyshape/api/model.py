@@ -19,6 +19,7 @@ from anyshape.api.supply import Origin, Supply
 from anyshape.api.variants import Options, Outline, TensorInfo, Variant
 from anyshape.errors import Error, InputError, ModelError, UnsupportedError
 from anyshape.frontends.source import NeedsValuesError, ShapesOption, Source
+from anyshape.runtime import forks
 from anyshape.runtime.container import is_container
 from anyshape.runtime.failures import AssumptionError
 from anyshape.runtime.image import Array
@@ -83,7 +84,7 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file that `anyshape.load` opens, here or anywhere, now or in any release."""
         variants = dict.fromkeys([*self._programs.copy(), *self._supply.stored_variants()])
-        with self._compiling:
+        with forks.held_off(), self._compiling:
             save(self._supply, path, list(variants), self._pinned_names)
 
     @property
@@ -208,7 +209,7 @@ class Model:
         """None if it turns out that more inputs must be pinned."""
         if compiled := self._programs.get(variant):
             return compiled
-        with self._compiling:
+        with forks.held_off(), self._compiling:
             if variant not in self._programs:
                 try:
                     outline, image, origin = self._supply.program(variant)

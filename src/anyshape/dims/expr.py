@@ -7,6 +7,7 @@ proves anything; ask `Facts` for that.
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 import zlib
@@ -24,6 +25,14 @@ _DEEPEST_TEXT = 64
 
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
+
+
+def _unlock_in_child() -> None:
+    global _interning
+    _interning = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 class Atom:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from anyshape import dims
-from anyshape.dims import Guard, Size, Symbol
+from anyshape.dims import Guard, Shape, Size, Symbol
 from anyshape.dims.prover import Interval
 from anyshape.graph import Graph, Module, Node, Value
 from anyshape.host.control_flow import lower_control
@@ -18,7 +18,7 @@ from anyshape.passes.storage import behind_reshapes
 from anyshape.primitives.control import Control, WrittenKernel
 from anyshape.primitives.sources import Constant
 from anyshape.primitives.views import Broadcast
-from anyshape.runtime.abi import Header
+from anyshape.runtime.abi import MOST_ELEMENTS, TOO_MANY_ELEMENTS, Header
 from anyshape.runtime.image import FailureReport, Layout, Port, Witness
 from anyshape.target import Target
 
@@ -121,6 +121,11 @@ class _GraphLowering:
             for root in step.roots
             if not root.is_static and root not in self.slots
         )
+        # The first node with each shape. One that is never stored is indexed all the same.
+        self.unbounded: dict[Shape, str] = {}
+        for node in graph.nodes:
+            for result in node.results:
+                self.unbounded.setdefault(result.shape, node.origin)
         self.read_by_main = {
             x
             for step in kernels
@@ -138,6 +143,8 @@ class _GraphLowering:
     def run(self) -> None:
         self._enter_stage()
         for step in self.fused.steps:
+            node = step.roots[0].producer if isinstance(step, Fused) else step
+            self.scope.origin = node.origin.partition("\n")[0] if node else ""
             if isinstance(step, Fused):
                 self._launch(step)
             else:
@@ -149,16 +156,28 @@ class _GraphLowering:
     def _enter_stage(self) -> None:
         """Checks the guards, then plans the buffers, whose symbols have all been bound."""
         scope = self.scope
-        ready = [
-            guard for guard in self.unchecked if all(map(scope.knows, guard.condition.symbols))
-        ]
-        self.unchecked = [guard for guard in self.unchecked if guard not in ready]
-        for guard in ready:
-            scope.check(guard.condition.truth, self._report(guard))
+        waiting, self.unchecked = self.unchecked, []
+        for guard in waiting:
+            if all(map(scope.knows, guard.condition.symbols)):
+                scope.check(guard.condition.truth, self._report(guard))
+            else:
+                self.unchecked.append(guard)
+        self._bound_counts()
         sizes = [size for size in self.unplanned if all(map(scope.knows, dims.symbols_of(size)))]
         for size in sizes:
             del self.unplanned[size]
         scope.open_stage(sizes)
+
+    def _bound_counts(self) -> None:
+        scope, seen = self.scope, set()
+        for shape, origin in list(self.unbounded.items()):
+            if all(scope.knows(symbol) for size in shape for symbol in dims.symbols_of(size)):
+                del self.unbounded[shape]
+                count = dims.product(shape)
+                if not isinstance(count, int) and count not in seen:
+                    seen.add(count)
+                    report = FailureReport(origin.partition("\n")[0], TOO_MANY_ELEMENTS)
+                    scope.check(dims.le(count, MOST_ELEMENTS).truth, report)
 
     def _report(self, guard: Guard) -> FailureReport:
         witnesses = tuple(

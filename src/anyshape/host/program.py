@@ -11,6 +11,7 @@ from anyshape.dims.prover import Interval
 from anyshape.graph import TensorType
 from anyshape.loops import Kernel
 from anyshape.loops.listing import Listing
+from anyshape.runtime.abi import Status
 from anyshape.runtime.image import Layout
 
 
@@ -22,6 +23,7 @@ class Compute:
     function: str | None
     arguments: tuple[Size, ...]
     atoms: dict[Atom, int]
+    overflow: int = Status.OVERFLOW  # the status to stop with
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ class Scope:
     def __init__(self, layout: Layout, parent: Scope | None = None) -> None:
         self.layout = layout
         self.steps: list[Step] = []
+        self.origin = ""  # the node that an overflow is blamed on
+        self._overflows: dict[str, int] = {"": Status.OVERFLOW}
         self._cells: dict[Size, int] = dict(parent._cells) if parent else {}
         self._stage_of: dict[Symbol, int] = {}
         self._stages: list[_Stage] = []
@@ -59,7 +61,11 @@ class Scope:
                 a: self.cell(a.size) for argument in arguments for a in dims.atoms_of(argument)
             }
             self._cells[size] = self.new_cells()
-            self.steps.append(Compute(self._cells[size], function, arguments, atoms))
+            if self.origin not in self._overflows:
+                report = FailureReport(self.origin, "a size does not fit in 64 bits")
+                self._overflows[self.origin] = self.status_for(report)
+            overflow = self._overflows[self.origin]
+            self.steps.append(Compute(self._cells[size], function, arguments, atoms, overflow))
         return self._cells[size]
 
     def status_for(self, report: FailureReport) -> int:
@@ -67,6 +73,7 @@ class Scope:
         return Status.FIRST_FAILURE + len(self.layout.failures) - 1
 
     def check(self, truth: Size, report: FailureReport) -> None:
+        self.origin = report.origin
         self.steps.append(Check(self.cell(truth), self.status_for(report)))
 
     def open_stage(self, sizes: list[Size]) -> None:

@@ -17,6 +17,7 @@ from anyshape.kit.declarations import Attribute
 from anyshape.kit.nesting import planning_for
 from anyshape.kit.operator import Operator, expand
 from anyshape.primitives import GraphBuilder
+from anyshape.runtime.arguments import as_array, dense
 from anyshape.runtime.executable import Executable
 from anyshape.runtime.pool import default_threads
 from anyshape.target import building_for, host_target
@@ -141,11 +142,8 @@ def _parsed(definition: Operator, signature: Sequence[Any]) -> Signature:
 
 
 def _dense(name: str, given: Any) -> Array:
-    try:
-        array = np.asarray(given)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"input {name} is not an array: {error}") from None
+    array = as_array(name, given)
     if array.dtype.kind in "OSUMmc":
         raise InputError(f"the dtype of {name} cannot be {array.dtype}")
     dtype: DType = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
-    return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+    return dense(name, array, dtype)

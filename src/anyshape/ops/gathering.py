@@ -5,13 +5,11 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-import numpy as np
-
 from anyshape.errors import InputError
 from anyshape.graph import Array, Value
 from anyshape.graph.dtypes import INT32, INT64
 from anyshape.kit import Attribute, Call, Input, Operator, direct
-from anyshape.runtime.arguments import as_input
+from anyshape.runtime.arguments import as_array, as_input, dense
 
 
 class _Gather(Operator):
@@ -34,7 +32,7 @@ def gather(params: Any, indices: Any, axis: int = 0, batch_dims: int = 0) -> Arr
     `params.shape[:axis] + indices.shape[batch_dims:] + params.shape[axis + 1:]`. Scalar params are
     read as shape (1,). A negative index counts from the end; one out of range raises `InputError`.
     """
-    table, places = _array("params", params), _array("indices", indices)
+    table, places = as_array("params", params), as_array("indices", indices)
     if table.dtype.hasobject or table.itemsize not in (1, 2, 4, 8):
         raise InputError(f"gather cannot move elements of {table.dtype}")
     if places.dtype.kind == "b":
@@ -45,12 +43,5 @@ def gather(params: Any, indices: Any, axis: int = 0, batch_dims: int = 0) -> Arr
         raise InputError(f"axis and batch_dims must be integers: {error}") from None
     places = as_input("indices", indices, INT32 if places.dtype == INT32 else INT64, places.shape)
     # Elements are only moved, so one program serves all types of a width.
-    bits = np.require(table, requirements=["C", "A"]).view(f"u{table.itemsize}")
+    bits = dense("params", table, table.dtype).view(f"u{table.itemsize}")
     return direct.run(_GATHER, [bits, places, axis, batch_dims])[0].view(table.dtype)
-
-
-def _array(name: str, given: Any) -> Array:
-    try:
-        return np.asarray(given.detach() if hasattr(given, "detach") else given)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"input '{name}' is not an array: {error}") from None

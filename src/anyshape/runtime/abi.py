@@ -1,13 +1,17 @@
 """What generated code and the runtime agree on.
 
 All state of a run is in its frame: an array of int64 cells that starts with a fixed header.
-Memory belongs to Python. A slot is two cells, an address and a capacity, and native code calls
-`GROW` when the capacity is too small.
+Memory belongs to Python. A slot is two cells, an address and a capacity, and native code asks
+to `GROW` when the capacity is too small.
 """
 
 from enum import IntEnum
 
 ALIGNMENT = 64
+# Of any tensor, stored or not. Offsets, bytes and scratch for all threads then fit in 64 bits.
+MOST_ELEMENTS = 2**48
+TOO_MANY_ELEMENTS = "its result has more than 2^48 elements"
+MOST_THREADS = 1024
 
 
 class Header(IntEnum):
@@ -17,14 +21,23 @@ class Header(IntEnum):
     THREADS = 3
     POOL = 4
     PARALLEL = 5  # void (pool, frame, task function, table, tasks, threads, scratch, stride)
-    GROW = 6  # void (slot, bytes, bytes to keep)
-    CALL = 7  # void (number of the fallback, 0, 0)
-    PROGRESS = 8  # void (0, 0, 0), after each kernel of init
-    # These three set it to 1 when they succeed. A return value would not do: an interrupt can
-    # end a callback before its first line.
-    ANSWERED = 9
-    SCRATCH = 10  # a slot
-    END = 12
+    CALLBACK = 6  # void (a `Request`)
+    ARGUMENTS = 7  # three cells, for the request
+    # Python sets it to 1 on success. A return value would not do: ctypes makes one up on failure.
+    ANSWERED = 10
+    NEXT_POLL = 11  # the time from which a run asks whether to go on; 0 until it has seen the clock
+    LARGEST = 12  # the most bytes that a slot has been asked to hold
+    SCRATCH = 13  # a slot
+    END = 15
+
+
+class Request(IntEnum):
+    """What native code asks of Python."""
+
+    GROW = 0  # (slot, bytes, bytes to keep)
+    CALL = 1  # (number of the fallback)
+    PROGRESS = 2  # after each kernel of init
+    POLL = 3  # now and then in a long run, so that Python can handle signals
 
 
 class Status(IntEnum):

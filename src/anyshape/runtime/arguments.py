@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from anyshape.errors import InputError
+from anyshape.runtime.encoding import dtype_named
+from anyshape.runtime.headroom import require_room
 from anyshape.runtime.image import Array
 
 _MANTISSA_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
@@ -14,14 +17,52 @@ _MANTISSA_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
 
 def as_input(name: str, given: Any, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> Array:
     """`given` as a contiguous, aligned array of `dtype`; it is copied only if it must be."""
-    is_typed = hasattr(given, "dtype")
-    try:
-        array = np.asarray(given.detach() if hasattr(given, "detach") else given)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"input {name!r} is not an array: {error}") from None
+    array, is_typed = as_array(name, given), hasattr(given, "dtype")
     fits_anyway = not (is_typed or _always_fits(array.dtype, dtype)) and _values_fit(array, dtype)
     check_convertible(name, dtype if fits_anyway else array.dtype, array.shape, dtype, shape)
-    return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+    return dense(name, array, dtype)
+
+
+def as_array(name: str, given: Any) -> Array:
+    """Without a copy, where `given` has memory that NumPy can view."""
+    torch = sys.modules.get("torch")
+    try:
+        if torch is not None and isinstance(given, getattr(torch, "Tensor", ())):
+            return _viewed(torch, given)
+        masked = sys.modules.get("numpy.ma")
+        if masked is not None and type(given) is not np.ndarray and masked.is_masked(given):
+            raise ValueError("some elements are masked, so fill them first")
+        if hasattr(given, "__dlpack__") and not hasattr(given, "__array__"):
+            return np.from_dlpack(given)
+        return np.asarray(given)
+    except (TypeError, ValueError, RuntimeError, BufferError, MemoryError) as error:
+        raise InputError(f"input {name!r} is not an array: {error}") from None
+
+
+def _viewed(torch: Any, tensor: Any) -> Array:
+    """NumPy knows nothing of gradients, of lazy negation, or of bfloat16 and the 8-bit floats."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    kind = str(tensor.dtype).removeprefix("torch.")
+    array: Array
+    if kind.startswith(("bfloat16", "float8")):
+        bits = tensor.view(torch.int16 if kind == "bfloat16" else torch.int8)
+        array = bits.numpy().view(dtype_named(kind))
+    else:
+        array = tensor.numpy()
+    return array
+
+
+def dense(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+    """Contiguous and aligned. A view, such as a broadcast one, may be far larger as a copy."""
+    try:
+        if not (array.flags.c_contiguous and array.flags.aligned and array.dtype == dtype):
+            require_room(array.size * dtype.itemsize)
+        return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+    except (MemoryError, ValueError):
+        raise InputError(
+            f"input {name!r} must be copied, but {array.size * dtype.itemsize:,} bytes are more "
+            "than can be allocated"
+        ) from None
 
 
 def check_convertible(

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-import threading
 
 import xxhash
+
+from anyshape.runtime.spare_cores import SpareCores
 
 # Part of the saved format.
 CHUNK_BYTES = 16 << 20
@@ -27,10 +28,9 @@ def checksum(data: bytes | mmap.mmap, skip: int = 0, threads: int = 1) -> bytes:
                 with contextlib.suppress(AttributeError, OSError):
                     data.madvise(mmap.MADV_DONTNEED, start, CHUNK_BYTES)
 
-    helpers = [threading.Thread(target=work) for _ in range(min(threads, len(starts)) - 1)]
-    for helper in helpers:
-        helper.start()
-    work()
-    for helper in helpers:
-        helper.join()
+    with SpareCores(threads) as helpers:
+        shares = [helpers.submit(work) for _ in range(min(threads, len(starts)) - 1)]
+        work()
+        for share in shares:
+            share.result()
     return xxhash.xxh3_128_digest(b"".join(digests))

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import struct
-import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from anyshape.errors import InputError, ModelError
 from anyshape.runtime import memory
-from anyshape.runtime.abi import ALIGNMENT, Header, Status
+from anyshape.runtime.abi import ALIGNMENT, Header, Request, Status
+from anyshape.runtime.callbacks import Callback
 from anyshape.runtime.failures import error_for
 from anyshape.runtime.fallbacks import run_fallback
+from anyshape.runtime.headroom import require_room
 from anyshape.runtime.image import Array, Image, Port
 from anyshape.runtime.loader import Library
 from anyshape.runtime.memory import Block
 from anyshape.runtime.pool import pool_of
+from anyshape.runtime.retention import Retention
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-_Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 # NumPy's ABI puts the data pointer first in an array object. Native code reads it from there,
 # which saves a microsecond for each input.
@@ -51,19 +53,26 @@ class Executable:
         self.fallbacks = layout.fallbacks
         self.output_slots = frozenset(port.cell for port in layout.outputs)
         self.recycler = memory.Recycler(len(layout.outputs))
+        self.retention = Retention(self._give_back)
         self._idle: list[_Context] = []
+        self._earlier_arena_bytes = 0  # of the contexts that have been given back
+        self._earlier_frame: Sequence[int] | None = None
 
         self.blank_frame = [0] * layout.cells
         self.blank_frame[Header.THREADS] = threads
         self.blank_frame[Header.POOL] = self._pool.address
         self.blank_frame[Header.PARALLEL] = self._pool.parallel
-        # Copied, so that the model's file may change or go once it is compiled.
-        self._kept = [memory.aligned_copy(array) for array in layout.constants.values()]
-        for cell, block in zip(layout.constants, self._kept, strict=True):
-            self.blank_frame[cell] = block.address
-        memory.MappedPages(layout.constants.values()).drop()
-        self._reserve_persistent(layout.persistent)
+        try:
+            # Copied, so that the model's file may change or go once it is compiled.
+            self._kept = [memory.aligned_copy(array) for array in layout.constants.values()]
+            for cell, block in zip(layout.constants, self._kept, strict=True):
+                self.blank_frame[cell] = block.address
+            memory.MappedPages(layout.constants.values()).drop()
+            self._reserve_persistent(layout.persistent)
+        except MemoryError as error:
+            raise ModelError(f"the model's constants do not fit in memory: {error}") from None
         self._init(layout.init_constants)
+        self.retention = Retention(self._give_back)  # init's memory is gone
 
     def _reserve_persistent(self, sizes: dict[int, int]) -> None:
         """One block in order of use, so that prefetching runs from each weight into the next."""
@@ -86,23 +95,31 @@ class Executable:
     @property
     def arena_bytes(self) -> int:
         """The most that one call has needed for intermediate tensors."""
-        return max((sum(c.frame[slot + 1] for slot in self._arenas) for c in self._idle), default=0)
+        idle = (sum(c.frame[slot + 1] for slot in self._arenas) for c in self._idle[:])
+        return max([self._earlier_arena_bytes, *idle])
 
     @property
     def last_frame(self) -> Sequence[int]:
         """As the latest call left it."""
-        return self._idle[-1].frame[:] if self._idle else self.blank_frame
+        latest = self._idle[-1:]
+        return latest[0].frame[:] if latest else self._earlier_frame or self.blank_frame
+
+    def _give_back(self) -> None:
+        """A running call keeps its context. It ends up in the old list, and so goes as well."""
+        self._earlier_arena_bytes, self._earlier_frame = self.arena_bytes, self.last_frame
+        self._idle, self.recycler = [], memory.Recycler(len(self._outputs))
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """`inputs` are contiguous and aligned, and have the ranks and dtypes of the program."""
         if not self._pool.is_running:
             self._pool.start()
+        idle = self._idle
         try:
-            context = self._idle.pop()
+            context = idle.pop()
         except IndexError:
             context = _Context(self)
+        frame = context.frame
         try:
-            frame = context.frame
             cells: list[int] = []
             for array in inputs:
                 cells.append(id(array) + _DATA_FIELD)
@@ -111,33 +128,39 @@ class Executable:
             if self._main(context.address):
                 raise self._error(context)
             results = []
-            for slot, dtype, sizes in self._outputs:
-                if frame[slot + 1] <= SMALL_OUTPUT_BYTES:
-                    results.append(
-                        np.ndarray(frame[sizes], dtype, context.small[slot].array).copy()
-                    )
-                else:
-                    results.append(
-                        np.ndarray(frame[sizes], dtype, self.recycler.lend(context.release(slot)))
-                    )
+            try:
+                for slot, dtype, sizes in self._outputs:
+                    if frame[slot + 1] <= SMALL_OUTPUT_BYTES:
+                        small = context.small[slot].array
+                        results.append(np.ndarray(frame[sizes], dtype, small).copy())
+                    else:
+                        lent = context.recycler.lend(context.release(slot))
+                        results.append(np.ndarray(frame[sizes], dtype, lent))
+            except ValueError:  # it has no elements, but its other sizes overflow
+                raise InputError(f"NumPy has no array of the shape {frame[sizes]}") from None
             return results
         finally:
-            self._idle.append(context)
+            if self.retention.is_watching:
+                largest, frame[Header.LARGEST] = frame[Header.LARGEST], 0
+                idle.append(context)
+                self.retention.note_call(largest)
+            else:
+                idle.append(context)
 
     def _error(self, context: _Context) -> BaseException:
         frame = context.frame
-        if frame[Header.STATUS] == Status.PYTHON_ERROR:
-            error = context.raised or KeyboardInterrupt()
-        else:
-            error = error_for(frame[:], self._failures)
-        frame[Header.STATUS], context.raised = Status.OK, None
+        status, failed = frame[Header.STATUS], frame[:]
+        frame[Header.STATUS] = Status.OK
         for slot in self.output_slots:
             if frame[slot + 1] > SMALL_OUTPUT_BYTES:
                 context.release(slot)
-        return error
+        if status == Status.PYTHON_ERROR:
+            return context.callback.take_error()
+        return error_for(failed, self._failures)
 
 
 _INPUTS_OFFSET = 8 * int(Header.END)
+_NO_BLOCK = Block(0, np.empty(0, np.uint8))
 
 
 class _Context:
@@ -148,56 +171,57 @@ class _Context:
     ) -> None:
         self.frame = (ctypes.c_int64 * len(executable.blank_frame))(*executable.blank_frame)
         self.address = ctypes.addressof(self.frame)
-        self.raised: BaseException | None = None
         self.small = {slot: memory.allocate(SMALL_OUTPUT_BYTES) for slot in executable.output_slots}
         for slot, block in self.small.items():
             self._fill(slot, block)
         self._blocks: dict[int, Block] = {}  # by address, since native code swaps slots
-        self._fallbacks, self._recycler = executable.fallbacks, executable.recycler
-        this = weakref.proxy(self)  # no cycle, so memory goes as soon as the model does
-        self._callbacks = (
-            _Callback(lambda slot, size, keep: this._guarded(this._grow, slot, size, keep)),
-            _Callback(lambda number, *_: this._guarded(this._call, number)),
-            _Callback(lambda *_: this._guarded(on_progress)),
-        )
-        for cell, callback in zip(
-            (Header.GROW, Header.CALL, Header.PROGRESS), self._callbacks, strict=True
-        ):
-            self.frame[cell] = ctypes.cast(callback, ctypes.c_void_p).value or 0
+        self._fallbacks, self._on_progress = executable.fallbacks, on_progress
+        self.recycler, self._retention = executable.recycler, executable.retention
+        self.callback = Callback(self.frame, self)
 
     def _fill(self, slot: int, block: Block) -> None:
         self.frame[slot : slot + 2] = [block.address, block.array.size]
 
     def release(self, slot: int) -> Block:
-        """Takes a large output's block away."""
-        block = self._blocks.pop(self.frame[slot])
-        self._fill(slot, self.small[slot])
-        return block
+        """Takes a slot's block away. In this order, an interrupt leaves no stale address."""
+        address = self.frame[slot]
+        self._fill(slot, self.small.get(slot, _NO_BLOCK))
+        return self._blocks.pop(address)
 
-    def _guarded(self, action: Callable[..., None], *arguments: int) -> None:
-        """An exception cannot pass through native code, so it waits here."""
-        try:
-            action(*arguments)
-        except BaseException as error:
-            self.raised = error
+    def answer(self, request: int, first: int, second: int, third: int) -> None:
+        if request == Request.GROW:
+            self._grow(first, second, third)
+        elif request == Request.CALL:
+            self._call(first)
         else:
-            self.frame[Header.ANSWERED] = 1
+            self._on_progress()
 
     def _grow(self, slot: int, size: int, keep: int = 0) -> None:
-        try:
-            block = (
-                self._recycler.take(size)
-                if slot in self.small
-                else memory.allocate(size + int(size * HEADROOM))
-            )
-        except MemoryError:
-            raise InputError(
-                f"the inputs lead to a tensor of {size:,} bytes, more than can be allocated"
-            ) from None
-        if (old := self._blocks.pop(self.frame[slot], None)) and keep:
+        before, is_output = self.frame[slot], slot in self.small
+        if not keep and before in self._blocks:  # the two need not fit side by side
+            self.release(slot)
+        block = self.recycler.take(size) if is_output else None
+        block = block or self._allocate(size, 0 if is_output else HEADROOM)
+        old = self._blocks.get(before)
+        if old and keep:
             block.array[:keep] = old.array[:keep]
         self._blocks[block.address] = block
         self._fill(slot, block)
+        if old:
+            del self._blocks[before]
+
+    def _allocate(self, size: int, headroom: float) -> Block:
+        held = sum(block.array.size for block in self._blocks.values())
+        for capacity in (size + int(size * headroom), size):
+            with contextlib.suppress(MemoryError):
+                require_room(capacity, held)
+                block = memory.allocate(capacity)
+                self._retention.note_allocation(capacity)
+                return block
+        self.frame[Header.LARGEST] = held  # a refused size says nothing about what to keep
+        raise InputError(
+            f"the inputs lead to a tensor of {size:,} bytes, more than can be allocated"
+        )
 
     def _view(self, port: Port) -> Array:
         shape = [self.frame[cell] for cell in port.size_cells]
@@ -211,6 +235,7 @@ class _Context:
         for port, result in zip(call.results, results, strict=True):
             for cell, size in zip(port.size_cells, result.shape, strict=True):
                 self.frame[cell] = size
+            self.frame[Header.LARGEST] = max(self.frame[Header.LARGEST], result.nbytes)
             if result.nbytes > self.frame[port.cell + 1]:
                 self._grow(port.cell, result.nbytes)
             if result.size:

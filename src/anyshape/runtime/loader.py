@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import threading
 import weakref
 
 from llvmlite import binding
+
+from anyshape.runtime import forks
 
 _loading = threading.Lock()
 
@@ -16,6 +19,8 @@ _loading = threading.Lock()
 def _initialise() -> None:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    is_running = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p)
+    binding.add_symbol("Py_IsInitialized", is_running.value)
     with contextlib.suppress(RuntimeError):  # outside glibc, the C library has the math functions
         binding.load_library_permanently("libm.so.6")
 
@@ -32,7 +37,7 @@ class Library:
     """Object code, mapped for as long as this object lives."""
 
     def __init__(self, *code: bytes) -> None:
-        with _loading:
+        with forks.held_off(), _loading:
             _initialise()
             machine = binding.Target.from_triple(
                 binding.get_process_triple()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyshape.runtime.abi import ALIGNMENT
+from anyshape.runtime.headroom import require_room
 from anyshape.runtime.image import Array
 
 _HUGE_PAGE = 2 << 20
@@ -28,6 +30,7 @@ def allocate(size: int) -> Block:
     if size < _HUGE_PAGE:
         raw, alignment = np.empty(size + ALIGNMENT, np.uint8), ALIGNMENT
     else:
+        require_room(size)
         try:
             region = mmap.mmap(-1, size + 2 * _HUGE_PAGE, access=mmap.ACCESS_COPY)
         except (OSError, OverflowError):
@@ -70,7 +73,7 @@ class Recycler:
         self._dropped: deque[Block] = deque(maxlen=_RECYCLED_PER_OUTPUT * max(outputs, 1))
         self._taking = threading.Lock()
 
-    def take(self, size: int) -> Block:
+    def take(self, size: int) -> Block | None:
         """A block of at least `size` bytes, and at most twice that: a result pins all of it."""
         # Never waited for, so a fork cannot leave it locked to any harm.
         if self._taking.acquire(blocking=False):
@@ -82,17 +85,17 @@ class Recycler:
                     self._dropped.append(block)
             finally:
                 self._taking.release()
-        return allocate(size)
+        return None
 
     def lend(self, block: Block) -> Array:
         """The bytes of `block`, which comes back when the last view of them is gone."""
-        return np.asarray(_Loan(block, self._dropped))
+        return np.asarray(_Loan(block, weakref.ref(self._dropped)))
 
 
 class _Loan:
     __slots__ = ("__array_interface__", "_block", "_dropped")
 
-    def __init__(self, block: Block, dropped: deque[Block]) -> None:
+    def __init__(self, block: Block, dropped: weakref.ref[deque[Block]]) -> None:
         self._block, self._dropped = block, dropped
         self.__array_interface__: dict[str, Any] = {
             "data": (block.address, False),
@@ -102,4 +105,5 @@ class _Loan:
         }
 
     def __del__(self) -> None:
-        self._dropped.appendleft(self._block)  # first in line, while it is still in the cache
+        if (dropped := self._dropped()) is not None:
+            dropped.appendleft(self._block)  # first in line, while it is still in the cache

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.runtime.abi import PoolCell, WorkerCell
+from anyshape.runtime.abi import MOST_THREADS, PoolCell, WorkerCell
 from anyshape.runtime.loader import Library
 from anyshape.runtime.memory import allocate
 
@@ -28,7 +28,7 @@ def default_threads() -> int:
             quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
             if quota > 0:
                 cores = min(cores, math.ceil(quota / period))
-    return cores
+    return min(cores, MOST_THREADS)
 
 
 def _address_of(function: Any) -> int:
@@ -75,11 +75,12 @@ class Pool:
         loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(
             self._library.address("worker")
         )
-        for worker in range(1, self.threads):
-            name = f"anyshape-{worker}"
-            threading.Thread(
-                target=loop, args=(self.address, worker), name=name, daemon=True
-            ).start()
+        with contextlib.suppress(RuntimeError):  # the system has no more threads to give
+            for worker in range(1, self.threads):
+                name = f"anyshape-{worker}"
+                threading.Thread(
+                    target=loop, args=(self.address, worker), name=name, daemon=True
+                ).start()
 
 
 _pools: dict[int, Pool] = {}

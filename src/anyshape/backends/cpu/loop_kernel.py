@@ -18,6 +18,7 @@ from anyshape.target import Target
 from anyshape.tiling.matmul import useful_threads
 
 _TASKS_PER_THREAD = 4
+_MOST_WORK_LOG2 = 24  # in one task, since a run can only be stopped between tasks
 _OWNED_ROWS_LOG2 = 5  # owned in runs, or prefetchers would keep taking the lines of other threads
 _GOLDEN_FRACTION = 40503  # of 2**16
 
@@ -39,7 +40,10 @@ def emit_loop_kernel(kernel: LoopKernel, entry: KernelFunction, new_task: NewTas
         threads = sizes(useful_threads(work, entry.threads))
         # Every task runs through all of an ordered axis, so there should be few.
         each = 1 if nest.ordered else _TASKS_PER_THREAD
-        tasks = fn.min(fn.select(threads > 1, threads * each, 1), threads if target else units)
+        tasks = fn.select(threads > 1, threads * each, 1)
+        if not nest.ordered:
+            tasks = fn.max(tasks, sizes(work) >> _MOST_WORK_LOG2)
+        tasks = fn.min(tasks, threads if target else units)
         is_empty = count_of(entry, nest.axes) <= 0
         task.launch(entry, fn.select(is_empty, 0, tasks), threads)
 

@@ -3,17 +3,22 @@
 Each thread has a share of a job's tasks. It takes its own from the front and, when those are
 gone, others' from the back. A thread reads the job only after it has claimed a task, and the job
 cannot end before that task does; so a worker that wakes late can do no harm, and the caller
-waits for tasks, never for workers.
+waits for tasks, never for workers. Between its own tasks the caller polls; to stop a job, it takes
+all that is unclaimed and leaves it undone.
 """
 
 from __future__ import annotations
 
-from anyshape.backends.native.cells import Cells
-from anyshape.backends.native.llvm import I32, I64, PTR, U8, VOID, Module, Operand, Value
-from anyshape.runtime.abi import PoolCell, WorkerCell
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from anyshape.backends.native.cells import Cells, poll
+from anyshape.backends.native.llvm import I32, I64, PTR, U8, VOID, Function, Module, Operand, Value
+from anyshape.runtime.abi import Header, PoolCell, Status, WorkerCell
 
 _SPINS = 8_000  # a few tenths of a millisecond
 _END = 1 << 32
+_MOST_UNPOLLED = 32  # tasks
 
 
 def emit_pool(module: Module) -> None:
@@ -26,10 +31,26 @@ def _worker(pool: Cells, number: Operand) -> Cells:
     return Cells(pool.address(pool.fn.operand(number, I64) * WorkerCell.END + PoolCell.WORKERS))
 
 
+class _Polls:
+    """After ever more tasks, since a task may take less time than reading the clock does."""
+
+    def __init__(self, fn: Function) -> None:
+        self._fn, self._due = fn, fn.variable(1)
+
+    @contextmanager
+    def when_stopped(self, frame: Cells, done: Value) -> Iterator[None]:
+        fn = self._fn
+        with fn.when(done >= self._due.get()):
+            self._due.set(done + fn.min((done >> 2) + 1, _MOST_UNPOLLED))
+            with fn.when(~poll(frame)):
+                yield
+
+
 def _emit_drain(module: Module) -> None:
     fn = module.function("drain", VOID, [PTR, I64])
     pool, me = Cells(fn.parameters[0]), fn.parameters[1]
     threads, done, previous = pool[PoolCell.THREADS], fn.variable(0), fn.variable(-1)
+    polls = _Polls(fn)
     with fn.loop(0, threads) as distance:
         share = _worker(pool, (me + distance) % threads).address(WorkerCell.SHARE)
         with fn.forever() as leave:
@@ -52,6 +73,13 @@ def _emit_drain(module: Module) -> None:
                 )
                 previous.set(task)
                 done.set(done.get() + 1)
+                with (
+                    fn.when(me.eq(0)),
+                    polls.when_stopped(Cells(job[0]), done.get()),
+                    fn.loop(0, threads) as number,
+                ):
+                    rest = fn.atomic("xchg", _worker(pool, number).address(WorkerCell.SHARE), 0)
+                    done.set(done.get() + (rest >> 32) - (rest & _END - 1))
     with fn.when(done.get() > 0):
         fn.atomic("add", pool.address(PoolCell.UNFINISHED), -done.get())
 
@@ -62,6 +90,8 @@ def _emit_parallel(module: Module) -> None:
         Cells(fn.parameters[0]),
         fn.parameters[1:],
     )
+    with fn.when(Cells(frame)[Header.STATUS].eq(Status.PYTHON_ERROR)):
+        fn.ret()
     threads = fn.min(wanted, tasks)
     with (
         fn.when((threads > 1) & (tasks < _END // 2)),
@@ -101,8 +131,11 @@ def _emit_parallel(module: Module) -> None:
                 fn.call(pool.pointer_in(PoolCell.YIELD), I32, [])
         fn.atomic_store(pool.address(PoolCell.BUSY), 0)
         fn.ret()
+    polls = _Polls(fn)
     with fn.loop(0, tasks) as task:
         fn.call(function, VOID, [frame, table, task, tasks, task - 1, scratch])
+        with polls.when_stopped(Cells(frame), task + 1):
+            fn.ret()
 
 
 def _unpark(worker: Cells) -> Value:

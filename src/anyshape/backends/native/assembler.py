@@ -5,13 +5,14 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from llvmlite import binding
 
 from anyshape.runtime import cache
 from anyshape.runtime.pool import default_threads
+from anyshape.runtime.spare_cores import SpareCores
 from anyshape.target import Target
 
 _MOST_THREADS = 8  # Python cannot write parts for more
@@ -77,8 +78,7 @@ def assemble_parts(parts: Iterable[str], target: Target) -> tuple[bytes, ...]:
     """Other cores compile each part that the disk cache lacks while this thread writes the next."""
     objects: list[bytes | Future[bytes]] = []
     fresh: dict[str, Future[bytes]] = {}
-    workers = ThreadPoolExecutor(min(default_threads(), _MOST_THREADS), "anyshape-compiler")
-    try:
+    with SpareCores(min(default_threads(), _MOST_THREADS)) as workers:
         for part in parts:
             key = f"{target.key}\n{part}"
             if not (cached := cache.fetch_bytes(key)):
@@ -86,8 +86,6 @@ def assemble_parts(parts: Iterable[str], target: Target) -> tuple[bytes, ...]:
             objects.append(cached or fresh[key])
         cache.store_bytes({key: future.result() for key, future in fresh.items()})
         return tuple(each.result() if isinstance(each, Future) else each for each in objects)
-    finally:
-        workers.shutdown(cancel_futures=True)
 
 
 def disassemble(text: str, target: Target) -> str:

@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
-from anyshape.backends.native.llvm import I64, PTR, VOID, Operand, Value
-from anyshape.runtime.abi import ALIGNMENT, Header, Status
+import sys
+import time
+
+from anyshape.backends.native.llvm import I32, I64, PTR, VOID, Function, Operand, Value
+from anyshape.runtime.abi import ALIGNMENT, Header, Request, Status
+
+_ASK = "ask_python"
+_POLL_NANOSECONDS = 100_000_000
+_COARSE_CLOCK = 6 if sys.platform == "linux" else time.CLOCK_MONOTONIC  # it takes a few nanoseconds
 
 
 class Cells:
@@ -32,14 +39,55 @@ def aligned(size: Value) -> Value:
 def reserve(frame: Cells, slot: int, size: Value, keep: Operand = 0) -> None:
     """Grows `slot` to `size` bytes if it is smaller. Returns from the function if that fails."""
     fn = frame.fn
+    note_size(frame, size)
     with fn.when(size > frame[slot + 1]):
-        call_python(frame, Header.GROW, [slot, size, fn.operand(keep, I64)])
+        call_python(frame, Request.GROW, slot, size, keep)
 
 
-def call_python(frame: Cells, callback: Header, arguments: list[Value | int]) -> None:
+def note_size(frame: Cells, size: Value) -> None:
+    frame[Header.LARGEST] = frame.fn.max(frame[Header.LARGEST], size)
+
+
+def call_python(frame: Cells, request: Request, *arguments: Operand) -> None:
+    """Returns from the function if Python does not answer."""
+    with frame.fn.when(~_ask(frame, request, *arguments)):
+        frame.fn.ret()
+
+
+def poll(frame: Cells) -> Value:
+    """Whether the run may go on. Python is asked ten times a second; else this reads a clock."""
     fn = frame.fn
+    now, due = nanoseconds(fn, _COARSE_CLOCK), frame[Header.NEXT_POLL]
+    with fn.when(now >= due):
+        frame[Header.NEXT_POLL] = now + _POLL_NANOSECONDS
+        with fn.when(due.ne(0)):
+            _ask(frame, Request.POLL)
+    return frame[Header.STATUS].ne(Status.PYTHON_ERROR)
+
+
+def nanoseconds(fn: Function, clock: int) -> Value:
+    now = Cells(fn.stack(I64, 2))
+    fn.call("clock_gettime", I32, [fn.constant(clock, I32), now.pointer])
+    return now[0] * 10**9 + now[1]
+
+
+def _ask(frame: Cells, request: Request, *arguments: Operand) -> Value:
+    fn = frame.fn
+    if _ASK not in fn.module.functions:
+        _define_ask(fn.module.function(_ASK, I64, [PTR, I64, I64, I64, I64]))
+    numbers = [fn.operand(x, I64) for x in (request, *arguments, 0, 0, 0)]
+    return fn.call(_ASK, I64, [frame.pointer, *numbers[:4]]).ne(0)
+
+
+def _define_ask(fn: Function) -> None:
+    frame, (request, *arguments) = Cells(fn.parameters[0]), fn.parameters[1:]
+    for cell, argument in enumerate(arguments, Header.ARGUMENTS):
+        frame[cell] = argument
     frame[Header.ANSWERED] = 0
-    fn.call(frame.pointer_in(callback), VOID, arguments)
+    # A daemon thread may outlive the interpreter, which must then not be entered.
+    is_there = fn.call("Py_IsInitialized", I32, []).ne(0)
+    with fn.when(is_there & frame[Header.STATUS].ne(Status.PYTHON_ERROR)):
+        fn.call(frame.pointer_in(Header.CALLBACK), VOID, [request])
     with fn.when(frame[Header.ANSWERED].eq(0)):
         frame[Header.STATUS] = Status.PYTHON_ERROR
-        fn.ret()
+    fn.ret(frame[Header.ANSWERED])

@@ -6,12 +6,20 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 
-from anyshape.backends.native.cells import Cells, aligned, call_python, reserve
-from anyshape.backends.native.llvm import BIT, I32, I64, PTR, U8, VOID, Module, Value
+from anyshape.backends.native.cells import (
+    Cells,
+    aligned,
+    call_python,
+    nanoseconds,
+    note_size,
+    poll,
+    reserve,
+)
+from anyshape.backends.native.llvm import BIT, I64, PTR, U8, VOID, Module, Value
 from anyshape.backends.native.sizes import apply_size_function
 from anyshape.dims import Size, terms_of
 from anyshape.host import program as host
-from anyshape.runtime.abi import Header, Status
+from anyshape.runtime.abi import Header, Request
 
 # LLVM's time grows faster than the length of a function.
 _STEPS_PER_FUNCTION = 50
@@ -23,6 +31,7 @@ def emit_entry(
     module: Module, name: str, steps: Sequence[host.Step], emitter: NewEmitter | None = None
 ) -> None:
     fn = module.function(name, I64, [PTR], exported=True)
+    Cells(fn.parameters[0])[Header.NEXT_POLL] = 0
     fn.call(_emit_steps(module, steps, emitter or StepEmitter), VOID, fn.parameters)
     fn.ret(Cells(fn.parameters[0])[Header.STATUS])
 
@@ -81,6 +90,7 @@ class StepEmitter:
             case host.Append():
                 size = frame[step.size]
                 used = size * (0 if step.count is None else frame[step.count])
+                note_size(frame, used + size)
                 with fn.when(used + size > frame[step.slot + 1]):  # doubled, to copy little in all
                     reserve(frame, step.slot, used * 2 + size, keep=used)
                 fn.copy(
@@ -98,9 +108,9 @@ class StepEmitter:
             case host.Timed():
                 self._timed(step)
             case host.CallPython():
-                call_python(frame, Header.CALL, [step.number, 0, 0])
+                call_python(frame, Request.CALL, step.number)
             case host.Progress():
-                call_python(frame, Header.PROGRESS, [0, 0, 0])
+                call_python(frame, Request.PROGRESS)
             case host.Branch():
                 for taken in fn.either(frame[step.test].ne(0)):
                     self.run(step.then if taken else step.otherwise)
@@ -110,6 +120,8 @@ class StepEmitter:
                     leave.unless(
                         (frame[step.counter] < frame[step.limit]) & frame[step.go_on].ne(0)
                     )
+                    with fn.when(~poll(frame)):
+                        fn.ret()
                     self.run(step.body)
                     frame[step.counter] = frame[step.counter] + 1
 
@@ -123,9 +135,7 @@ class StepEmitter:
         frame[step.record + host.Record.BYTES] += frame[step.bytes]
 
     def _nanoseconds(self) -> Value:
-        fn, now = self.fn, Cells(self.fn.stack(I64, 2))
-        fn.call("clock_gettime", I32, [fn.constant(time.CLOCK_MONOTONIC, I32), now.pointer])
-        return now[0] * 10**9 + now[1]
+        return nanoseconds(self.fn, time.CLOCK_MONOTONIC)
 
     def _compute(self, step: host.Compute) -> None:
         """What is only compared saturates, since exporters write "to the end" as 2**63 - 1."""
@@ -135,7 +145,7 @@ class StepEmitter:
         if step.function in (None, "floordiv", "mod"):
             for overflow in overflows:
                 if overflow.known != 0:
-                    self._stop_if(overflow, Status.OVERFLOW)
+                    self._stop_if(overflow, step.overflow)
         self.frame[step.cell] = (
             apply_size_function(step.function, arguments) if step.function else arguments[0]
         )
@@ -174,7 +184,7 @@ class StepEmitter:
         ends: list[Value] = []
         for place in step.places:
             size = (
-                fn.constant(place.size, I64)
+                fn.constant(min(place.size, _LARGEST), I64)
                 if isinstance(place.size, int)
                 else frame[step.size_cells[place.size]]
             )

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import struct
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from anyshape.errors import InputError
 from anyshape.runtime import loader
-from anyshape.runtime.abi import Header, Status
+from anyshape.runtime.abi import Header, Request, Status
+from anyshape.runtime.callbacks import Callback
 from anyshape.runtime.cuda.abi import NATIVE_CALLS, QUEUE, CudaImage, Queue
 from anyshape.runtime.cuda.arrays import Argument, Library, OnDevice
 from anyshape.runtime.cuda.driver import Allocation, Gpu, MappedMemory
@@ -22,7 +22,6 @@ from anyshape.runtime.fallbacks import run_fallback
 from anyshape.runtime.image import Array, Port
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
-_Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 # Memory that stays grows by this much more than is asked, so that it rarely grows again.
 HEADROOM = 0.25
@@ -65,7 +64,6 @@ class Lane:
         self._precedents = Precedents()
         self._owners: dict[int, Any] = {}  # by address, since native code swaps slots
         self._staged: dict[int, tuple[Any, int, int]] = {}  # by input: owner, address, bytes
-        self._raised: BaseException | None = None
         self._frame = (ctypes.c_int64 * len(loaded.blank_frame))(*loaded.blank_frame)
         self._address = ctypes.addressof(self._frame)
         self._scalars = (ctypes.c_int64 * len(image.layout.inputs))()
@@ -82,13 +80,7 @@ class Lane:
             queue[Queue.WAITS] = image.must_wait or not arrays.has_device_arrays
         queue[Queue.FAILURES_ON_DEVICE] = failures.on_device if failures else 0
         self._frame[QUEUE] = ctypes.addressof(queue)
-        this = weakref.proxy(self)  # no cycle, so memory goes as soon as the model does
-        self._callbacks = {
-            Header.GROW: _Callback(lambda *given: this._guarded(this._grow, *given)),
-            Header.CALL: _Callback(lambda number, *_: this._guarded(this._call, number)),
-        }
-        for cell, callback in self._callbacks.items():
-            self._frame[cell] = ctypes.cast(callback, ctypes.c_void_p).value or 0
+        self._callback = Callback(self._frame, self)
 
     @property
     def arena_bytes(self) -> int:
@@ -230,22 +222,19 @@ class Lane:
                 self._grow(port.cell, result.nbytes)
             self._upload(self._frame[port.cell], np.ascontiguousarray(result))
 
-    def _guarded(self, action: Callable[..., None], *arguments: int) -> None:
-        """An exception cannot pass through native code, so it waits here."""
-        try:
-            action(*arguments)
-        except BaseException as error:
-            self._raised = error
+    def answer(self, request: int, first: int, second: int, third: int) -> None:
+        if request == Request.GROW:
+            self._grow(first, second, third)
         else:
-            self._frame[Header.ANSWERED] = 1
+            self._call(first)
 
     def _error(self) -> BaseException:
         frame, loaded = self._frame, self._loaded
         if code := self._queue[Queue.ERROR]:
             error: BaseException = loaded.gpu.driver.error("running the model", code)
         elif frame[Header.STATUS] == Status.PYTHON_ERROR:
-            error = self._raised or KeyboardInterrupt()
+            error = self._callback.take_error()
         else:
             error = error_for(frame[:], loaded.image.layout.failures)
-        frame[Header.STATUS], self._queue[Queue.ERROR], self._raised = Status.OK, 0, None
+        frame[Header.STATUS], self._queue[Queue.ERROR] = Status.OK, 0
         return error
