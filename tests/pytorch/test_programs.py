@@ -11,8 +11,10 @@ import torch
 from torch import nn, randn
 from torch.export import Dim, export
 from torch_modules import Function, assert_same
+from typer.testing import CliRunner
 
 import anyshape
+from anyshape.cli import app
 from anyshape.frontends.source import Archive, restore
 
 
@@ -54,6 +56,15 @@ def test_a_guard_of_the_tracer_is_checked(tmp_path):
         assert_same(model(torch.ones(9)), torch.full([9], 2.0))
         with pytest.raises(anyshape.InputError, match="% 3"):
             model(randn(7))
+
+
+def test_the_command_line_runs_a_file(tmp_path):
+    torch.export.save(export(nn.ReLU(), (randn(3),)), tmp_path / "relu.pt2")
+    np.save(tmp_path / "x.npy", np.float32([-1, 2, 3]))
+    files = [str(tmp_path / name) for name in ("relu.pt2", "x.npy", "y.npy")]
+    result = CliRunner().invoke(app, ["run", files[0], "-i", files[1], "-o", files[2]])
+    assert result.exit_code == 0, result.output
+    assert np.load(files[2]).tolist() == [0, 2, 3]
 
 
 def test_a_damaged_file(tmp_path):

@@ -21,8 +21,13 @@ _FEWEST_CALLS = 3
 
 
 def compile_timed(source: Any, target: str, threads: int | None) -> tuple[Model, float]:
-    began = time.perf_counter()
-    model = anyshape.compile(source, target=target, threads=threads)
+    """Also an exported program gives a model of flat arrays, as the commands expect."""
+    from anyshape.api.entry import open_supply, thread_count
+    from anyshape.api.variants import Options
+
+    began, count = time.perf_counter(), thread_count(threads)
+    supply = open_supply(source, target, Options())
+    model = anyshape.Model(supply, supply.backend, count, *supply.options)
     return model, time.perf_counter() - began
 
 

@@ -210,7 +210,10 @@ def tracer(subject: str) -> Iterator[None]:
             place = user_line("".join(traceback.format_tb(error.__traceback__)))
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             if "DataDependent" in type(error).__name__:
-                cause = "Python code depends on the contents of a tensor; use torch.cond"
+                cause = (
+                    "Python code depends on the contents of a tensor; "
+                    "use torch.cond for a branch, and .item() in place of int()"
+                )
             raise ModelError(f"{subject} cannot be traced{place}: {cause}") from error
         finally:
             for log in logs:

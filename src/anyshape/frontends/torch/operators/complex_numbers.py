@@ -44,7 +44,8 @@ def lower_complex(c: Call, args: Sequence[Any]) -> Any:
         return _OWN[name](c, *args)
     if name in ("sym_size", "sym_numel"):
         return LOWERINGS[c.op](c, args[0].real, *args[1:])
-    if name not in _LINEAR or c.op == "view.dtype":
+    pads_with_zeros = name == "constant_pad_nd" and args[2] == 0
+    if not (name in _LINEAR or pads_with_zeros) or c.op == "view.dtype":
         c.unsupported("this use of complex numbers")
     first, *rest = args
     given = [_parts(c, x) for x in (first if isinstance(first, list) else [first])]
