@@ -1,6 +1,8 @@
 """Calling a compiled module: structure, the tracer's assumptions, and changes to the module."""
 
 import dataclasses
+import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,6 +35,25 @@ def test_structure_and_ways_of_calling():
     for got in (model(x, extra), model(extra=extra, x=x), model({"x": x.numpy(), "extra": extra})):
         assert_same(got["pair"], (x + extra["terms"][1], None))
         assert (got["result"].rows, got["result"].note) == (6, "fine")
+    assert model.stats.compilations == 1
+
+
+class Bag:
+    """Like PyG's `Data`: it can be called, and its storage refers back to it."""
+
+    def __init__(self, x):
+        self.storage = types.SimpleNamespace(x=x, owner=weakref.ref(self))
+
+    def __call__(self):
+        return self.storage.owner().storage.x
+
+
+def test_the_tensors_of_a_plain_object_are_inputs():
+    bag = Bag(randn(3))
+    model = anyshape.compile(Function(lambda bag: bag() * 2), bag)
+    bag.storage.x = randn(5)
+    for given in (bag, Bag(randn(4))):
+        assert_same(model(given), given() * 2)
     assert model.stats.compilations == 1
 
 

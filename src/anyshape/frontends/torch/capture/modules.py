@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from anyshape.errors import Error, ModelError
@@ -182,7 +183,23 @@ def trace_module(caller: ModuleCaller, example: Example, leaves: Sequence[Any]) 
 @contextlib.contextmanager
 def plain_inference() -> Iterator[None]:
     """A trace serves later calls, so it must not depend on the modes around this one."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+        plain_gpu_operators(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def plain_gpu_operators() -> Iterator[None]:
+    """On a GPU torch picks among fused kernels by the sizes, and a trace would keep the choice."""
+    with contextlib.ExitStack() as modes:
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            modes.enter_context(sdpa_kernel(SDPBackend.MATH))
+            modes.enter_context(torch.backends.cudnn.flags(enabled=False))
         yield
 
 

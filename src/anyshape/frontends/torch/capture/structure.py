@@ -59,7 +59,7 @@ class MismatchError(Exception):
 
 def _is_object(value: Any) -> bool:
     """Whether its attributes are all there is to it."""
-    if callable(value) or isinstance(value, enum.Enum | types.ModuleType):
+    if isinstance(value, torch.nn.Module | enum.Enum):
         return False
     kind: Any = type(value)
     is_plain = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
