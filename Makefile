@@ -2,13 +2,26 @@
 PYTHON ?= python3
 WORKERS ?= 2
 
-.PHONY: demo test lint clean
+# Triton stays off the path of the other tests, since torch imports it wherever it can.
+OLDEST_TRITON = .venv-test/triton-3.6
+NEWEST_TRITON = .venv-test/triton-newest
+# Huawei's compilers exist only for x86-64 and Python 3.11 or older; elsewhere their tests skip.
+ASCEND = $(shell $(PYTHON) -c 'import platform, sys; \
+	print(".venv-ascend/installed" * (platform.machine() == "x86_64" and sys.version_info < (3, 12)))')
+
+.PHONY: demo test test-devices lint clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/anyshape demo
 
 test: .venv-test/installed
-	.venv-test/bin/pytest -n $(WORKERS) --dist loadgroup $(ARGS)
+	.venv-test/bin/pytest -n $(WORKERS) --dist loadgroup --ignore tests/devices $(ARGS)
+
+test-devices: $(OLDEST_TRITON) $(NEWEST_TRITON) $(ASCEND)
+	PYTHONPATH=$(abspath $(OLDEST_TRITON)) ASCEND_PYTHON=$(if $(ASCEND),$(abspath .venv-ascend)/bin/python) \
+		.venv-test/bin/pytest -n $(WORKERS) --dist worksteal tests/devices $(ARGS)
+	PYTHONPATH=$(abspath $(NEWEST_TRITON)) .venv-test/bin/pytest -n $(WORKERS) --dist worksteal \
+		tests/devices/test_cubins.py tests/devices/test_kernels.py -k "cubins or encoder or glue"
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .
@@ -17,7 +30,7 @@ lint: .venv-test/installed
 	.venv-test/bin/lint-imports
 
 clean:
-	rm -rf .venv-demo .venv-test
+	rm -rf .venv-demo .venv-test .venv-ascend
 
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
@@ -27,4 +40,15 @@ clean:
 .venv-test/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-test
 	.venv-test/bin/pip install --quiet --disable-pip-version-check --editable ".[test,lint]"
+	touch $@
+
+$(OLDEST_TRITON): VERSION = ==3.6.*
+$(OLDEST_TRITON) $(NEWEST_TRITON): | .venv-test/installed
+	.venv-test/bin/pip install --quiet --disable-pip-version-check --no-deps --target $@ "triton$(VERSION)"
+
+# triton-ascend installs as `triton`, and does not declare what it needs.
+.venv-ascend/installed:
+	$(PYTHON) -m venv .venv-ascend
+	.venv-ascend/bin/pip install --quiet --disable-pip-version-check --no-deps \
+		triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 setuptools "numpy<2.4"
 	touch $@

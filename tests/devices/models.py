@@ -114,3 +114,26 @@ def convolutions(dtype=np.float32):
 
 def image_feed(n, h, w, dtype=np.float32):
     return {"x": _random(n, 3, h, w, dtype=dtype)}
+
+
+def _one_operator(signature, node):
+    imports = '<ir_version: 9, opset_import: ["" : 20, "anyshape" : 1]>'
+    return onnx.parser.parse_model(f"{imports}\ng {signature} {{ {node} }}")
+
+
+def routing(quant_mode, drop_pad_mode=0):
+    return _one_operator(
+        "(float16[n, h] x, int32[n, k] ids, float[m, h] scale) => (a, b, c, d)",
+        f"""a, b, c, d = anyshape.moe_init_routing<
+            expert_num = 256, quant_mode = {quant_mode}, drop_pad_mode = {drop_pad_mode},
+            expert_capacity = 2, expert_tokens_num_flag = 1,
+            expert_tokens_num_type = {1 if drop_pad_mode else 2}
+        >(x, ids{", scale" * (quant_mode == 1)})""",
+    )
+
+
+def scatter_mean_gradient():
+    return _one_operator(
+        "(float[m, h] gradient, int32[n] index, float[m] count) => (y)",
+        "y = anyshape.scatter_mean_grad<dim = 0>(gradient, index, count)",
+    )

@@ -60,4 +60,8 @@ def backend_for(target: str) -> Backend:
         from anyshape.api.cuda import CudaBackend
 
         return CudaBackend(target)
+    if str(target).startswith("ascend"):
+        from anyshape.api.ascend import AscendBackend
+
+        return AscendBackend(target)
     return CpuBackend(target)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import re
 import threading
@@ -16,11 +17,13 @@ from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 
+from anyshape.api.backend import Backend
 from anyshape.api.model import Model
 from anyshape.api.torch_program import run_on_tensors
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.torch.capture.decomposition import decompositions
 from anyshape.frontends.torch.capture.fragments import Fragment, capture_fragment
+from anyshape.frontends.torch.capture.modules import plain_gpu_operators
 from anyshape.frontends.torch.capture.traces import source_of
 from anyshape.frontends.torch.capture.watch import WeightWatch
 from anyshape.frontends.torch.lowering import check_support
@@ -99,8 +102,7 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], warn: Warn, is_repea
     def compile_aten(graph: fx.GraphModule, examples: Sequence[Any]) -> _Graph:
         facts = TracingContext.get().fw_metadata
         assert facts is not None
-        if any(torch.is_tensor(x) and not x.is_cpu for x in examples):
-            raise UnsupportedError("its tensors are not on the CPU")
+        device = _device_of([*examples, *_results(graph)])
         if is_repeatable and (facts.num_mutated_inp_runtime_indices or facts.num_outputs_aliased):
             raise UnsupportedError("it writes to its inputs, or returns views")
         fixed = [
@@ -109,7 +111,7 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], warn: Warn, is_repea
             if all(isinstance(size, int) for size in examples[place].shape)
             and place not in facts.mutated_inp_runtime_indices
         ]
-        return _Graph(graph, fixed, warn)
+        return _Graph(graph, fixed, warn, device)
 
     def refuse(*_: Any) -> Any:
         raise UnsupportedError("it needs gradients")
@@ -117,7 +119,20 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], warn: Warn, is_repea
     compiler = aot_autograd(
         fw_compiler=refuse, inference_compiler=compile_aten, decompositions=decompositions()
     )
-    return compiler(module, inputs)
+    is_on_gpu = any(torch.is_tensor(x) and x.device.type == "cuda" for x in inputs)
+    with plain_gpu_operators() if is_on_gpu else contextlib.nullcontext():
+        return compiler(module, inputs)
+
+
+def _results(graph: fx.GraphModule) -> list[Any]:
+    return [node.meta.get("val") for node in graph.graph.output_node().all_input_nodes]
+
+
+def _device_of(values: Sequence[Any]) -> torch.device:
+    devices = {x.device for x in values if torch.is_tensor(x)} or {torch.device("cpu")}
+    if len(devices) > 1 or (device := devices.pop()).type not in ("cpu", "cuda"):
+        raise UnsupportedError("its tensors are neither all on the CPU nor all on one GPU")
+    return device
 
 
 class _Graph:
@@ -125,8 +140,10 @@ class _Graph:
 
     _boxed_call = True
 
-    def __init__(self, module: fx.GraphModule, fixed: list[int], warn: Warn) -> None:
-        self._module, self._fixed, self._warn = module, fixed, warn
+    def __init__(
+        self, module: fx.GraphModule, fixed: list[int], warn: Warn, device: torch.device
+    ) -> None:
+        self._module, self._fixed, self._warn, self._device = module, fixed, warn, device
         self._fragment = capture_fragment(module, {})
         check_support(self._fragment.program["graph"])
         self._compiled: dict[tuple[int, ...], tuple[WeightWatch, Fragment, Model | None]] = {}
@@ -143,9 +160,18 @@ class _Graph:
             results: Sequence[Any] = self._module(*arguments)
             return results
         names = [entry["name"] for entry in fragment.program["inputs"]]
-        return fragment.results(
-            run_on_tensors(model, names, [arguments[p] for p in fragment.places])
-        )
+        results = run_on_tensors(model, names, [arguments[p] for p in fragment.places])
+        if self._device.type != "cpu":  # without an input on the GPU, they come back to the host
+            results = [y.to(self._device) for y in results]
+        return fragment.results(results)
+
+    def _target(self) -> Backend | str:
+        if self._device.type == "cpu":
+            return "cpu"
+        from anyshape.api.cuda import CudaBackend
+        from anyshape.runtime.cuda.driver import driver
+
+        return CudaBackend("cuda", driver().gpu(self._device.index))
 
     def _compile(self, arguments: list[Any]) -> tuple[WeightWatch, Fragment, Model | None]:
         key = tuple(id(arguments[place]) for place in self._fixed)
@@ -160,7 +186,7 @@ class _Graph:
         try:
             if fragment.program["outputs"]:
                 source = source_of(fragment.program, fragment.weights)
-                model = Model(source, "cpu", torch.get_num_threads(), None, strict=True)
+                model = Model(source, self._target(), torch.get_num_threads(), None, strict=True)
         except ModelError as error:
             self._warn(f"anyshape leaves a graph to PyTorch: {error}")
         self._compiled[key] = found = WeightWatch(weights.values()), fragment, model
@@ -174,7 +200,8 @@ class _Differentiable:
         self.module, self.forward = module, forward
         (results,) = module.graph.output_node().args
         self.needs_gradient = [getattr(_example(x), "requires_grad", False) for x in results]  # type: ignore[union-attr]
-        self.is_training = torch.is_autocast_enabled("cpu")  # a later pass would not repeat that
+        # A later pass would not repeat an autocast.
+        self.is_training = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
 
     def __call__(self, *arguments: Any) -> Any:
         if self.is_training:

@@ -25,13 +25,22 @@ Shapes = Annotated[
 
 def compile(
     source: options.Source,
-    output: Annotated[Path, Option("--output", "-o", help="The file to write.")],
-    target: options.Target = "cpu",
+    output: Annotated[
+        Path, Option("--output", "-o", help="The file to write; for Ascend, a folder.")
+    ],
+    target: Annotated[
+        str, Option(help="cpu, cpu:NAME, cuda, cuda:sm_NN, ascend910b, ascend910_93 or ascend950.")
+    ] = "cpu",
     shapes: Shapes = None,
     strict: Annotated[bool, Option("--strict", help="Axes of one name must agree.")] = False,
+    inputs: options.InputFiles = None,
+    sizes: options.Sizes = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Compile a model into one file that anyshape.load opens. The target may be another machine."""
+    """Compile a model into one file that anyshape.load opens. The target may be another machine.
+
+    For Ascend it writes a folder of kernels, whose self-check takes --input and --size.
+    """
     from anyshape.api.entry import open_supply
     from anyshape.api.saved import save
     from anyshape.api.variants import Options
@@ -40,6 +49,23 @@ def compile(
         raise Error(f"'{output}' is the model itself: choose another file to write")
     began = time.perf_counter()
     supply = open_supply(source, target, Options.of(_parse_shapes(shapes or []), strict))
+    if target.startswith("ascend"):
+        from anyshape.api.ascend import export
+        from anyshape.cli.feeds import parse_sizes, prepare
+
+        interface = supply.interface
+        required = [each for each in interface.declared if each.name not in interface.optional]
+        call = prepare(inputs, required, parse_sizes(sizes), seed=0)
+        with call.advising():
+            kernels = export(supply, output, call.feed)
+        if as_json:
+            print_json({"output": str(output), "target": target, "kernels": kernels})
+        else:
+            print(f"Wrote {kernels} kernels for {target} to {output}.")
+            print(f"Check them on the NPU with: python {output / 'self_check.py'}")
+        return
+    if inputs or sizes:
+        raise Error("--input and --size are for the self-check of an Ascend target")
     saving = save(supply, output)
     seconds, size = time.perf_counter() - began, output.stat().st_size
     if as_json:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from anyshape.loops import Nest
+from anyshape.loops import Load, Nest, Store, Term
+from anyshape.loops.access import is_contiguous
 from anyshape.loops.terms import Broadcast, Literal, walk
 from anyshape.target import Device
 from anyshape.tiling.targets import Target
 
 SMALLEST_SIDE = 16  # of what matrix units multiply
+_LINE_BYTES = 32
 
 
 def fitting_elements(device: Device, element_bytes: int) -> int:
@@ -30,9 +32,18 @@ def nest_blocks(device: Device, nest: Nest) -> NestBlocks:
         return NestBlocks(1024, 8192)  # eight elements to a thread: one 16-byte access of halves
     # An NPU holds every term of a block in its buffer, twice while transfers overlap.
     terms = [t for t in walk(nest.stores) if t.axes and not isinstance(t, Broadcast | Literal)]
-    element_bytes = 2 * sum(max(term.dtype.itemsize, 4) for term in terms)
+    element_bytes = 2 * sum(_buffer_bytes(term, nest) for term in terms)
     elements = fitting_elements(device, max(element_bytes, 8))
     return NestBlocks(elements, elements)
+
+
+def _buffer_bytes(term: Term, nest: Nest) -> int:
+    """Elements that are not neighbours in memory each take a whole line of the buffer."""
+    if isinstance(term, Load | Store):
+        looped = [axis for axis in term.axes if axis not in nest.axes[:-1]]
+        if term.when or not all(is_contiguous(term.offset, axis) for axis in looped):
+            return _LINE_BYTES
+    return max(term.dtype.itemsize, 4)
 
 
 class ProductBlock(NamedTuple):
@@ -42,17 +53,16 @@ class ProductBlock(NamedTuple):
     warps: int
     stages: int  # blocks of the operands that are in flight
     fewest_programs: int = 0  # below that, a smaller block does better
-    registers: int | None = None  # of a thread
 
 
 def product_blocks(device: Device, element_bytes: int) -> list[ProductBlock]:
     """From large to small. Two programs fit a core, so one's epilogue overlaps the other's loop."""
     most_cores = device.cores * 3 // 4
     if not device.is_gpu:
-        return [ProductBlock(64, 64, 64, 4, 1)]
+        return [ProductBlock(32, 32, 16, 4, 1)]
     if element_bytes == 2:
         return [
-            ProductBlock(128, 128, 64, 8, 3, most_cores, 128),
+            ProductBlock(128, 128, 64, 4, 3, most_cores),
             ProductBlock(64, 64, 64, 4, 5, most_cores // 2),
             ProductBlock(32, 32, 128, 4, 4),
         ]

@@ -41,7 +41,7 @@ def attention_routines(kernel: BlockAttentionKernel, scene: Scene) -> Iterator[R
         point.given[kernel.tile] = lambda *_: result
         point.run(kernel.epilogue.stores)
     tuning = {"warps": block.warps, "stages": block.stages, "registers": block.registers}
-    yield writer.finish(**tuning, contracts=True, flushes=True)
+    yield writer.finish((), **tuning, contracts=True, flushes=True)
 
 
 def _exp(x: Value) -> Value:

@@ -67,7 +67,7 @@ class Indices:
         own = self.scene.index_type(size)
         parts = [self._polynomial(part, own) for part in self._parts(size)]
         total = functools.reduce(operator.add, parts) if parts else self.fn.constant(0, own)
-        return total.to(type or own)  # type: ignore[no-any-return]
+        return total.to(type or own)
 
     def address(self, pointer: Value, offset: Size) -> Value:
         for part in self._parts(offset):
@@ -90,7 +90,7 @@ class Indices:
             factor = (factor + 2 ** (type.bits - 1)) % 2**type.bits - 2 ** (type.bits - 1)
             term = values[0].to(type) * factor if values else self.fn.constant(factor, type)
             summands.append(functools.reduce(operator.mul, (x.to(type) for x in values[1:]), term))
-        return functools.reduce(operator.add, summands)  # type: ignore[no-any-return]
+        return functools.reduce(operator.add, summands)
 
     def _merged(self, size: Size) -> Size:
         """Where `size` walks through neighbouring axes as one, no division need part them."""

@@ -17,6 +17,7 @@ from anyshape.tiling.blocks import NestBlocks, nest_blocks
 
 _SCANS = {"add": ("sum", "tl.cumsum"), "mul": ("prod", "tl.cumprod")}
 _SHORT_ROW = 256
+_SHORTEST_NPU_ROW = 32  # its buffer pads shorter ones
 
 
 def loop_routines(kernel: LoopKernel, scene: Scene) -> Iterator[Routine]:
@@ -53,7 +54,8 @@ def _pointwise(nest: Nest, scene: Scene, blocks: NestBlocks) -> Routine:
     axes, split = nest.axes, _crossing(nest)
     if not scene.device.is_gpu and len(axes) > 1:
         columns = fitted(scene.most(axes[-1:]), blocks.elements)
-        tiles = [*_tiles(scene, axes[:-1], blocks.elements // columns), Tile(axes[-1:], columns, 1)]
+        outer = _tiles(scene, axes[:-1], blocks.elements // max(columns, _SHORTEST_NPU_ROW))
+        tiles = [*outer, Tile(axes[-1:], columns, int(outer[-1].lanes > 1))]
     elif split:  # a square, so that both the loads and the stores touch whole lines
         side = fitted(math.isqrt(blocks.elements), blocks.elements)
         rows, columns = (
@@ -118,7 +120,8 @@ def _row_wise(
         choices = [(blocks.elements // lanes, lanes, [])]
     elif most <= blocks.longest_row:  # each row is loaded once, and stays in registers
         lanes = fitted(most, blocks.longest_row)
-        choices = [(max(blocks.elements // lanes, 1), lanes, [])]
+        padded = lanes if scene.device.is_gpu else max(lanes, _SHORTEST_NPU_ROW)
+        choices = [(max(blocks.elements // padded, 1), lanes, [])]
     elif not rows:
         choices = [(1, blocks.longest_row, [])]
     else:

@@ -182,11 +182,17 @@ class Point(Indices):
             case ir.Load() if term.buffer in self.given:
                 return self.given[term.buffer](self, term)
             case ir.Load():
-                mask, changes = self.mask(term.axes, term.when), term.buffer in self.scene.written
-                stored = self.fn.load(self.place(term), mask, changes)
-                return scalars.from_memory(stored, term.dtype)
+                return scalars.from_memory(self._load(term), term.dtype)
         assert isinstance(term, ir.Checked), term
         return self._checked(term, *operands)
+
+    def _load(self, load: ir.Load) -> Value:
+        fn, mask = self.fn, self.mask(load.axes, load.when)
+        if fn.for_gpu or not self.shape(ir.axes_of(load.when)):
+            return fn.load(self.place(load), mask, load.buffer in self.scene.written)
+        # An NPU's masks only cut off the end of a block. It reads every lane of any other.
+        place = self.writer.pointers[load.buffer] + fn.where(mask, self.size(load.offset), 0)
+        return fn.load(place, mask, load.buffer in self.scene.written)
 
     def _reduce(self, term: ir.Reduce) -> Value:
         axis, (body,) = term.axis, term.operands

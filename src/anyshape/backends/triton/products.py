@@ -48,7 +48,9 @@ def matmul_routines(kernel: BlockMatmulKernel, scene: Scene) -> Iterator[Routine
     for choice in choices:
         rows, columns, inner = (
             fitted(scene.most([axis]), side, SMALLEST_SIDE)
-            for axis, side in zip((kernel.row, kernel.column, kernel.inner), choice, strict=False)
+            for axis, side in zip(
+                (kernel.row, kernel.column, kernel.inner), choice[:3], strict=True
+            )
         )
         block = choice._replace(rows=rows, columns=columns, inner=inner)
         height, width = scene.count([kernel.row]), scene.count([kernel.column])
@@ -90,6 +92,4 @@ def _routine(
         point.given[kernel.tile] = lambda *_: product
         point.run(kernel.epilogue.stores)
     warps = fitted(block.rows * block.columns / 128, block.warps)
-    return writer.finish(
-        when, warps=warps, stages=block.stages, registers=block.registers, contracts=True
-    )
+    return writer.finish(when, warps=warps, stages=block.stages, contracts=True)

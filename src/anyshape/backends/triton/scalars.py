@@ -18,7 +18,7 @@ _KEEP_NAN = Name("tl.PropagateNan.ALL")
 def memory_type(dtype: DType) -> Type:
     if is_float(dtype):
         return Type("float" if dtype.name != "bfloat16" else "bfloat", 8 * dtype.itemsize)
-    return Type("int" if dtype.kind == "i" else "uint", 8 * dtype.itemsize)
+    return Type("int" if dtype.kind in "ib" else "uint", 8 * dtype.itemsize)
 
 
 def register_type(dtype: DType) -> Type:
@@ -131,6 +131,16 @@ def _exact_on_gpus(name: str, exact: str) -> Callable[[Value], Value]:
     return lambda x: x.fn.map(exact if x.type == F32 and x.fn.for_gpu else f"tl.{name}", x)
 
 
+def _round(x: Value) -> Value:
+    """Halves go to the even neighbour. An NPU's library has no such function."""
+    fn = x.fn
+    if fn.for_gpu:
+        return fn.map("libdevice.rint", x)
+    below = fn.map("tl.floor", x)
+    is_odd, excess = (fn.map("tl.floor", below * 0.5) * 2).ne(below), x - below
+    return fn.where((excess > 0.5) | (excess.eq(0.5) & is_odd), below + 1, below)
+
+
 def _of_triton(name: str) -> Callable[[Value], Value]:
     return lambda x: x.fn.map(f"tl.{name}", x)
 
@@ -160,7 +170,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "lt": _ordering(operator.lt),
     "le": _ordering(operator.le),
     "select": lambda test, a, b: test.fn.where(test, a, b),
-    "round": lambda x: _library("libdevice.rint", x),
+    "round": _round,
     "sqrt": _exact_on_gpus("sqrt", "tl.sqrt_rn"),
     "exp": _exact_on_gpus("exp", "libdevice.exp"),
     **{name: _of_triton(name) for name in ("floor", "ceil", "log", "erf", "sin", "cos")},

@@ -52,13 +52,17 @@ _VALUE_NAME = re.compile(r"\bv\d+\b")
 _PREAMBLE = """\
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
+from triton.language.{} import libdevice
 
 
 @triton.jit
 def multiply(a, b):
     return a * b
 """
+
+
+def preamble(for_gpu: bool) -> str:
+    return _PREAMBLE.format("extra" if for_gpu else "extra.ascend")
 
 
 @dataclass(frozen=True)
@@ -204,9 +208,14 @@ class Function:
         self._count = 0
 
     def __str__(self) -> str:
-        head = f"def {self.name}({', '.join(map(repr, self.parameters))}):"
+        sizes = [x.name for x in self.parameters if not x.type.is_pointer]
+        typed = [x.name if x.type.is_pointer else f"{x}: {x.type}" for x in self.parameters]
+        # Where Triton compiles at the first launch, it would do so again for a size of 1.
+        decorator = "@triton.jit" if self.for_gpu else f"@triton.jit(do_not_specialize={sizes})"
+        head = f"def {self.name}({', '.join(typed)}):"
+        types = f"    # {', '.join(x.type.signature for x in self.parameters)}"
         body = [f"    {line}" for line in self._live_lines() or ["pass"]]
-        return "\n".join([_PREAMBLE, "", "@triton.jit", head, *body, ""])
+        return "\n".join([preamble(self.for_gpu), "", decorator, head, types, *body, ""])
 
     def _live_lines(self) -> list[str]:
         live: list[str] = []
@@ -319,6 +328,11 @@ class Function:
         """Lanes that are masked off are zero."""
         shape, type = common_shape(pointer, mask), pointer.type._replace(is_pointer=False)
         options = {} if mask is None else {"mask": mask.spread(shape), "other": 0}
+        if mask is not None and not shape and not self.for_gpu:  # an NPU would read it anyway
+            result = Variable(self.constant(0, type))
+            with self.when(mask):
+                result.set(self.load(pointer, None, stays_here=True))
+            return result.get()
         if stays_here:
             return self.ordered(type, shape, _call("tl.load", [pointer.spread(shape)], options))
         return self.call("tl.load", type, shape, pointer.spread(shape), **options)

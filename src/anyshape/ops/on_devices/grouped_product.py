@@ -101,7 +101,7 @@ class _Product:
         rows, (_, inner, columns) = self.call.x.shape[0], self.call.weight.shape
         down = kit.floordiv(rows, block.rows) + kit.minimum(self.entries + 1, rows)
         across = kit.ceildiv(columns, block.columns)
-        tuning = {"warps": block.warps, "stages": block.stages, "registers": block.registers}
+        tuning = {"warps": block.warps, "stages": block.stages}
         for multiple, is_aligned in self.k.alignments(self.x.dtype.itemsize, inner, columns):
             with (
                 self.k.routine(

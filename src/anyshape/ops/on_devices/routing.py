@@ -43,7 +43,8 @@ def write_routing(k: DeviceKernel, call: kit.Call) -> None:
 class _Routing:
     def __init__(self, k: DeviceKernel, call: kit.Call) -> None:
         self.k, self.call = k, call
-        self.start, end = call.active_expert_range or (0, call.expert_num)
+        span: tuple[int, int] = call.active_expert_range or (0, call.expert_num)
+        self.start, end = span
         self.experts, self.assignments = end - self.start, call.expert_idx.count
         self.x, self.ids = k.reads(call.x), k.reads(call.expert_idx)
         self.scale = call.scale and k.reads(call.scale)
@@ -137,19 +138,21 @@ class _Routing:
 
     def copy(self, when: Sequence[Size], is_small: bool) -> None:
         call, hidden = self.call, self.call.x.shape[1]
+        rank = 2 if self.k.device.is_gpu else 1  # an NPU moves one row at a time
         scalings: list[tuple[bool, list[Size]]] = [(False, [])]
         if call.quant_mode == 1 and call.scale is not None:
             scalings = [(False, [1 - call.scale.shape[0]]), (True, [call.scale.shape[0] - 2])]
         for multiple, is_aligned in self.k.alignments(self.expanded.dtype.itemsize, hidden):
             for by_expert, is_scaled_so in scalings:
-                with self.k.routine("route_copy", 2, [*when, *is_aligned, *is_scaled_so]) as p:
+                with self.k.routine("route_copy", rank, [*when, *is_aligned, *is_scaled_so]) as p:
                     self._copy(p, p.long(hidden, multiple), by_expert, is_small)
 
     def _copy(self, p: Program, hidden: Value, by_expert: bool, is_small: bool) -> None:
         call, (tokens, width) = self.call, self.call.expert_idx.shape
-        # An NPU moves one row at a time.
-        height = self.k.lanes(width, 8, 1) if self.k.device.is_gpu else 1
-        lanes = self.k.lanes(call.x.shape[1], 512 if by_expert else 2048, 96)
+        height = self.k.lanes(width, 8, 1) if p.writer.rank == 2 else 1
+        lanes = self.k.lanes(
+            call.x.shape[1], 512 if by_expert else 2048, 64 if call.quant_mode == -1 else 256
+        )
         # A dynamic scale needs the whole row. Even a row of nothing has an index to write.
         pieces = 1 if call.quant_mode == 1 else kit.maximum(kit.ceildiv(call.x.shape[1], lanes), 1)
         with p.grid(tokens, kit.ceildiv(width, height), pieces) as (token, group, piece):
@@ -232,7 +235,7 @@ def _step(
     element: Callable[[Value, Value], Value],
 ) -> Value:
     """The dynamic scale of each row, or the one that they share."""
-    largest = Variable(p.fn.constant(0, F32, (rows[0] if rows else 1, lanes)))
+    largest = Variable(p.fn.constant(0, F32, (rows[0], lanes) if rows else p.line(lanes).shape))
     with p.steps(hidden, lanes) as step:
         largest.set(p.fn.map("tl.maximum", largest.get(), apply("abs", element(*step))))
     return apply("div", fold("max_number", largest.get(), whole=not rows), p.fn.constant(127, F32))

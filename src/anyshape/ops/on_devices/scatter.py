@@ -54,6 +54,7 @@ def _target_row(
     is_valid = (target >= 0) & (target < p.long(targets))
     if failure:
         p.report(failure, is_there & ~is_valid, target, targets)
+    target = p.fn.where(is_valid, target, 0)  # wherever there is an entry, there is a target
     if before != 1:
         target += entry // p.long(length * after) * p.long(targets)
     return target * p.long(after) + entry % p.long(after), is_there & is_valid
@@ -67,18 +68,19 @@ def write_gradient(k: DeviceKernel, call: kit.Call, layout: Layout) -> None:
             kit.ceildiv(layout.tail, tile.columns), 1
         )  # indices are checked anyway
         with (
-            k.routine("scatter_gradient", 2, tile.when) as p,
+            k.routine("scatter_gradient", 1 + (tile.rows > 1), tile.when) as p,
             p.grid(kit.ceildiv(layout.indices, tile.rows), pieces) as (group, piece),
         ):
             entry, tail = (
                 p.line(tile.rows, 0) + group * tile.rows,
                 p.long(layout.tail, tile.multiple),
             )
-            row, is_valid = _target_row(p, layout, index, entry, failure)
+            row, _ = _target_row(p, layout, index, entry, failure)
+            is_there = entry < p.long(layout.indices)
             column = p.line(tile.columns) + piece * tile.columns
-            mask = is_valid & (column < tail)
+            mask = is_there & (column < tail)
             values = p.load(gradient, row * tail + column, mask).to(wide)
-            divisor = p.fn.where(is_valid, p.load(count, row, is_valid).to(wide), 1)
+            divisor = p.fn.where(is_there, p.load(count, row, is_there).to(wide), 1)
             quotient = apply("div", values, divisor)
             p.store(k.results[0], entry * tail + column, quotient, mask, is_streamed=True)
 
@@ -106,7 +108,7 @@ class _Mean:
         self.room = kit.if_nonnegative(is_listed, kit.minimum(room, _LONGEST_LIST), 0)
         self.counts = k.workspace(np.int32, self.rows)
         self.lists = k.workspace(np.int32, self.rows * self.room)
-        self.is_unlisted = k.workspace(np.uint8, layout.indices)
+        self.is_unlisted = k.workspace(np.int8, layout.indices)
         wide, self.type = widened(result.dtype), register_type(result.dtype)
         self.means = result if wide == result.dtype else k.workspace(wide, self.rows * layout.tail)
 

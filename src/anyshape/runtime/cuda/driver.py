@@ -17,7 +17,6 @@ _OLDEST_DRIVER = 12000  # it has the `_v2` calls for graphs
 _OUT_OF_MEMORY = 2
 _MULTIPROCESSORS, _MAJOR, _MINOR, _MOST_SHARED_BYTES = 16, 75, 76, 97
 _MOST_DYNAMIC_SHARED_BYTES = 8
-_DEFAULT_SHARED_BYTES = 48 * 1024
 _PORTABLE_AND_MAPPED = 3
 
 PER_THREAD_STREAM = 2
@@ -160,7 +159,7 @@ class Gpu:
             module = driver.result("cuModuleLoadData", code)
             self.release_with(owner, "cuModuleUnload", module)
             function = driver.result("cuModuleGetFunction", module, name.encode())
-            if shared_bytes > _DEFAULT_SHARED_BYTES:
+            if shared_bytes:  # without asking, it could have only 48 KiB
                 driver.call(
                     "cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, shared_bytes
                 )

@@ -107,7 +107,7 @@ class CudaExecutable:
         finally:
             self._idle.setdefault(key, []).append(lane)
 
-    def _captured(self, inputs: Sequence[Argument], arrays: Library, stream: int) -> Any:
+    def _captured(self, inputs: Sequence[Argument], arrays: Library, stream: int) -> list[Any]:
         """The caller's graph keeps the addresses, so all memory must come from its pool."""
         image = self._loaded.image
         is_in_place = all(

@@ -94,7 +94,7 @@ class Lane:
         loaded, frame, arrays = self._loaded, self._frame, self._arrays
         key = self._bind(inputs)
         precedent = self._precedents.recall(key)
-        results = []
+        results: list[Any] = []
         try:
             if precedent and arrays.has_device_arrays:  # which spares native code the callbacks
                 for (slot, dtype), shape in zip(loaded.outputs, precedent.shapes, strict=True):
@@ -195,6 +195,7 @@ class Lane:
                     return *self._arrays.allocate(capacity), capacity
                 except MemoryError:
                     pass
+        self._precedents.clear()  # memory has been given up, and a replay must find all in place
         raise InputError(
             f"the inputs lead to a tensor of {size:,} bytes, more than the GPU has free"
         )
