@@ -15,6 +15,8 @@ from anyshape.api.backend import backend_for
 from anyshape.errors import Error, InputError, UnsupportedError
 from anyshape.frontends.onnx import NeedsValuesError, OnnxSource
 
+__all__ = ["is_compatible", "prepare", "run", "run_model", "run_node", "supports_device"]
+
 
 class BackendRep(base.BackendRep):
     def __init__(self, model: api.Model) -> None:

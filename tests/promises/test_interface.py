@@ -1,0 +1,23 @@
+"""A released line of interface.txt may gain optional parameters at its end, and never goes."""
+
+import re
+from pathlib import Path
+
+from promises.interface import command_lines, python_lines
+
+HERE = Path(__file__).parent
+DOCS = HERE.parents[1] / "docs"
+
+
+def test_the_interface_is_as_pinned():
+    assert [*python_lines(), *command_lines()] == (HERE / "interface.txt").read_text().splitlines()
+
+
+def test_the_reference_lists_every_name_and_option():
+    text = (DOCS / "reference.md").read_text()
+    names = [line.partition("(")[0].split(".") for line in python_lines()]
+    packages = ("backend", "kit", "moe", "ops")
+    wanted = {parts[2] if parts[1] in packages and parts[2:] else parts[1] for parts in names}
+    wanted |= {word for line in command_lines() for word in line.split()[1:] if word[0] == "-"}
+    wanted |= {f"anyshape {line.split()[1]}" for line in command_lines()}
+    assert not {name for name in wanted if not re.search(rf"(?<![\w-]){name}\b", text)}
