@@ -18,7 +18,8 @@ pytest.register_assert_rewrite("devices.checks")
 
 
 def _forget_the_driver():
-    for cached in (driver.driver, arrays.library, direct.compiled_for_gpu, program.compile_for_gpu):
+    programs = direct.compiled_for_gpu, program.compile_for_gpu, torch_operator._prepared
+    for cached in (driver.driver, arrays.library, arrays.torch_on, *programs):
         cached.cache_clear()
     gc.collect()
 
@@ -27,7 +28,7 @@ class RealGpu:
     is_real, device = True, "cuda"
 
     def tensor(self, array):
-        return as_tensor(np.array(array)).to(self.device)
+        return as_tensor(np.array(array, order="C")).to(self.device)
 
     def numpy(self, tensor):
         return as_array(tensor.detach().cpu())
@@ -64,15 +65,21 @@ class StoodInGpu(RealGpu):
             def __init__(self, *given):
                 super().__init__(*given)
                 self.device = torch.device("cpu")
+                self.quick_empty = torch._C._dynamo.guards._empty_strided_cpu
 
             def stream(self):
                 return gpu.stream
 
-            def empty(self, shape, dtype):
-                tensor, address = super().empty(shape, dtype)
-                tensor.reshape(-1).view(torch.uint8).fill_(0xFF)
-                adopt(tensor)
-                return tensor, address
+            def maker(self, shape, dtype):
+                plain = super().maker(shape, dtype)
+
+                def make():
+                    tensor = plain()
+                    tensor.reshape(-1).view(torch.uint8).fill_(0xFF)
+                    adopt(tensor)
+                    return tensor
+
+                return make
 
             def dense(self, tensor):
                 taken = super().dense(tensor)

@@ -35,7 +35,7 @@ def check_model(model, feeds, tolerance=None):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_encoder(gpu, dtype):
-    sizes = [(1, 1), (2, 37)] + [(3, 129), (40, 512)] * gpu.is_real
+    sizes = [(1, 1), (2, 37)] + [(3, 129), (26, 500)] * gpu.is_real
     tolerance = {np.float32: None, np.float16: 1.5e-2}.get(dtype, 1.2e-1)
     check_model(models.encoder(dtype), [models.encoder_feed(*each) for each in sizes], tolerance)
 
@@ -138,8 +138,8 @@ def test_products_in_blocks_of_every_size(gpu, dtype):
         return b.apply("max", b.add(b.matmul(x, y), bias), 0)
 
     graph = OnGpu(build, (dtype, "b", "m", "k"), (dtype, "b", "k", "n"), (dtype, "n"))
-    sizes = [(1, 1, 1, 2), (2, 33, 0, 5), (1, 17, 131, 33), (1, 40, 9, 7), (2, 130, 65, 129)]
-    for b, m, k, n in sizes + [(3, 1100, 200, 1300), (2, 300, 100, 500)] * gpu.is_real:
+    sizes = [(1, 1, 1, 2), (2, 33, 0, 5), (1, 17, 131, 33), (1, 40, 9, 7), (2, 130, 72, 136)]
+    for b, m, k, n in sizes + [(3, 1100, 200, 1304), (2, 300, 101, 500)] * gpu.is_real:
         arrays = [np.rint(x.astype(float)).astype(dtype) for x in graph.inputs(b=b, m=m, k=k, n=n)]
         graph.check(arrays)
 

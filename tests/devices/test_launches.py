@@ -1,6 +1,7 @@
 """The way from a call to the driver: streams, graphs, memory and failures."""
 
 import gc
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -11,6 +12,7 @@ from devices import models
 from devices.checks import assert_close
 
 import anyshape
+from anyshape.api.torch_backend import backend
 from anyshape.backends.triton import cubins
 from anyshape.runtime.cuda import driver, graphs
 
@@ -186,8 +188,11 @@ def test_the_drivers_errors_are_worded(stand_in):
 
 def test_a_call_can_be_captured(stand_in):
     model, x, stand_in.stream = compiled(LOOK_UP), stand_in.tensor(np.array([0, 1])), 0x30
-    work = stand_in.driver.captures[0x30] = []
+    garbage, work = compiled(CHAIN), []
+    stand_in.driver.captures[0x30] = work
     result = model(x)["y"]
+    del garbage  # its memory cannot be freed now
+    gc.collect()
     del stand_in.driver.captures[0x30]
     x[0] = 2
     for each in work:
@@ -237,6 +242,16 @@ def test_torchs_streams_and_graphs(real_gpu):
     x += 7
     graph.replay()
     check_chain(real_gpu, result, rows(6, 7))
+
+
+@pytest.mark.gpu
+def test_the_backend_of_torch_compile(real_gpu):
+    module = torch.nn.Sequential(torch.nn.Linear(24, 40), torch.nn.GELU()).cuda()
+    model = torch.compile(module, backend=backend, dynamic=True)
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "anyshape leaves")
+        for x in (torch.randn(count, 24, device="cuda") for count in (3, 70)):
+            assert_close(real_gpu.numpy(model(x)), real_gpu.numpy(module(x)))
 
 
 @pytest.mark.gpu

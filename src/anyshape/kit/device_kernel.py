@@ -20,9 +20,7 @@ from anyshape.loops import Buffer, Failure
 from anyshape.loops.listing import Listing
 from anyshape.primitives.control import WrittenKernel
 from anyshape.target import Device
-from anyshape.tiling.blocks import fitting_elements
-
-_VECTOR_BYTES = 16
+from anyshape.tiling.blocks import VECTOR_BYTES, fitting_elements
 
 
 class Program(Point):
@@ -118,7 +116,7 @@ class DeviceKernel:
         """What `sizes` are multiples of in each variant of a routine, and when it is launched."""
         if not self.device.is_gpu:
             return [(1, [])]
-        multiple = _VECTOR_BYTES // element_bytes
+        multiple = VECTOR_BYTES // element_bytes
         rest = dims.total(dims.mod(size, multiple) for size in sizes)
         return [(multiple, [-rest]), (1, [rest - 1])]
 

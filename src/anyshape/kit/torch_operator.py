@@ -17,6 +17,7 @@ from anyshape.kit.torch_shapes import empty_results
 from anyshape.runtime.cuda.arrays import numpy_type, torch_on
 
 _library: Any = torch.library.Library("anyshape", "FRAGMENT")  # type: ignore[no-untyped-call]
+_MOST_PREPARED = 256
 _KINDS = {int: "int", float: "float", bool: "bool", str: "str", list: "int[]"}
 
 
@@ -56,23 +57,28 @@ def _run(definition: Operator, arguments: Sequence[Any]) -> Any:
 
 
 def _run_on_gpu(definition: Operator, arguments: Sequence[Any]) -> Any:
-    inputs: list[Any] = []
-    signature: list[Any] = []
-    device = next(x for x in arguments if x is not None).device
-    arrays = torch_on(device)
-    for declared, x in zip(definition.inputs, arguments, strict=False):
-        if x is None:
-            signature.append(None)
-        elif x.device != device:
-            raise InputError(
-                f"{declared.name} is on {x.device}, but the first input is on {device}"
-            )
-        else:
-            inputs.append(arrays.dense(x))
-            signature.append((numpy_type(x.dtype), x.ndim))
-    key, numbers = direct.with_attributes(definition, signature, arguments)
-    executable = direct.compiled_for_gpu(definition, key, arrays.gpu)
+    """A small call takes the GPU a few microseconds, so all that can be is looked up at once."""
+    count = len(definition.inputs)
+    tensors = arguments[:count]
+    kinds = tuple([None if x is None else (x.dtype, x.ndim, x.device) for x in tensors])
+    try:
+        arrays, executable, numbers = _prepared(definition, kinds, *arguments[count:])
+    except TypeError:  # a list is not hashable
+        pairs = zip(definition.attributes, arguments[count:], strict=True)
+        arrays, executable, numbers = _prepared(definition, kinds, *(a.parse(x) for a, x in pairs))
+    inputs = [arrays.dense(x) for x in tensors if x is not None]
     return _packed(executable.run_with(arrays, inputs + numbers))
+
+
+@functools.lru_cache(_MOST_PREPARED, typed=True)
+def _prepared(definition: Operator, kinds: tuple[Any, ...], *attributes: Any) -> tuple[Any, ...]:
+    devices = {kind[2] for kind in kinds if kind}
+    if len(devices) > 1:
+        listed = " and ".join(sorted(map(str, devices)))
+        raise InputError(f"{definition.name}: the inputs must be on one device, not on {listed}")
+    arrays, signature = torch_on(devices.pop()), [k and (numpy_type(k[0]), k[1]) for k in kinds]
+    key, numbers = direct.with_attributes(definition, signature, [*kinds, *attributes])
+    return arrays, direct.compiled_for_gpu(definition, key, arrays.gpu), numbers
 
 
 @functools.cache

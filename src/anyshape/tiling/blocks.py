@@ -11,6 +11,7 @@ from anyshape.target import Device
 from anyshape.tiling.targets import Target
 
 SMALLEST_SIDE = 16  # of what matrix units multiply
+VECTOR_BYTES = 16  # of a GPU thread's widest access
 _LINE_BYTES = 32
 
 
@@ -55,11 +56,15 @@ class ProductBlock(NamedTuple):
     fewest_programs: int = 0  # below that, a smaller block does better
 
 
-def product_blocks(device: Device, element_bytes: int) -> list[ProductBlock]:
+def product_blocks(
+    device: Device, element_bytes: int, is_aligned: bool = True
+) -> list[ProductBlock]:
     """From large to small. Two programs fit a core, so one's epilogue overlaps the other's loop."""
     most_cores = device.cores * 3 // 4
     if not device.is_gpu:
         return [ProductBlock(32, 32, 16, 4, 1)]
+    if element_bytes == 2 and not is_aligned:  # each element then has an address in registers
+        return [ProductBlock(64, 64, 32, 4, 2, most_cores // 2), ProductBlock(32, 32, 32, 4, 2)]
     if element_bytes == 2:
         return [
             ProductBlock(128, 128, 64, 4, 3, most_cores),

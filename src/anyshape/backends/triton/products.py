@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from anyshape.backends.triton import scalars
-from anyshape.backends.triton.points import Point, Tile
+from anyshape.backends.triton.points import Point, Tile, walks_along
 from anyshape.backends.triton.routines import Routine, Scene, Writer, fitted
 from anyshape.backends.triton.source import F32, F64, I32, Name, Value, Variable
-from anyshape.dims import Size, ceildiv, minimum
+from anyshape.dims import Size, as_atom, ceildiv, minimum, mod, total
 from anyshape.loops import Axis, Load, Nest
 from anyshape.loops.block_kernels import BlockMatmulKernel
-from anyshape.tiling.blocks import SMALLEST_SIDE, ProductBlock, product_blocks
+from anyshape.loops.terms import walk
+from anyshape.tiling.blocks import SMALLEST_SIDE, VECTOR_BYTES, ProductBlock, product_blocks
 
 # Programs that run together take this many blocks of rows, so that they share what they load.
 _BAND = 8
@@ -26,11 +27,11 @@ def operand(point: Point, hook: Nest, summed: Axis) -> Value:
     return scalars.to_memory(value, store.dtype).spread(point.shape(frozenset(hook.axes)))
 
 
-def dot(a: Value, b: Value, total: Value | None = None) -> Value:
+def dot(a: Value, b: Value, sums: Value) -> Value:
     """float32 is multiplied as it is: Triton's default would round it to TF32."""
     type, shape = F64 if a.type == F64 else F32, (a.shape[0], b.shape[1])
     return a.fn.call(
-        "tl.dot", type, shape, a, b, total, input_precision="ieee", out_dtype=Name(str(type))
+        "tl.dot", type, shape, a, b, sums, input_precision="ieee", out_dtype=Name(str(type))
     )
 
 
@@ -42,9 +43,35 @@ def banded(number: Value, height: Value, width: Value) -> tuple[Value, Value]:
 
 
 def matmul_routines(kernel: BlockMatmulKernel, scene: Scene) -> Iterator[Routine]:
+    """Rows are loaded in whole vectors only if Triton can see that their lengths allow it."""
+    element_bytes = kernel.a.stores[0].dtype.itemsize
+    multiple = VECTOR_BYTES // element_bytes
+    is_across = any(walks_along(term, kernel.column) for term in walk(kernel.b.stores))
+    lengths = [scene.count([axis]) for axis in [kernel.inner, *[kernel.column] * is_across]]
+    doubtful = [length for length in lengths if mod(length, multiple) != 0]
+    atoms = [atom for length in doubtful if (atom := as_atom(length))]
+    is_odd: list[Size] = []
+    if not doubtful or (scene.device.is_gpu and len(atoms) == len(doubtful)):
+        rest = total(mod(length, multiple) for length in doubtful)
+        for block, when in _choices(kernel, scene, product_blocks(scene.device, element_bytes)):
+            yield _routine(
+                kernel,
+                Writer(scene, "matmul", 2, dict.fromkeys(atoms, multiple)),
+                block,
+                [-rest, *when],
+            )
+        is_odd = [rest - 1]
+    if doubtful:
+        blocks = product_blocks(scene.device, element_bytes, is_aligned=False)
+        for block, when in _choices(kernel, scene, blocks):
+            yield _routine(kernel, Writer(scene, "matmul", 2), block, [*is_odd, *when])
+
+
+def _choices(
+    kernel: BlockMatmulKernel, scene: Scene, choices: Sequence[ProductBlock]
+) -> Iterator[tuple[ProductBlock, list[Size]]]:
     """The largest block that still gives the cores enough programs is the one launched."""
     earlier: list[Size] = []
-    choices = product_blocks(scene.device, kernel.a.stores[0].dtype.itemsize)
     for choice in choices:
         rows, columns, inner = (
             fitted(scene.most([axis]), side, SMALLEST_SIDE)
@@ -52,21 +79,20 @@ def matmul_routines(kernel: BlockMatmulKernel, scene: Scene) -> Iterator[Routine
                 (kernel.row, kernel.column, kernel.inner), choice[:3], strict=True
             )
         )
-        block = choice._replace(rows=rows, columns=columns, inner=inner)
         height, width = scene.count([kernel.row]), scene.count([kernel.column])
         programs = scene.count(kernel.batch) * ceildiv(height, rows) * ceildiv(width, columns)
         # Not negative if there are enough programs, and their rows are not mostly padding.
         margin = minimum(programs - choice.fewest_programs, height - rows // 2 - 1)
         when = [*earlier, 0 if choice is choices[-1] else margin]
         if scene.is_possible(when):
-            yield _routine(kernel, scene, block, when)
+            yield choice._replace(rows=rows, columns=columns, inner=inner), when
         earlier.append(-margin - 1)
 
 
 def _routine(
-    kernel: BlockMatmulKernel, scene: Scene, block: ProductBlock, when: list[Size]
+    kernel: BlockMatmulKernel, writer: Writer, block: ProductBlock, when: list[Size]
 ) -> Routine:
-    writer = Writer(scene, "matmul", 2)
+    scene = writer.scene
     fn, start, inner = writer.fn, Point(writer, 32), kernel.inner
     rows, columns = Tile([kernel.row], block.rows), Tile([kernel.column], block.columns, 1)
     down, across = start.blocks(rows), start.blocks(columns)
@@ -81,14 +107,14 @@ def _routine(
         )
         point.hoist([*kernel.a.stores, *kernel.b.stores], [inner])
         type = scalars.register_type(kernel.tile.dtype)
-        total = Variable(fn.constant(0, type, (block.rows, block.columns)))
+        sums = Variable(fn.constant(0, type, (block.rows, block.columns)))
         with point.starts(inner, block.inner) as first:
             a, b = (
                 operand(point.at(point.run_at([inner], first, block.inner, dimension)), hook, inner)
                 for hook, dimension in ((kernel.a, 1), (kernel.b, 0))
             )
-            total.set(dot(a, b, total.get()))
-        product = total.get()
+            sums.set(dot(a, b, sums.get()))
+        product = sums.get()
         point.given[kernel.tile] = lambda *_: product
         point.run(kernel.epilogue.stores)
     warps = fitted(block.rows * block.columns / 128, block.warps)

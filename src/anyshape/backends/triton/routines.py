@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -106,9 +106,14 @@ class Scene:
 
 
 class Writer:
-    """One routine in the making. Its blocks have `rank` dimensions."""
+    """One routine in the making. Its blocks have `rank` dimensions.
 
-    def __init__(self, scene: Scene, name: str, rank: int) -> None:
+    `multiples` has, for some of the scene's stand-ins, a number that divides them.
+    """
+
+    def __init__(
+        self, scene: Scene, name: str, rank: int, multiples: Mapping[Atom, int] | None = None
+    ) -> None:
         self.scene, self.rank = scene, rank
         fn = self.fn = Function(name, scene.device.is_gpu)
         listing = scene.listing
@@ -118,7 +123,9 @@ class Writer:
         }
         self.sizes: dict[Atom, Value] = {}
         for n, (atom, stand_in) in enumerate(scene.stand_ins.items()):
-            self.sizes[atom] = self.sizes[stand_in] = fn.parameter("size", n, I64)
+            multiple = (multiples or {}).get(stand_in, 1)
+            size = fn.parameter("size", n, I64) // multiple * multiple
+            self.sizes[atom] = self.sizes[stand_in] = size
         self.records: dict[Failure, Value] = {
             failure: fn.parameter("failure", n, I64.pointer)
             for n, failure in enumerate(listing.failures)

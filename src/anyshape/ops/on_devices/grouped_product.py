@@ -27,12 +27,14 @@ _MAYBE_EARLIER = ", in this call or an earlier one"
 
 def write_grouped_matmul(k: DeviceKernel, call: kit.Call) -> None:
     product = _Product(k, call)
-    choices = product_blocks(k.device, call.x.dtype.itemsize)
-    flat = choices[-1]._replace(rows=SMALLEST_SIDE, columns=64)
-    excess = call.x.shape[0] - _FEW_ROWS * call.weight.shape[0]
-    for block, when in ((choices[0], [excess - 1]), (flat, [-excess])):
-        product.cut(block.rows, when)
-        product.multiply(block, when)
+    element_bytes, (groups, *sides) = call.x.dtype.itemsize, call.weight.shape
+    excess = call.x.shape[0] - _FEW_ROWS * groups
+    for multiple, is_aligned in k.alignments(element_bytes, *sides):
+        choices = product_blocks(k.device, element_bytes, is_aligned=multiple > 1)
+        flat = choices[-1]._replace(rows=SMALLEST_SIDE, columns=64)
+        for block, has_such_rows in ((choices[0], excess - 1), (flat, -excess)):
+            product.cut(block.rows, [*is_aligned, has_such_rows])
+            product.multiply(block, multiple, [*is_aligned, has_such_rows])
 
 
 class _Product:
@@ -97,28 +99,25 @@ class _Product:
         first, before = (p.load(t, entry - 1, entry > 0) for t in (self.ends, self.block_ends))
         return [group, first + (block - before) * height, end]
 
-    def multiply(self, block: ProductBlock, when: Sequence[Size]) -> None:
+    def multiply(self, block: ProductBlock, multiple: int, when: Sequence[Size]) -> None:
         rows, (_, inner, columns) = self.call.x.shape[0], self.call.weight.shape
         down = kit.floordiv(rows, block.rows) + kit.minimum(self.entries + 1, rows)
         across = kit.ceildiv(columns, block.columns)
-        tuning = {"warps": block.warps, "stages": block.stages}
-        for multiple, is_aligned in self.k.alignments(self.x.dtype.itemsize, inner, columns):
-            with (
-                self.k.routine(
-                    "grouped_matmul", 2, [*when, *is_aligned], **tuning, contracts=True
-                ) as p,
-                p.program(down * across) as number,
-            ):
-                top, left = banded(number, p.size(down, I32), p.size(across, I32))
-                group, first, end = self._look_up(p, top.to(I64), block.rows)
-                row = p.line(block.rows, 0) + first
-                column = p.line(block.columns, 1) + left.to(I64) * block.columns
-                depth, width = p.long(inner, multiple), p.long(columns, multiple)
-                with p.fn.when(first < end):
-                    self._block(p, block, group, row, row < end, column, depth, width)
-                with p.fn.when(end.eq(0) & (first < p.long(rows))):  # rows of no group are zero
-                    is_inside = (row < p.long(rows)) & (column < width)
-                    p.store(self.k.results[0], row * width + column, 0, is_inside)
+        tuning = {"warps": block.warps, "stages": block.stages, "contracts": True}
+        with (
+            self.k.routine("grouped_matmul", 2, when, **tuning) as p,
+            p.program(down * across) as number,
+        ):
+            top, left = banded(number, p.size(down, I32), p.size(across, I32))
+            group, first, end = self._look_up(p, top.to(I64), block.rows)
+            row = p.line(block.rows, 0) + first
+            column = p.line(block.columns, 1) + left.to(I64) * block.columns
+            depth, width = p.long(inner, multiple), p.long(columns, multiple)
+            with p.fn.when(first < end):
+                self._block(p, block, group, row, row < end, column, depth, width)
+            with p.fn.when(end.eq(0) & (first < p.long(rows))):  # rows of no group are zero
+                is_inside = (row < p.long(rows)) & (column < width)
+                p.store(self.k.results[0], row * width + column, 0, is_inside)
 
     def _block(
         self,

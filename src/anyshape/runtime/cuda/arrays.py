@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,7 +22,8 @@ _DLPACK_CUDA = (2, 13)  # device memory, managed memory
 _BYTE = np.dtype(np.uint8)
 
 
-class OnDevice(NamedTuple):
+@dataclass(slots=True)
+class OnDevice:
     """A contiguous, aligned array."""
 
     array: Any
@@ -56,7 +58,11 @@ class Library:
         allocation = Allocation(self.gpu, size)
         return allocation, allocation.address
 
-    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> tuple[Any, int]:
+    def maker(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Any]:
+        """A function that gives a new, empty array."""
+        raise NotImplementedError
+
+    def address_of(self, array: Any) -> int:
         raise NotImplementedError
 
     def view(self, owner: Any, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
@@ -87,6 +93,9 @@ class Torch(Library):
         torch = self._torch = sys.modules["torch"]
         self.device = torch.device("cuda", gpu.number)
         self._dtype = functools.cache(lambda dtype: getattr(torch, dtype.name, None))
+        # What torch's own compiler allocates with. It skips the dispatcher, but takes no device.
+        quick = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        self.quick_empty = quick if torch.cuda.device_count() == 1 else None
 
     def stream(self) -> int:
         """As torch's own compiler asks: `current_stream()` costs as much as a launch."""
@@ -94,20 +103,25 @@ class Torch(Library):
 
     def allocate(self, size: int) -> tuple[Any, int]:
         try:
-            return self.empty((size,), _BYTE)
+            owner = self.maker((size,), _BYTE)()
         except self._torch.OutOfMemoryError as error:
             raise MemoryError(str(error)) from None
+        return owner, owner.data_ptr()
 
-    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> tuple[Any, int]:
-        tensor = self._torch.empty(shape, dtype=self._dtype(dtype), device=self.device)
-        return tensor, tensor.data_ptr()
+    def maker(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Any]:
+        if (kind := self._dtype(dtype)) is None:
+            raise InputError(f"torch has no dtype {dtype}: call the model with NumPy arrays")
+        if self.quick_empty:
+            strides = [math.prod(max(n, 1) for n in shape[a + 1 :]) for a in range(len(shape))]
+            return functools.partial(self.quick_empty, shape, tuple(strides), kind)
+        return functools.partial(self._torch.empty, *shape or [()], dtype=kind, device=self.device)
+
+    def address_of(self, array: Any) -> int:
+        return array.data_ptr()  # type: ignore[no-any-return]
 
     def view(self, owner: Any, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
         """Not one that torch knows for a view, which autograd would not let anybody write to."""
-        if (kind := self._dtype(dtype)) is None:
-            raise InputError(f"torch has no dtype {dtype}: call the model with NumPy arrays")
-        empty = self._torch.empty(0, dtype=kind, device=self.device)
-        return empty.set_(owner.untyped_storage(), 0, tuple(shape))
+        return self.maker((0,), dtype)().set_(owner.untyped_storage(), 0, tuple(shape))
 
     def take(self, name: str, array: Any, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> OnDevice:
         if array.device != self.device:
@@ -160,12 +174,18 @@ class CuPy(Library):
             return int(self._cupy.cuda.get_current_stream().ptr)
 
     def allocate(self, size: int) -> tuple[Any, int]:
-        return self.empty((size,), _BYTE)  # CuPy's own error is a MemoryError
+        owner = self.maker((size,), _BYTE)()  # CuPy's own error is a MemoryError
+        return owner, owner.data.ptr
 
-    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> tuple[Any, int]:
-        with self._current():
-            array = self._cupy.empty(tuple(shape), dtype)
-        return array, array.data.ptr
+    def maker(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Any]:
+        def make() -> Any:
+            with self._current():
+                return self._cupy.empty(shape, dtype)
+
+        return make
+
+    def address_of(self, array: Any) -> int:
+        return int(array.data.ptr)
 
     def view(self, owner: Any, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
         return owner[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(tuple(shape))
@@ -188,13 +208,14 @@ class CuPy(Library):
 
 @functools.cache
 def library(kind: type[Library], gpu: Gpu) -> Library:
-    return kind(gpu)
+    made = kind(gpu)
+    if made.has_device_arrays:
+        gpu.streams.append(made.stream)
+    return made
 
 
 @functools.cache
 def torch_on(device: Any) -> Torch:
-    if device.type != "cuda":
-        raise InputError(f"some inputs are on a GPU, but the first is on {device}")
     found = library(Torch, driver().gpu(device.index))
     assert isinstance(found, Torch)
     return found
@@ -213,7 +234,8 @@ def as_argument(
         importer = _importer(name, gpu)
         taken = importer.take(name, importer.from_dlpack(given), dtype, shape)
         namespace = getattr(given, "__array_namespace__", None)
-        return taken._replace(foreign=namespace and namespace())
+        taken.foreign = namespace and namespace()
+        return taken
     return as_input(name, given, dtype, shape)
 
 

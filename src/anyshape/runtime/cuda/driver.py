@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -133,6 +133,8 @@ class Gpu:
         )
         self.device = Device(f"sm_{major}{minor}", cores, shared_bytes)
         self.context = driver.result("cuDevicePrimaryCtxRetain", handle)  # kept until exit
+        self.streams: list[Callable[[], int]] = []  # each gives an array library's current one
+        self._unreleased: list[tuple[Any, ...]] = []
 
     @contextlib.contextmanager
     def current(self) -> Iterator[Driver]:
@@ -144,14 +146,20 @@ class Gpu:
 
     def release_with(self, owner: object, name: str, handle: int, waits: bool = True) -> None:
         """Calls `name` once `owner` is gone, and the kernels that may use the handle are done."""
+        weakref.finalize(owner, self._release, name, handle, waits).atexit = False
 
-        def release() -> None:
-            with contextlib.suppress(Error), self.current() as driver:
-                if waits:
-                    driver.call("cuCtxSynchronize")
-                driver.call(name, handle)
-
-        weakref.finalize(owner, release).atexit = False
+    def _release(self, *call: Any) -> None:
+        """The garbage collector may strike during a capture, which waiting or freeing would end."""
+        self._unreleased.append(call)
+        with contextlib.suppress(Error, IndexError):
+            if any(stream and self.is_capturing(stream) for stream in (f() for f in self.streams)):
+                return
+            with self.current() as driver:
+                while self._unreleased:
+                    name, handle, waits = self._unreleased.pop()
+                    if waits:
+                        driver.call("cuCtxSynchronize")
+                    driver.call(name, handle)
 
     def load(self, owner: object, code: bytes, name: str, shared_bytes: int) -> int:
         """The handle of a cubin's function."""

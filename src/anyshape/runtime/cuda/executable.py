@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -125,4 +126,4 @@ class CudaExecutable:
 def _adopted(given: Argument, by: Library) -> Argument:
     if not isinstance(given, OnDevice) or given.library is by:
         return given
-    return given._replace(array=by.from_dlpack(given.array), library=by)
+    return dataclasses.replace(given, array=by.from_dlpack(given.array), library=by)

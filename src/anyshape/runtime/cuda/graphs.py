@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 from anyshape.runtime.cuda.abi import GraphCell
 from anyshape.runtime.cuda.driver import Gpu
@@ -39,10 +40,10 @@ class Graph:
 
 
 class Precedent:
-    __slots__ = ("calls", "graph", "launches", "shapes")
+    """`outputs` has the slot of each result that the caller keeps, and a function to make it."""
 
-    def __init__(self, shapes: Sequence[Sequence[int]], launches: int) -> None:
-        self.shapes, self.launches, self.calls = shapes, launches, 1
+    def __init__(self, outputs: Sequence[tuple[int, Callable[[], Any]]], launches: int) -> None:
+        self.outputs, self.launches, self.calls = outputs, launches, 1
         self.graph: Graph | None = None
 
     def has_earned_a_graph(self) -> bool:

@@ -46,8 +46,7 @@ class Loaded:
         self.failure_bytes = 16 * (Status.FIRST_FAILURE + len(layout.failures))
         cells = sum(1 + len(port.size_cells) for port in layout.inputs)
         self.pack_inputs = struct.Struct(f"{cells}q").pack_into
-        self.size_positions = [c - Header.END for port in layout.inputs for c in port.size_cells]
-        self.outputs = [(port.cell, port.dtype) for port in layout.outputs]
+        self.output_slots = {port.cell for port in layout.outputs}
 
 
 class Lane:
@@ -91,53 +90,58 @@ class Lane:
             raise self._error()
 
     def run(self, inputs: Sequence[Argument]) -> list[Any]:
-        loaded, frame, arrays = self._loaded, self._frame, self._arrays
         key = self._bind(inputs)
-        precedent = self._precedents.recall(key)
-        results: list[Any] = []
+        if (precedent := self._precedents.recall(key)) is None:
+            return self._run_afresh(key)
+        frame, address_of, results = self._frame, self._arrays.address_of, []
+        for slot, make in precedent.outputs:  # which spares native code the callbacks
+            results.append(result := make())
+            frame[slot], frame[slot + 1] = address_of(result), _LARGEST_REQUEST
+        graph = precedent.graph or self._graph_if_earned(precedent)
+        if self._loaded.run(self._address, graph and graph.address):
+            raise self._error()
+        return results or list(map(self._fetch, self._loaded.image.layout.outputs))
+
+    def _run_afresh(self, key: Hashable) -> list[Any]:
+        frame, arrays, image = self._frame, self._arrays, self._loaded.image
+        ports = image.layout.outputs
+        leaving = ports if arrays.has_device_arrays else []  # NumPy's results are copies
+        for port in leaving:
+            frame[port.cell] = frame[port.cell + 1] = 0
         try:
-            if precedent and arrays.has_device_arrays:  # which spares native code the callbacks
-                for (slot, dtype), shape in zip(loaded.outputs, precedent.shapes, strict=True):
-                    result, frame[slot] = arrays.empty(shape, dtype)
-                    frame[slot + 1] = _LARGEST_REQUEST
-                    results.append(result)
-            graph = precedent and (precedent.graph or self._graph_if_earned(precedent))
-            if loaded.run(self._address, graph and graph.address):
+            if self._loaded.run(self._address, None):
                 raise self._error()
-            if results:
-                return results
-            ports = loaded.image.layout.outputs
-            if precedent is None and loaded.image.is_fixed:
-                shapes = [self._shape(port) for port in ports]
-                self._precedents.remember(key, Precedent(shapes, self._queue[Queue.COUNT]))
-            return list(map(self._handed_over if arrays.has_device_arrays else self._fetch, ports))
+            if image.is_fixed:
+                outputs = [(p.cell, arrays.maker(self._shape(p), p.dtype)) for p in leaving]
+                self._precedents.remember(key, Precedent(outputs, self._queue[Queue.COUNT]))
+            return list(map(self._handed_over if leaving else self._fetch, ports))
         finally:
-            if arrays.has_device_arrays:
-                for slot, _ in loaded.outputs:
-                    self._owners.pop(frame[slot], None)
-                    frame[slot] = frame[slot + 1] = 0
+            for port in leaving:
+                self._owners.pop(frame[port.cell], None)
 
     def _bind(self, inputs: Sequence[Argument]) -> Hashable:
         """Puts the inputs in the frame. Calls with equal keys have equal sizes and launches."""
         host_inputs = self._loaded.image.host_inputs
         cells: list[int] = []
-        scalars: list[int | bytes] = []
+        key: list[Any] = []
         for number, given in enumerate(inputs):
             if isinstance(given, int):
                 self._scalars[number] = given
-                scalars.append(given)
                 cells.append(self._scalars_address + 8 * number)
+                key.append(given)
                 continue
             if number in host_inputs:  # it has one element, of at most eight bytes
-                scalars.append(data := given.tobytes()[:8])
+                key.append(data := given.tobytes()[:8])
                 cells.append(self._scalars_address + 8 * number)
                 ctypes.memmove(cells[-1], data, len(data))
+            elif isinstance(given, OnDevice):
+                cells.append(given.address)
             else:
-                is_there = isinstance(given, OnDevice)
-                cells.append(given.address if is_there else self._stage(number, given))  # type: ignore[union-attr, arg-type]
+                cells.append(self._stage(number, given))
             cells += given.shape
+            key += given.shape
         self._loaded.pack_inputs(self._frame, _INPUTS_OFFSET, *cells)
-        return *scalars, *[cells[position] for position in self._loaded.size_positions]
+        return tuple(key)
 
     def _graph_if_earned(self, precedent: Precedent) -> Graph | None:
         if not precedent.has_earned_a_graph():
@@ -158,7 +162,7 @@ class Lane:
     def _handed_over(self, port: Port) -> Any:
         owner, shape = self._owners.get(self._frame[port.cell]), self._shape(port)
         if owner is None:  # it is empty
-            return self._arrays.empty(shape, port.dtype)[0]
+            return self._arrays.maker(shape, port.dtype)()
         return self._arrays.view(owner, shape, port.dtype)
 
     def _copy(self, direction: str, target: int, source: int, size: int) -> None:
@@ -205,7 +209,7 @@ class Lane:
         if not keep:  # so that the old block and the new one need not fit side by side
             self._owners.pop(before, None)
             frame[slot] = frame[slot + 1] = 0
-        leaves = self._arrays.has_device_arrays and any(slot == s for s, _ in self._loaded.outputs)
+        leaves = self._arrays.has_device_arrays and slot in self._loaded.output_slots
         owner, address, capacity = self._allocate(size, 0 if leaves else HEADROOM)
         if keep:
             self._copy("DtoD", address, before, keep)
