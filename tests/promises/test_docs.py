@@ -29,7 +29,7 @@ def saved(path, inputs, outputs="", nodes=""):
 
 def reference():
     saved("model.onnx", "int64[b, s] attention_mask")
-    rule = '{"shape": {"inputs": [["m", "k"], ["k", "n"]], "outputs": [["m", "n"]]}}'
+    rule = '{"shape": {"inputs": [["s0", "s1"], ["s1", "s2"]], "outputs": [["s0", "s2"]]}}'
     arguments = {"params": IDS, "indices": np.array([0]), "json_text": rule}
     return {"source": "model.onnx", "example_inputs": None, "ids": IDS, "mask": IDS, **arguments}
 
