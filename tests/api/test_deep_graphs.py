@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx.parser
-import pytest
 
 import anyshape
 
@@ -54,21 +53,23 @@ def test_a_size_may_use_each_of_its_parts_twice():
     (float[n] x) => (float[?] y) <int64[1] three = {{3}}, int64[1] prime = {{101}}>
     {{
         w0 = Shape(x)
-        {repeated(step, 30)}
-        y = ConstantOfShape(w30)
+        {repeated(step, 200)}
+        y = ConstantOfShape(w200)
     }}""")
     size = 300
-    for _ in range(30):
+    for _ in range(200):
         size = size // 3 + size % 101
     assert model(np.ones(300, np.float32))["y"].shape == (size,)
     assert len(model.outputs[0].shape[0]) < 30_000
 
 
-def test_sizes_nested_beyond_the_stack_are_refused_in_words():
-    step = "w{j} = Slice(w{i}, first, last)"
-    with pytest.raises(anyshape.ModelError, match="too deeply"):
-        compiled(f"""
-        (float[n] w0) => (float[?] w500) <int64[1] first = {{1}}, int64[1] last = {{-1}}>
-        {{
-            {repeated(step, 500)}
-        }}""")
+def test_a_chain_of_slices_does_not_nest_its_size():
+    model = compiled(f"""
+    (float[n] w0) => (float[?] w500) <int64[1] first = {{1}}, int64[1] last = {{-1}}>
+    {{
+        {repeated("w{j} = Slice(w{i}, first, last)", 500)}
+    }}""")
+    assert model.outputs[0].shape == ("max(n - 1000, 0)",)
+    for n in (0, 999, 1003):
+        x = np.arange(n, dtype=np.float32)
+        np.testing.assert_array_equal(model(x)["w500"], x[500:-500])

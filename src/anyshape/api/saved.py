@@ -6,8 +6,9 @@ only save time: a release uses them if it made them itself, and otherwise never 
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ from anyshape.runtime.fingerprint import fingerprint
 from anyshape.runtime.image import Array
 from anyshape.runtime.pool import default_threads
 from anyshape.target import Target
+
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, SyntaxError)
 
 
 class Saving(NamedTuple):
@@ -109,29 +112,45 @@ class SavedSupply(Supply):
             self._file = file = Container(Path(path), default_threads())
         except OSError as error:
             raise ModelError(f"cannot read '{path}': {error.strerror}") from None
-        if "graph" not in file.manifest:
-            raise ModelError(f"'{path}' is an entry of the cache, not a saved model")
-        saved = file.manifest["options"]
-        backend = backend or _backend_here(saved["target"])
-        super().__init__(self._restore, Options.of(saved["shapes"], saved["strict"]), backend)
+        with self._following_manifest():
+            if "graph" not in file.manifest:
+                raise ModelError(f"'{path}' is an entry of the cache, not a saved model")
+            saved = file.manifest["options"]
+            options, target = Options.of(saved["shapes"], saved["strict"]), str(saved["target"])
+        backend = backend or _backend_here(target)
+        super().__init__(self._restore, options, backend)
         self._programs: dict[Variant, Span] = {}
-        compiled = file.manifest.get("compiled")
-        if compiled and _is_usable(compiled, backend):
-            self.interface, self.pinned_names, self._programs = self._decode(compiled["index"])
+        with self._following_manifest():
+            compiled = file.manifest.get("compiled")
+            if compiled and _is_usable(compiled, backend):
+                self.interface, self.pinned_names, self._programs = self._decode(compiled["index"])
+
+    @contextlib.contextmanager
+    def _following_manifest(self) -> Iterator[None]:
+        """The checksum is right, but another program may have written the file."""
+        try:
+            yield
+        except Error:
+            raise
+        except _MALFORMED as error:
+            raise ModelError(f"'{self._file.path}' is malformed: {error!r}") from error
 
     def _weight(self, name: str) -> Array:
         return np.frombuffer(self._file.blob(self._file.manifest["weights"][name]["span"]), "u1")
 
     def _decode(self, span: Span) -> Any:
-        return decode(self._file, span, RECORDS, self._weight)
+        with self._following_manifest():
+            return decode(self._file, span, RECORDS, self._weight)
 
     def _restore(self) -> Source:
-        graph = self._file.manifest["graph"]
-        weights = {
-            name: self._weight(name).view(dtype_named(entry["dtype"])).reshape(entry["shape"])
-            for name, entry in self._file.manifest["weights"].items()
-        }
-        return restore(Archive(graph["kind"], bytes(self._file.blob(graph["span"])), weights))
+        with self._following_manifest():
+            graph = self._file.manifest["graph"]
+            weights = {
+                name: self._weight(name).view(dtype_named(entry["dtype"])).reshape(entry["shape"])
+                for name, entry in self._file.manifest["weights"].items()
+            }
+            archive = Archive(str(graph["kind"]), bytes(self._file.blob(graph["span"])), weights)
+        return restore(archive)
 
     def program(self, variant: Variant) -> Supplied:
         self.check_unchanged()

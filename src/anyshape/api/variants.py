@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from anyshape import progress
-from anyshape.errors import ModelError, UnsupportedError
+from anyshape.errors import ModelError, UnsupportedError, refusing_excess
 from anyshape.target import building_for
 
 if TYPE_CHECKING:
@@ -37,7 +37,8 @@ class Options(NamedTuple):
         """A copy as plain data. Whatever is malformed stays, for the front end to refuse."""
 
         def plain(entry: Any) -> Any:
-            if isinstance(entry, Sequence | np.ndarray) and not isinstance(entry, str):
+            entry = entry.tolist() if isinstance(entry, np.ndarray) else entry
+            if isinstance(entry, Sequence) and not isinstance(entry, str):
                 return [int(x) if isinstance(x, np.integer) else x for x in entry]
             return entry
 
@@ -100,23 +101,18 @@ def build(
     """A program's outline and its image. May raise `NeedsValuesError`."""
     from anyshape.compiler import without_collections
 
-    try:
-        with without_collections():
-            with progress.stage("Reading the graph"), building_for(backend.target.device):
-                module = convert(source, options, variant)
-            on_converted()
-            facts = module.graph.facts
-            constraints = tuple(map(str, facts.constraints))
-            outputs = tuple(
-                tensor_info(name, value.dtype, [facts.simplify(size) for size in value.shape])
-                for name, value in zip(module.output_names, module.graph.outputs, strict=True)
-            )
-            with progress.stage("Optimising and fusing"):
-                program = backend.lower(module)
-            outline = Outline(module.input_names, outputs, constraints, program.launches)
-            with progress.stage(f"Generating code for {len(program.kernels)} kernels"):
-                return outline, backend.build(program)
-    except RecursionError:
-        raise UnsupportedError(
-            "the model nests its subgraphs or its size arithmetic too deeply"
-        ) from None
+    with without_collections(), refusing_excess():
+        with progress.stage("Reading the graph"), building_for(backend.target.device):
+            module = convert(source, options, variant)
+        on_converted()
+        facts = module.graph.facts
+        constraints = tuple(map(str, facts.constraints))
+        outputs = tuple(
+            tensor_info(name, value.dtype, [facts.simplify(size) for size in value.shape])
+            for name, value in zip(module.output_names, module.graph.outputs, strict=True)
+        )
+        with progress.stage("Optimising and fusing"):
+            program = backend.lower(module)
+        outline = Outline(module.input_names, outputs, constraints, program.launches)
+        with progress.stage(f"Generating code for {len(program.kernels)} kernels"):
+            return outline, backend.build(program)

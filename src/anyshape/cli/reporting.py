@@ -18,13 +18,13 @@ from rich.table import Table
 from rich.text import Text
 
 from anyshape import progress
-from anyshape.errors import Error
+from anyshape.errors import Error, printable
 
 _PIPE_WIDTH = 10_000  # a program that reads the table wants each row on one line
 
 
 def _tell(kind: str, message: object) -> None:
-    print(f"{kind}: {' '.join(str(message).split())}", file=sys.stderr)
+    print(f"{kind}: {printable(' '.join(str(message).split()))}", file=sys.stderr)
 
 
 def warn(message: object, *_: object) -> None:
@@ -95,8 +95,3 @@ def _cell(value: object) -> str:
         case dict():
             return ", ".join(f"{key}={each}" for key, each in value.items()) or "-"
     return printable(str(value))
-
-
-def printable(text: str) -> str:
-    """Names come from the model, and must not drive the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import urllib.parse
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -65,5 +66,11 @@ def _save(results: feeds.Feed, path: Path) -> None:
         return
     with zipfile.ZipFile(path, "w") as archive:  # np.savez would take some names as its options
         for name, array in results.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+            with archive.open(f"{_member(name)}.npy", "w", force_zip64=True) as file:
                 np.save(file, array)
+
+
+def _member(name: str) -> str:
+    """An output's name, unless that would lead out of the folder where the file is unpacked."""
+    is_plain = name.isprintable() and "\\" not in name and ".." not in name.split("/")
+    return name if is_plain else urllib.parse.quote(name, safe="")

@@ -14,6 +14,8 @@ import zlib
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
+from anyshape.errors import SizeTooLongError
+
 Size: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
@@ -22,6 +24,9 @@ AtomT = TypeVar("AtomT", bound="Atom")
 # Sizes share their parts, so text can grow exponentially. Past these, a part is only named.
 _LONGEST_TEXT = 10_000
 _DEEPEST_TEXT = 64
+# Of a product. Squaring a sum a few times would otherwise never end.
+_MOST_TERMS = 4096
+_HIGHEST_DEGREE = 256
 
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
@@ -166,6 +171,12 @@ class Expr:
             if scale == 1:
                 return self
             return Expr(tuple((m, factor * scale) for m, factor in self.terms)) if scale else 0
+        degree = len(self.terms[0][0]) + len(other.terms[0][0])
+        if degree > _HIGHEST_DEGREE or len(self.terms) * len(other.terms) > _MOST_TERMS:
+            raise SizeTooLongError(
+                f"a size expression is too large: over {_MOST_TERMS:,} terms, "
+                f"or {_HIGHEST_DEGREE} factors in one"
+            )
         return from_terms(
             (tuple(sorted(left + right, key=_atom_order)), a * b)
             for left, a in self.terms

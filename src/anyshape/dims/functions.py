@@ -128,14 +128,30 @@ def _commuting(function: str, a: Size, b: Size) -> Size:
     return Call.of(function, *sorted((a, b), key=order))
 
 
+def _clamp(function: str, a: Size, b: Size) -> Size:
+    """Drops a bound that a later one covers: `max(max(n - 2, 0) - 2, 0)` is `max(n - 4, 0)`."""
+    for size, bound in ((a, b), (b, a)):
+        if isinstance(size, Expr) and isinstance(bound, int) and len(size.terms) == 2:
+            (_, (rest, shift)) = size.terms
+            inner = None if rest else as_atom(size - shift)
+            if isinstance(inner, Call) and inner.function == function:
+                free, earlier = inner.args
+                if (
+                    isinstance(earlier, int)
+                    and FUNCTIONS[function](earlier + shift, bound) == bound
+                ):
+                    return FUNCTIONS[function](free + shift, bound)
+    return _commuting(function, a, b)
+
+
 def minimum(a: Size, b: Size) -> Size:
     gap = a - b
-    return (a if gap <= 0 else b) if isinstance(gap, int) else _commuting("min", a, b)
+    return (a if gap <= 0 else b) if isinstance(gap, int) else _clamp("min", a, b)
 
 
 def maximum(a: Size, b: Size) -> Size:
     gap = a - b
-    return (a if gap >= 0 else b) if isinstance(gap, int) else _commuting("max", a, b)
+    return (a if gap >= 0 else b) if isinstance(gap, int) else _clamp("max", a, b)
 
 
 def bcast(a: Size, b: Size) -> Size:

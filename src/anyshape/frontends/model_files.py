@@ -41,6 +41,8 @@ class ModelFiles:
 
     def read(self, name: str) -> bytes | mmap.mmap:
         """The contents of a file, mapped if it can be. Raises OSError."""
+        if name != self.path.name:
+            self._check_beside(name)
         with (self.path.parent / name).open("rb") as file:
             status = os.fstat(file.fileno())
             if not status.st_size:  # empty, or a pipe
@@ -51,6 +53,19 @@ class ModelFiles:
                 mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 self._mappings[name] = mapping
             return mapping
+
+    def _check_beside(self, name: str) -> None:
+        """A link may lead to where the model's own link does, or into the Hub cache's blobs."""
+        real = Path(os.path.realpath(self.path.parent / name))
+        folder = Path(os.path.realpath(self.path.parent))
+        homes = [folder, Path(os.path.realpath(self.path)).parent]
+        homes += [above / "blobs" for above in folder.parents]
+        if not any(map(real.is_relative_to, homes)):
+            raise OSError(f"'{name}' is a link to '{real}', which is outside the model's folder")
+        if not real.exists():
+            raise OSError(f"its external data file '{self.path.parent / name}' is missing")
+        if not real.is_file():
+            raise OSError(f"its external data '{name}' is not a regular file")
 
     def check_unchanged(self) -> None:
         for name in self.used:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import keyword
 import operator
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -18,7 +20,7 @@ Dimension: TypeAlias = int | str | None
 ShapesOption: TypeAlias = Mapping[str, Sequence[Dimension]]
 
 _FUNCTION_NAMES = frozenset(["min", "max", "bcast"])
-_RANGE = re.compile(r"(\d+)\s*~\s*(\d*)")
+_RANGE = re.compile(r"(\d{1,64})\s*~\s*(\d{0,64})")
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,10 @@ class Signature:
     def __init__(
         self, declared: Mapping[str, DeclaredInput], shapes: ShapesOption | None, general: bool
     ) -> None:
-        shapes = shapes or {}
+        if not isinstance(shapes, Mapping):
+            if shapes is not None and not (isinstance(shapes, list | tuple) and not shapes):
+                raise ModelError(f"shapes must map inputs to their dimensions, not be {shapes!r}")
+            shapes = {}
         if unknown := [name for name in shapes if name not in declared]:
             raise ModelError(f"shapes names {unknown}, but the inputs are {list(declared)}")
         self._bounds: list[tuple[str, int, int, int | None]] = []
@@ -90,15 +95,19 @@ class Signature:
                     return old if isinstance(old, str) else None
                 if low == high:
                     return low
-        elif hasattr(wish, "__index__") and wish >= -1:
-            return None if wish == -1 else operator.index(wish)
+        else:
+            with contextlib.suppress(TypeError):
+                if (size := operator.index(wish)) >= -1:
+                    return None if size == -1 else size
         raise ModelError(
             f"axis {axis} of shapes['{name}'] must be a size, -1, a name or a range such as "
             f"'1~1024', not {wish!r}"
         )
 
     def _new_symbol(self, wanted: str, is_declared: bool) -> Size:
-        stem = wanted if wanted.isidentifier() else re.sub(r"\W+", "_", wanted, flags=re.ASCII)
+        # Python reads names in normal form, so two that differ only otherwise would be one.
+        stem = unicodedata.normalize("NFKC", wanted)
+        stem = stem if stem.isidentifier() else re.sub(r"\W+", "_", stem, flags=re.ASCII)
         name = stem if stem.isidentifier() else f"_{stem}"
         while (
             name in self.names

@@ -36,3 +36,8 @@ def is_computable(dtype: DType) -> bool:
 def widened(dtype: DType) -> DType:
     """The type that arithmetic on `dtype` runs in."""
     return FLOAT32 if dtype.itemsize == 2 and is_float(dtype) else dtype
+
+
+def first_element(array: Array) -> Any:
+    """`array.flat` stops at rank 32."""
+    return array[(0,) * array.ndim]

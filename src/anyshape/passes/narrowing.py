@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from anyshape.dims import Facts, Shape, Size, estimate, exact_quotient, le, lt, product, symbols_of
 from anyshape.graph import Graph, Node, Value
+from anyshape.graph.dtypes import first_element
 from anyshape.passes.rewrite import Rule, rewrite
 from anyshape.passes.simplify import SimplifyingBuilder
 from anyshape.primitives import GraphBuilder
@@ -96,7 +97,7 @@ def _picked(node: Node, facts: Facts) -> _Part | None:
     if isinstance(op, Gather) and not op.batch_dims:
         x, index = node.operands
         if index.contents is not None and index.contents.size == 1:
-            extent, given = x.shape[op.axis], as_sizes(index.contents).flat[0]
+            extent, given = x.shape[op.axis], first_element(as_sizes(index.contents))
             for position in (given, given + extent):
                 if facts.proves(le(0, position)) and facts.proves(lt(position, extent)):
                     return _Part(op.axis, extent, position, 1)

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.dims import Size, estimate, product
+from anyshape.dims import Size, estimate, le, product
 from anyshape.graph import Graph, Value
-from anyshape.graph.dtypes import BOOL, is_computable, is_float, widened
+from anyshape.graph.dtypes import BOOL, first_element, is_computable, is_float, widened
 from anyshape.passes.rewrite import rewrite
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import Primitive
@@ -52,7 +52,8 @@ def uniform_number(x: Value) -> Any:
     array = unbroadcast(x).constant
     if array is None or not 0 < array.size <= SMALL_CONSTANT or not is_computable(array.dtype):
         return None
-    return array.flat[0] if array.tobytes() == array.flat[0].tobytes() * array.size else None
+    first = first_element(array)
+    return first if array.tobytes() == first.tobytes() * array.size else None
 
 
 def _compute_before_broadcast(
@@ -64,6 +65,10 @@ def _compute_before_broadcast(
     sources, full = [unbroadcast(x) for x in spread], b.shape_of(spread[0])
     small = tuple(1 if all(x.shape[a] == 1 for x in sources) else n for a, n in enumerate(full))
     if small == full:
+        return None
+    # No index is valid in an empty axis, so none may be used where the result is empty with it.
+    dropped = set(full).difference(small)
+    if fixed and any(n in dropped and not b.facts.proves(le(1, n)) for n in b.shape_of(*fixed)):
         return None
     return b.broadcast_to(b.emit(op, *fixed, *(b.broadcast_to(x, small) for x in sources)), full)
 

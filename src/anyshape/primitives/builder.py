@@ -11,13 +11,13 @@ import numpy as np
 
 from anyshape import dims
 from anyshape.dims import Expr, Facts, Shape, Size, le
-from anyshape.errors import UnsupportedError
+from anyshape.errors import ModelError, UnsupportedError
 from anyshape.graph import Array, DType, Value
 from anyshape.graph.dtypes import BOOL, INT32, INT64, is_float, widened
 from anyshape.primitives.base import DataError, Fusible, expect, numbers, replaced
 from anyshape.primitives.control import Item
 from anyshape.primitives.emitter import Emitter
-from anyshape.primitives.indexing import Gather, Scatter, Take
+from anyshape.primitives.indexing import Gather, Scatter, Take, valid_positions
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Bitcast, Cast, Elementwise, as_sizes
 from anyshape.primitives.reductions import ArgSort, Cumulative, Reduce
@@ -256,6 +256,11 @@ class GraphBuilder(Emitter):
             f"batch_dims {batch_dims} must be within the indices' rank {indices.rank} "
             f"and at most the axis {axis}",
         )
+        if params.is_static and indices.constant is not None:  # init would fail, in any branch
+            try:
+                valid_positions(indices.constant, *numbers([params.shape[axis]]))
+            except DataError as error:
+                raise ModelError(f"{self.facts.origin}: {error}") from None
         return self.emit(Gather(axis, shared), params, indices)
 
     def take(self, x: Value, indices: Sequence[Value]) -> Value:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from anyshape.dims import Expr, Facts, Size
-from anyshape.errors import ModelError
+from anyshape.dims import Expr, Facts, Size, atoms_of
+from anyshape.errors import ModelError, SizeTooLongError, UnsupportedError
 from anyshape.graph import Array, DType, Graph, Node, TensorType, Value
 from anyshape.graph.dtypes import INT64
 from anyshape.loops.terms import postorder
-from anyshape.primitives.base import DataError, Primitive
+from anyshape.primitives.base import DataError, Primitive, numbers
 from anyshape.primitives.control import Control
 from anyshape.primitives.sources import SMALL_CONSTANT, Constant, Sizes
 from anyshape.primitives.views import Copy
+from anyshape.runtime.abi import MOST_ELEMENTS, TOO_MANY_ELEMENTS
+
+_HIGHEST_RANK = 64  # NumPy's
+# Elements of a constant that `evaluate` computes: this many, and more for each stored one.
+_MOST_EVALUATED, _MOST_GROWTH = 2**22, 16
+_LONGEST_FOLDED = 24  # terms, factors or levels of a number that is computed from sizes
 
 
 class Emitter:
@@ -41,11 +48,18 @@ class Emitter:
     def evaluate(self, value: Value) -> Array:
         """The elements of a static value that is too large to have been folded."""
         arrays: dict[Value, Array] = {}
+        most = _MOST_EVALUATED
         for x in postorder([value], lambda x: x.operands):
             if x.constant is not None:
                 arrays[x] = x.constant
+                most += _MOST_GROWTH * x.constant.size
                 continue
             assert x.is_static and isinstance(x.op, Primitive)
+            if math.prod(numbers(x.shape)) > most:
+                raise UnsupportedError(
+                    f"{self.facts.origin}: it needs the contents of {x.type}, "
+                    "a constant that is too large to compute while compiling"
+                )
             try:
                 with np.errstate(all="ignore"):
                     arrays[x] = np.asarray(x.op.evaluate(*(arrays[y] for y in x.operands)))
@@ -54,6 +68,7 @@ class Emitter:
         return arrays[value]
 
     def input(self, declared: TensorType, name: str = "") -> Value:
+        self._check_limits(declared, f"input '{name}'")
         value = Value(self._simplified(declared), name=name)
         self.graph.inputs.append(value)
         self._local[value] = value
@@ -78,7 +93,9 @@ class Emitter:
     def sizes(self, elements: Size | Sequence[Size] | Array, dtype: DType = INT64) -> Value:
         """A tensor that holds sizes: a scalar for one size, a vector for a sequence."""
         given = np.asarray(elements, object)
-        flat = tuple(self.facts.simplify(e) if isinstance(e, Expr) else int(e) for e in given.flat)
+        flat = tuple(
+            self.facts.simplify(e) if isinstance(e, Expr) else int(e) for e in given.ravel()
+        )
         if all(isinstance(element, int) for element in flat):
             wrapped = np.array([element % 2**64 for element in flat], np.uint64)  # type: ignore[operator]
             return self.constant(wrapped.astype(dtype).reshape(given.shape))
@@ -99,6 +116,7 @@ class Emitter:
         if key not in self._known:
             types = [self._simplified(operand.type) for operand in operands]
             result = op.infer(self.facts, *types)
+            self._check_limits(result, self.facts.origin)
             folded = self._fold(op, operands, self._simplified(result))
             self._known[key] = folded or self._append(op, operands, [result])[0]
         return self._known[key]
@@ -121,6 +139,15 @@ class Emitter:
                 self.captured.append(value)
                 self._local[value] = self.input(value.type, value.name)
         return self._local[value]
+
+    def _check_limits(self, declared: TensorType, owner: str) -> None:
+        """The host program bounds the sizes that are not fixed."""
+        if (rank := len(declared.shape)) > _HIGHEST_RANK:
+            raise UnsupportedError(
+                f"{owner}: it needs rank {rank}, but the limit is {_HIGHEST_RANK}"
+            )
+        if math.prod(size for size in declared.shape if type(size) is int and size) > MOST_ELEMENTS:
+            raise ModelError(f"{owner}: {TOO_MANY_ELEMENTS}")
 
     def _simplified(self, declared: TensorType) -> TensorType:
         shape = tuple(map(self.facts.simplify, declared.shape))
@@ -153,4 +180,17 @@ class Emitter:
                 sizes = op.evaluate_sizes(self.facts, [x.type for x in operands], *arrays)
         except DataError as error:
             raise ModelError(f"{self.facts.origin}: {error}") from None
-        return None if sizes is None else self.sizes(sizes, result.dtype)
+        except SizeTooLongError:
+            return None
+        only_moves = bool(operands[op.moved_operands])
+        if sizes is None or (not only_moves and any(map(_is_long, np.ravel(sizes)))):
+            return None
+        return self.sizes(sizes, result.dtype)
+
+
+def _is_long(size: Size) -> bool:
+    """Such a number is left for a kernel to compute."""
+    if not isinstance(size, Expr):
+        return False
+    depth = max(atom.order[0] for atom in atoms_of(size))
+    return max(len(size.terms), len(size.terms[0][0]), depth) > _LONGEST_FOLDED

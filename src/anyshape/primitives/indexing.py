@@ -35,10 +35,10 @@ if TYPE_CHECKING:
 OUT_OF_RANGE = "index {value} is out of range for an axis of size {limit}"
 
 
-def _valid_positions(indices: Array, size: int) -> Array:
+def valid_positions(indices: Array, size: int) -> Array:
     wide = indices.astype(INT64)
     if (bad := (wide < -size) | (wide >= size)).any():
-        raise DataError(OUT_OF_RANGE.format(value=wide[bad].flat[0], limit=size))
+        raise DataError(OUT_OF_RANGE.format(value=wide[bad][0], limit=size))
     return np.where(wide < 0, wide + size, wide)
 
 
@@ -98,7 +98,7 @@ class Gather(Fusible):
 
     def evaluate(self, *operands: Array) -> Array:
         params, indices = operands
-        positions = _valid_positions(indices, params.shape[self.axis])
+        positions = valid_positions(indices, params.shape[self.axis])
         shape = replaced(params.shape, self.axis, *indices.shape[self.batch_dims :])
         result = np.empty(numbers(shape), params.dtype)
         for batch in np.ndindex(params.shape[: self.batch_dims]) if result.size else ():
@@ -128,7 +128,7 @@ class Take(Fusible):
 
     def evaluate(self, *operands: Array) -> Array:
         x, *indices = operands
-        return np.asarray(x[tuple(map(_valid_positions, indices, x.shape))], x.dtype)
+        return np.asarray(x[tuple(map(valid_positions, indices, x.shape))], x.dtype)
 
     def lower(self, site: Site, index: Shape) -> Term:
         shape = site.operands[0].shape
@@ -161,7 +161,7 @@ class Scatter(Standalone):
     def evaluate(self, *operands: Array) -> Array:
         x, updates, *indices = operands
         result = x.copy()
-        where = tuple(p.ravel() for p in map(_valid_positions, indices, x.shape))
+        where = tuple(p.ravel() for p in map(valid_positions, indices, x.shape))
         if self.combine:
             FUNCTIONS[self.combine].on_arrays.at(result, where, updates.ravel())  # type: ignore[attr-defined]
         else:

@@ -65,7 +65,7 @@ class Elementwise(Pointwise):
             return None
         sizes = [as_sizes(operand) for operand in operands]
         if self.function in _DIVISIONS:
-            for divisor in sizes[1].flat:
+            for divisor in sizes[1].ravel():
                 facts.require(ne(divisor, 0), _ZERO_DIVISOR)
         on_sizes = remainder if self.function == "mod" else function.on_sizes
         each = np.frompyfunc(lambda *row: without_remainders(on_sizes(*row)), function.arity, 1)
@@ -91,7 +91,9 @@ def _fits(facts: Facts, sizes: Array, dtype: DType) -> bool:
     if dtype != INT32:
         return dtype in (INT64, BOOL)
     low, high = np.iinfo(INT32).min, np.iinfo(INT32).max
-    return all(facts.assume_within(size, low, high, "a size fits in int32") for size in sizes.flat)
+    return all(
+        facts.assume_within(size, low, high, "a size fits in int32") for size in sizes.ravel()
+    )
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from anyshape.dims import Facts, Shape, Size, dense_strides, flatten, if_zero
 from anyshape.graph import Array, DType, TensorType
-from anyshape.graph.dtypes import INT32, INT64, is_computable
+from anyshape.graph.dtypes import INT32, INT64, first_element, is_computable
 from anyshape.primitives.base import Fusible, Site, numbers
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Constant(Fusible):
         array = self.array
         if not (0 < array.size <= SMALL_CONSTANT and is_computable(array.dtype)):
             return None
-        first = array.flat[0].tobytes()
+        first = first_element(array).tobytes()
         steps = [] if array.tobytes() == first * array.size else _arithmetic_steps(array)
         return None if steps is None else (first, tuple(steps))
 
@@ -48,7 +48,7 @@ class Constant(Fusible):
         array, terms = self.array, site.terms
         if self.formula is None:
             return site.storage(flatten(index, dense_strides(array.shape)))
-        first, steps = array.flat[0].item(), self.formula[1]
+        first, steps = first_element(array).item(), self.formula[1]
         if steps:
             return terms.convert(terms.index(first + flatten(index, steps)), array.dtype)
         return terms.literal(first, array.dtype)
@@ -59,7 +59,7 @@ def _arithmetic_steps(array: Array) -> list[int] | None:
     if array.dtype not in (INT32, INT64) or np.abs(array.astype(float)).max() >= 2**31:
         return None
     changes = [np.diff(array.astype(INT64), axis=axis) for axis in range(array.ndim)]
-    steps = [int(change.flat[0]) if change.size else 0 for change in changes]
+    steps = [int(first_element(change)) if change.size else 0 for change in changes]
     return steps if all((c == step).all() for c, step in zip(changes, steps, strict=True)) else None
 
 

@@ -10,7 +10,7 @@ from enum import IntEnum
 ALIGNMENT = 64
 # Of any tensor, stored or not. Offsets, bytes and scratch for all threads then fit in 64 bits.
 MOST_ELEMENTS = 2**48
-TOO_MANY_ELEMENTS = "its result has more than 2^48 elements"
+TOO_MANY_ELEMENTS = "a tensor has more than 2^48 elements"
 MOST_THREADS = 1024
 
 

@@ -18,6 +18,7 @@ from typing import Any, BinaryIO
 from anyshape.errors import ModelError
 from anyshape.runtime.abi import ALIGNMENT
 from anyshape.runtime.checksums import checksum
+from anyshape.runtime.lookalikes import TELLING_BYTES, what_else
 
 FORMAT = 1
 MAGIC = b"\x89ANYSHAPE\r\n\x1a"
@@ -80,7 +81,7 @@ def is_container(path: str | os.PathLike[str]) -> bool:
             return False
         with open(path, "rb") as file:
             return file.read(len(MAGIC)) == MAGIC
-    except OSError:
+    except (OSError, ValueError):
         return False
 
 
@@ -103,13 +104,15 @@ class Container:
         self.data = memoryview(data)
         try:
             self.manifest: dict[str, Any] = json.loads(data[start:])
-        except ValueError:
+        except (ValueError, RecursionError):
             raise ModelError(f"'{path}' is damaged: its manifest is not JSON") from None
 
     def _verify(self, data: bytes | mmap.mmap, threads: int) -> int:
         path = self.path
         if not MAGIC.startswith(data[: len(MAGIC)]):
-            raise ModelError(f"'{path}' is not a saved anyshape model, or its start is damaged")
+            kind = what_else(data[:TELLING_BYTES])
+            reason = f": {kind}" if kind else ", or its start is damaged"
+            raise ModelError(f"'{path}' is not a saved anyshape model{reason}")
         if len(data) < _HEADER_BYTES:
             raise ModelError(f"'{path}' is truncated: it has only {len(data)} bytes")
         _, version, expected = _SEAL.unpack_from(data)
@@ -127,6 +130,8 @@ class Container:
 
     def blob(self, span: Span) -> memoryview:
         offset, length = span
+        if not 0 <= offset <= offset + length <= len(self.data):
+            raise ModelError(f"'{self.path}' is damaged: a part of it lies beyond its end")
         return self.data[offset : offset + length]
 
     def check_unchanged(self) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from anyshape.cli.explain.groups import Group
-from anyshape.cli.reporting import print_table, printable
+from anyshape.cli.reporting import print_table
+from anyshape.errors import printable
 
 _MOST_KERNELS = 12
 _MOST_STEPS = 24

@@ -6,16 +6,16 @@ from collections.abc import Container, Iterator, Sequence
 
 import onnx
 
-from anyshape.errors import ModelError
+from anyshape.errors import ModelError, printable
 
 
 def describe(node: onnx.NodeProto) -> str:
     """How errors name a node. One without a name goes by its first output."""
-    return f"node '{name_of(node)}' ({node.op_type})"
+    return printable(f"node '{name_of(node)}' ({node.op_type})")
 
 
 def name_of(node: onnx.NodeProto) -> str:
-    return node.name or next((output for output in node.output if output), "")
+    return str(node.name or next((output for output in node.output if output), ""))
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -54,7 +54,9 @@ def in_run_order(nodes: Sequence[onnx.NodeProto], given: Container[str]) -> list
                 del path[index]
                 done[index] = None
             elif earlier in path:
-                raise ModelError(f"{describe(nodes[earlier])} depends on its own output")
+                raise ModelError(
+                    f"{describe(nodes[earlier])} depends on its own output, in a cycle"
+                )
             else:
                 path[earlier] = names_read(nodes[earlier])
     return [nodes[index] for index in done]

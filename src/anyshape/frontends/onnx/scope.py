@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
 
-from anyshape.errors import Error, ModelError, UnsupportedError
+from anyshape.errors import Error, ModelError, SizeTooLongError, UnsupportedError
 from anyshape.frontends import extensions
 from anyshape.frontends.onnx import custom, functions, reference
 from anyshape.frontends.onnx.context import RULE, NodeContext
@@ -25,6 +25,8 @@ Attributes = Mapping[str, onnx.AttributeProto]
 
 # Each fork converts the rest of a graph twice.
 _MOST_FORKS = 16
+# A Loop converts its body until the sizes of its states settle, and nested ones multiply that.
+_MOST_CONVERSIONS = 2048
 
 
 class ModelContext:
@@ -93,6 +95,7 @@ class Scope:
         self._opsets = opsets
         self._arguments = arguments or {}  # the attributes of the call, in a function body
         self._names_nodes = names_nodes  # errors inside a standard body blame the node it defines
+        self._conversions: Counter[tuple[str, ...]] | None = None  # within one outermost subgraph
 
     def opset_of(self, domain: str) -> int:
         return self._opsets.get(canonical_domain(domain), 1)
@@ -140,6 +143,11 @@ class Scope:
             raise ModelError(f"{origin}: the body has {len(graph.input)} inputs, not {len(inputs)}")
         names = (info.name for info in graph.input)
         inner = self._nested(builder, dict(zip(names, inputs, strict=True)))
+        inner._conversions = counts = self._conversions or Counter()
+        identity = (origin, graph.name, *(info.name for info in graph.output))
+        counts[identity] += 1
+        if counts[identity] > _MOST_CONVERSIONS:
+            raise UnsupportedError(f"{origin}: the loops around it are nested too deeply")
         outputs = inner._convert_graph(graph)
         builder.facts.origin = origin
         return outputs
@@ -151,6 +159,7 @@ class Scope:
         opsets = {**self._opsets, **opset_versions(function.opset_import)}
         arguments = {**{a.name: a for a in function.attribute_proto}, **self.attributes_of(n.proto)}
         inner = Scope(self.model, self.builder, opsets, arguments, names_nodes)
+        inner._conversions = self._conversions
         inner.values.update(dict.fromkeys(function.input))
         inner.values.update(zip(function.input, n.inputs, strict=False))
         origin = n.facts.origin
@@ -220,7 +229,7 @@ class Scope:
 
     def _nested(self, builder: GraphBuilder, values: dict[str, Entry | None]) -> Scope:
         inner = Scope(self.model, builder, self._opsets, self._arguments, self._names_nodes)
-        inner.values = self.values.new_child(values)
+        inner.values, inner._conversions = self.values.new_child(values), self._conversions
         return inner
 
     def _convert(
@@ -233,9 +242,11 @@ class Scope:
         elif convert := self.model.converter_of(node, n.opset):
             try:
                 results = convert(n)
+            except SizeTooLongError as error:
+                raise UnsupportedError(f"{origin}: {error}") from None
             except Error:
                 raise
-            except (IndexError, ValueError, ZeroDivisionError) as error:
+            except (IndexError, ValueError, ArithmeticError) as error:
                 # Converters index and unpack by the ranks and lengths that a valid node has.
                 types = ", ".join(str(x.type) for x in inputs if isinstance(x, Value))
                 raise ModelError(f"{origin}: it is malformed for {types} ({error})") from error

@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import onnx
 
-from anyshape.errors import UnsupportedError
+from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.onnx.tensors import numpy_dtype
 from anyshape.frontends.signature import DeclaredInput, Dimension
 
 _PLACEHOLDERS = frozenset(["", "?", "*", "-1", "None", "unk", "unknown"])
+
+
+def check_interface(graph: onnx.GraphProto) -> None:
+    """Callers go by the names of inputs, outputs and sizes. Protobuf gives bytes for bad text."""
+    for info in (*graph.input, *graph.output):
+        for name in (info.name, *(dim.dim_param for dim in info.type.tensor_type.shape.dim)):
+            if not isinstance(name, str):
+                raise ModelError(f"the name {name!r} is not UTF-8")
+        if not info.name:
+            raise ModelError("an input or output of the model has no name")
+    for name, count in Counter(info.name for info in graph.input).items():
+        if count > 1:
+            raise ModelError(f"the model has {count} inputs named '{name}'")
 
 
 def declared_input(info: onnx.ValueInfoProto, default: onnx.TensorProto | None) -> DeclaredInput:

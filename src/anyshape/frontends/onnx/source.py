@@ -11,13 +11,13 @@ import numpy as np
 import onnx
 
 from anyshape.dims import Facts
-from anyshape.errors import ModelError
+from anyshape.errors import ModelError, refusing_excess
 from anyshape.frontends.model_files import ModelFiles
 from anyshape.frontends.onnx import files
 from anyshape.frontends.onnx.archive import archive_of
 from anyshape.frontends.onnx.description import describe_model
 from anyshape.frontends.onnx.scope import ModelContext, Scope
-from anyshape.frontends.onnx.signature import declared_input
+from anyshape.frontends.onnx.signature import check_interface, declared_input
 from anyshape.frontends.onnx.support import check_support
 from anyshape.frontends.onnx.tensors import TensorReader
 from anyshape.frontends.signature import ShapesOption, Signature
@@ -65,6 +65,7 @@ class OnnxSource:
             source.fetch(files.external_files(model))
         else:
             raise ModelError(f"a model cannot be given as {type(source).__name__}")
+        check_interface(model.graph)
         self.description = describe_model(model)
         self._model: onnx.ModelProto | None = model
         defaults = {tensor.name: tensor for tensor in model.graph.initializer}
@@ -112,6 +113,7 @@ class OnnxSource:
             shapes=shapes, general=general, overridden=overridden, pinned=pinned
         ).module
 
+    @refusing_excess()
     def convert(
         self,
         *,

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 import onnx
 
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.onnx.functions import canonical_domain, opset_versions
-from anyshape.frontends.onnx.ordering import subgraphs
+from anyshape.frontends.onnx.ordering import describe, subgraphs
 
 if TYPE_CHECKING:
     from anyshape.frontends.onnx.scope import ModelContext
+
+_MOST_NODES = 1_000_000
 
 
 def check_support(model: ModelContext) -> None:
@@ -22,30 +24,44 @@ def check_support(model: ModelContext) -> None:
             f"the model uses opset {model.opsets['']}, but onnx {onnx.__version__} "
             f"defines operators only up to opset {newest}"
         )
-    missing = sorted(set(_missing(model, model.proto.graph.node, model.opsets, {})))
-    if missing:
-        raise UnsupportedError(f"unsupported operators: {', '.join(missing)}")
+    survey = _Survey(model)
+    count = survey.count(model.proto.graph.node, model.opsets)
+    if survey.missing:
+        raise UnsupportedError(f"unsupported operators: {', '.join(sorted(survey.missing))}")
+    if count > _MOST_NODES:
+        raise UnsupportedError(
+            f"the model has {count:,} nodes with its functions inlined, "
+            f"but the limit is {_MOST_NODES:,}"
+        )
 
 
-def _missing(
-    model: ModelContext,
-    nodes: Iterable[onnx.NodeProto],
-    opsets: Mapping[str, int],
-    finished: dict[int, bool],
-) -> Iterator[str]:
-    for node in nodes:
-        domain = canonical_domain(node.domain)
-        if function := model.function_of(node):
-            if finished.get(id(function)) is False:
-                raise ModelError(f"the function '{function.name}' calls itself")
-            if id(function) not in finished:
-                finished[id(function)] = False
-                inner = {**opsets, **opset_versions(function.opset_import)}
-                yield from _missing(model, function.node, inner, finished)
-                finished[id(function)] = True
-        elif domain == "" and domain not in opsets:
-            raise ModelError("the model does not say which opset it uses")
-        elif not model.converter_of(node, opsets.get(domain, 1)):
-            yield f"{domain}.{node.op_type}" if domain else f"{node.op_type} (opset {opsets['']})"
-        for graph in subgraphs(node):
-            yield from _missing(model, graph.node, opsets, finished)
+class _Survey:
+    def __init__(self, model: ModelContext) -> None:
+        self.missing: set[str] = set()
+        self._model = model
+        self._counts: dict[int, int | None] = {}  # by function; None while inside it
+
+    def count(self, nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) -> int:
+        """How many nodes these stand for."""
+        total = 0
+        for node in nodes:
+            domain, name = canonical_domain(node.domain), node.op_type
+            if not isinstance(domain, str) or not isinstance(name, str):
+                raise ModelError(f"{describe(node)}: the name of its operator is not UTF-8")
+            if function := self._model.function_of(node):
+                total += self._count_function(function, opsets)
+            elif domain == "" and domain not in opsets:
+                raise ModelError("the model does not say which opset it uses: is it cut short?")
+            elif not self._model.converter_of(node, opsets.get(domain, 1)):
+                self.missing.add(f"{domain}.{name}" if domain else f"{name} (opset {opsets['']})")
+            total += 1 + sum(self.count(graph.node, opsets) for graph in subgraphs(node))
+        return total
+
+    def _count_function(self, function: onnx.FunctionProto, opsets: Mapping[str, int]) -> int:
+        if id(function) not in self._counts:
+            self._counts[id(function)] = None
+            inner = {**opsets, **opset_versions(function.opset_import)}
+            self._counts[id(function)] = self.count(function.node, inner)
+        if (count := self._counts[id(function)]) is None:
+            raise ModelError(f"the function '{function.name}' calls itself")
+        return count

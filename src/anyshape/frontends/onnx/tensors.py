@@ -15,6 +15,7 @@ from onnx import SparseTensorProto, TensorProto, numpy_helper
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.graph import Array, DType
 from anyshape.graph.dtypes import is_computable
+from anyshape.runtime.lookalikes import LFS_POINTER, TELLING_BYTES, what_else
 
 _LARGEST_SHAPE_TABLE = 4096
 
@@ -65,7 +66,7 @@ class TensorReader:
                 return np.frombuffer(data, dtype).reshape(tensor.dims)
             packed = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(data))
             return numpy_helper.to_array(packed)
-        except (ValueError, OSError) as error:
+        except (ValueError, TypeError, OSError, KeyError) as error:
             raise ModelError(f"tensor '{tensor.name}' cannot be read: {error}") from None
 
     def raw(self, tensor: TensorProto) -> bytes | memoryview:
@@ -76,12 +77,12 @@ class TensorReader:
             if not tensor.HasField("raw_data"):
                 tensor = numpy_helper.from_array(numpy_helper.to_array(tensor))
             return bytes(tensor.raw_data)
-        except (ValueError, OSError) as error:
+        except (ValueError, TypeError, OSError, KeyError) as error:
             raise ModelError(f"tensor '{tensor.name}' cannot be read: {error}") from None
 
     def _external(self, tensor: TensorProto, dtype: DType) -> memoryview:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        location = entries.get("location", "")
+        location = os.fsdecode(entries.get("location", ""))
         if location not in self._files:
             self._files[location] = self._map(location)
         data = self._files[location]
@@ -89,7 +90,8 @@ class TensorReader:
         needed = math.prod(tensor.dims) * dtype.itemsize
         length = int(entries.get("length", needed if is_computable(dtype) else len(data) - start))
         if not 0 <= start <= start + length <= len(data):
-            raise ValueError(f"'{location}' has {len(data)} bytes, not {start} + {length}")
+            kind = what_else(bytes(data[:TELLING_BYTES])) or "it is cut short"
+            raise ValueError(f"'{location}' has {len(data)} bytes, not {start} + {length}: {kind}")
         return data[start : start + length]
 
     def _map(self, location: str) -> memoryview:
@@ -98,12 +100,16 @@ class TensorReader:
         path = Path(os.path.normpath(location))
         if path.is_absolute() or os.pardir in path.parts:
             raise ValueError(f"'{location}' is outside the model's folder")
-        return memoryview(self._read_external(str(path)))
+        data = memoryview(self._read_external(str(path)))
+        # A pointer may well be long enough for a small tensor.
+        if data.nbytes < TELLING_BYTES and bytes(data).startswith(LFS_POINTER):
+            raise ValueError(f"'{location}' has no weights: {what_else(LFS_POINTER)}")
+        return data
 
     def _densified(self, tensor: SparseTensorProto) -> Array:
         values, indices = self(tensor.values), self(tensor.indices)
-        dense = np.zeros(tuple(tensor.dims), values.dtype)
         try:
+            dense = np.zeros(tuple(tensor.dims), values.dtype)
             if indices.ndim == 1:
                 dense.reshape(-1)[indices] = values
             else:

@@ -11,7 +11,7 @@ from anyshape.frontends.layers import functions
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
-from anyshape.graph.dtypes import FLOAT32, FLOAT64, is_float, is_integer, widened
+from anyshape.graph.dtypes import FLOAT32, FLOAT64, first_element, is_float, is_integer, widened
 
 _SAME_NAME = (
     "Abs Neg Not Sqrt Exp Log Log1p Expm1 Sin Cos Tan Asin Acos Atan "
@@ -97,7 +97,7 @@ def power(n: NodeContext) -> Value:
     b, x, exponent = n.b, n[0], n[1]
     if exponent.constant is not None and exponent.constant.size == 1:
         base = b.cast(x, widened(x.dtype))
-        if result := functions.small_power(b, base, float(exponent.constant.flat[0])):
+        if result := functions.small_power(b, base, float(first_element(exponent.constant))):
             shape = b.broadcast_shapes(x.shape, exponent.shape)
             return b.broadcast_to(b.cast(result, x.dtype), shape)
     if is_float(x.dtype):

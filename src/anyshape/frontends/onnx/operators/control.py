@@ -8,9 +8,11 @@ import onnx
 
 from anyshape import dims
 from anyshape.dims import Size
+from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.ordering import names_read
 from anyshape.frontends.onnx.registry import Entry, TensorList, TensorStack, converter
+from anyshape.frontends.onnx.tensors import numpy_dtype
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL
 from anyshape.primitives import GraphBuilder, build_if, build_loop
@@ -75,12 +77,35 @@ def loop(n: NodeContext) -> Sequence[Entry | None]:
         stacked = [x for i, x in enumerate(tensors) if i not in others]
         return go_on, [tensors[i] for i in others], stacked
 
-    results = build_loop(b, limit, _tensors(n, [states[i] for i in others]), step)
+    origin = n.facts.origin
+    try:
+        results = build_loop(b, limit, _tensors(n, [states[i] for i in others]), step)
+    except ModelError as error:
+        if isinstance(error, UnsupportedError) or n.facts.proves(dims.le(1, limit)):
+            raise
+        n.facts.origin = origin
+        return _never_entered(n, limit, error)
     last, stacks = iter(results), iter(results[len(others) :])
     return [
         *(TensorStack(next(stacks)) if i in lists else next(last) for i in range(len(states))),
         *stacks,
     ]
+
+
+def _never_entered(n: NodeContext, limit: Size, error: ModelError) -> Sequence[Entry | None]:
+    """The model is still good for calls without an iteration. Only the file knows the stacks."""
+    states, stacks = n.inputs[2:], []
+    for info in n.graph("body").output[1 + len(states) :]:
+        tensor = info.type.tensor_type
+        if not tensor.elem_type:
+            raise error
+        shape = [0, *(max(dim.dim_value, 0) for dim in tensor.shape.dim)]
+        stacks.append(n.b.full(shape, 0, numpy_dtype(tensor.elem_type, n.facts.origin)))
+    # Assumed first: a program that ignores the names of axes may be able to run the body.
+    never, reason = dims.le(limit, 0), f"a body that cannot run is entered ({error})"
+    if not n.facts.assume(never, reason):
+        n.facts.require(never, reason)
+    return [*states, *stacks]
 
 
 def _collects(body: onnx.GraphProto, position: int, state: Entry | None) -> bool:

@@ -12,6 +12,7 @@ from anyshape.frontends.onnx.registry import Entry, TensorList, TensorStack, con
 from anyshape.graph import Value
 
 _LIMITS = "not as an input or output of the model; of fixed length"
+_LONGEST_LIST = 16_384
 _STACK_LIMITS = f"{_LIMITS}, or of tensors of one shape"
 
 
@@ -94,6 +95,8 @@ def split(n: NodeContext) -> TensorList | TensorStack:
             stack = b.moveaxis(x, axis, 0)
             return TensorStack(b.unsqueeze(stack, [axis + 1]) if keeps_axis else stack)
         count = n.fixed(dims.ceildiv(x.shape[axis], each), "a length of a sequence")
+        if count > _LONGEST_LIST:
+            n.unsupported(f"a sequence of {count:,} tensors, more than {_LONGEST_LIST:,},")
         lengths = [*[each] * (count - 1), x.shape[axis] - each * (count - 1)][:count]
     parts = split_into(b, x, axis, lengths)
     return TensorList(tuple(part if keeps_axis else b.squeeze(part, [axis]) for part in parts))

@@ -69,8 +69,8 @@ def one_hot(n: NodeContext) -> Value:
     n.facts.require(dims.le(1, depth), "the depth must be positive")
     axis = b.axis(n.integer("axis", -1), n[0].rank + 1)
     indices = b.unsqueeze(b.cast(n[0], INT64), [axis])
-    if n.opset >= 11:
-        indices = b.where(b.apply("lt", indices, 0), b.add(indices, depth), indices)
+    # Also before opset 11, which says nothing is set then: that is what onnxruntime does.
+    indices = b.where(b.apply("lt", indices, 0), b.add(indices, depth), indices)
     off, on = (b.slice(b.reshape(n[2], (2,)), 0, position, 1) for position in (0, 1))
     return b.where(b.apply("eq", indices, b.iota(depth, axis, indices.rank)), on, off)
 
