@@ -84,6 +84,7 @@ def test_weights_are_packed_once_and_never_stale(monkeypatch):
         lambda module: None,
         lambda module: module.experts.down_proj[1, 3, 5].add_(1),
         lambda module: module.experts.gate_up_proj.data[1].mul_(2),  # torch does not count this
+        lambda module: module.experts.down_proj.data[0, 7, 11].add_(1),
         lambda module: setattr(module.gate.weight, "data", module.gate.weight.flip(0)),
     ]
     for count, change in enumerate(changes, 1):

@@ -84,6 +84,16 @@ def test_training_matches_and_warns_once(native_calls):
     assert len(native_calls) == 2  # only the first forward pass
 
 
+def test_breaks_in_several_functions_warn_once():
+    first, second = Broken(), nn.Linear(2, 2)
+    compiled = torch.compile(
+        lambda x: second(first(x.sin() * first.first.bias[0])), backend="anyshape"
+    )
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        compiled(randn(3, 4))
+    assert len(ours(caught)) == 1
+
+
 def test_dropout_trains_in_pytorch(native_calls):
     layer, x = nn.Linear(8, 8), randn(8, requires_grad=True)
     with pytest.warns(UserWarning, match="runs in PyTorch"):

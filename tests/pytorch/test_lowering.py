@@ -50,6 +50,7 @@ def test_views_and_writes_to_them():
         return [
             y, x[-2:, 1:-1], x.roll(2, 1), x.diagonal(1), x.triu(1), x.repeat(2, 1, 2),
             x.unfold(1, 3, 2), F.pad(x[None], (2, 1), "reflect"), F.pad(x, (1, -1, 0, 2), value=3),
+            F.pad(x[None], (-3, 4), "reflect"), F.pad(x[None], (2, -5), "replicate"),
             x.view(-1)[: x.shape[0] // 2], torch.arange(x.shape[1], 0, -2),
             x.new_full((math.trunc(x.shape[1] * 0.5),), x.shape[0] ** -0.5),
         ]  # fmt: skip

@@ -86,6 +86,79 @@ def test_a_size_of_one_that_matters(compute):
     check(compute, (randn(3, 2),), (torch.zeros(1, 2),), (randn(1, 5),), compilations=2)
 
 
+def test_a_branch_within_the_branch_for_one(tmp_path):
+    def compute(x):
+        return x * 2 if x.shape[0] == 1 and x.shape[1] > 100 else x * 3
+
+    calls = [(randn(shape),) for shape in ((3, 4), (1, 5), (1, 200), (1, 6))]
+    check(compute, *calls, compilations=2).save(tmp_path / "m.anyshape")
+    loaded = anyshape.load(tmp_path / "m.anyshape")
+    assert loaded(torch.ones(1, 9))["output"].max() == 3
+    with pytest.raises(anyshape.InputError, match="<= 100"):
+        loaded(torch.ones(1, 200))
+
+
+@pytest.mark.parametrize(
+    "test", [lambda n: n % 2 == 0, lambda n: n // 5 == 0, lambda n: n == 1], ids=["%", "//", "1"]
+)
+def test_branches_that_agree_on_the_first_values(test):
+    size = next(n for n in (4, 1) if test(n))
+    calls = (randn(7, 9),), (torch.rand(size, 9),), (randn(size, 9),)
+    check(lambda x: x.relu() if test(x.shape[0]) else x + 0, *calls, compilations=2)
+
+
+def test_code_that_tells_a_symbolic_integer_from_an_int():
+    calls = [(randn(3), n) for n in (2, 3, 4)]
+    check(lambda x, n: x * 2 if isinstance(n, int) else x, *calls, compilations=2)
+
+
+def test_int_of_a_tensor_is_a_size():
+    def pool(x, batch):
+        return x.new_zeros(int(batch.max()) + 1).index_add(0, batch, x) * float(x[0])
+
+    check(pool, (randn(4), torch.tensor([0, 0, 1, 2])), (randn(2), torch.tensor([0, 0])))
+    assert "int" not in globals()
+
+
+class Slotted:
+    __slots__ = ("x",)
+
+    def __init__(self, x):
+        self.x = x
+
+
+class Batch(dict):
+    pass
+
+
+def test_arguments_that_change_in_place():
+    module = Function(lambda a, b, names: Batch(y=Slotted(a.x * b["x"] * len(names))))
+    arguments = a, b, names = Slotted(randn(3)), Batch(x=randn(3)), {"one"}
+    model = anyshape.compile(module, arguments)
+    a.x, b["x"] = randn(2, 5)
+    for _ in range(2):
+        got = model(*arguments)
+        assert type(got) is Batch
+        assert_same(got["y"].x, module(*arguments)["y"].x)
+        names.add("two")
+
+
+def test_results_that_are_inputs_or_each_other():
+    module = Function(lambda x, y: (x.add_(1), y, z := y * 2, z, y.clone()))
+    model, x, y = anyshape.compile(module, (randn(3), randn(3))), torch.zeros(4), randn(4)
+    got = model(x, y)
+    assert got[0] is x and got[1] is y and got[2] is got[3] and got[4].data_ptr() != y.data_ptr()
+    assert_same(got, (torch.ones(4), y, y * 2, y * 2, y))
+
+
+def test_a_write_that_depends_on_strides_is_refused():
+    module = Function(lambda x, y: x.contiguous().add_(y.neg_()) * 2)
+    model, y = anyshape.compile(module, (randn(3, 2), randn(3, 2))), torch.ones(2, 4).t()
+    assert_same((model(torch.zeros(4, 2), y), y), (torch.full([4, 2], -2.0), -torch.ones(4, 2)))
+    with pytest.raises(anyshape.InputError, match="must be contiguous"):
+        model(randn(2, 4).t(), y)
+
+
 def test_the_module_runs_once_for_a_size_of_one():
     calls = []
     module = Function(lambda x: calls.append(x.shape) or x + 1)

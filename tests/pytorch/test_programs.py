@@ -47,15 +47,16 @@ def test_constraints_are_imported(from_file, tmp_path):
         assert_same(model(x, y, factor=3), module(x, y, factor=3))
 
 
-def test_a_guard_of_the_tracer_is_checked(tmp_path):
+@pytest.mark.parametrize(("traced", "other"), [(6, 7), (7, 6)])
+def test_a_guard_of_the_tracer_is_checked(traced, other, tmp_path):
     module = Function(lambda x: (x + 0).mul_(2) if x.shape[0] % 3 == 0 else x)
-    program = export(module, (randn(6),), dynamic_shapes=(({0: Dim.AUTO},),))
+    program = export(module, (randn(traced),), dynamic_shapes=(({0: Dim.AUTO},),))
     torch.export.save(program, tmp_path / "thirds.pt2")
     for source in (program, tmp_path / "thirds.pt2"):
         model = anyshape.compile(source)
-        assert_same(model(torch.ones(9)), torch.full([9], 2.0))
+        assert_same(model(x := randn(traced + 3)), module(x))
         with pytest.raises(anyshape.InputError, match="% 3"):
-            model(randn(7))
+            model(randn(other))
 
 
 def test_the_command_line_runs_a_file(tmp_path):

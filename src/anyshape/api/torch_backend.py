@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import re
+import sys
 import threading
+import traceback
 import warnings
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo import eval_frame
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -23,10 +26,10 @@ from anyshape.api.torch_program import run_on_tensors
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.torch.capture.decomposition import decompositions
 from anyshape.frontends.torch.capture.fragments import Fragment, capture_fragment
-from anyshape.frontends.torch.capture.modules import plain_gpu_operators
+from anyshape.frontends.torch.capture.tracer import plain_gpu_operators
 from anyshape.frontends.torch.capture.traces import source_of
-from anyshape.frontends.torch.capture.watch import WeightWatch
 from anyshape.frontends.torch.lowering import check_support
+from anyshape.frontends.torch.watch.weights import WeightWatch
 
 # After this many changes to its weights, or sets of them, a graph reads them anew in each call.
 _MOST_CHANGES, _MOST_SETS = 2, 128
@@ -42,19 +45,14 @@ class _Backend:
     __name__ = "anyshape"
 
     def __init__(self) -> None:
-        self._warned: set[tuple[str, str]] = set()
+        self._warned: set[Hashable] = set()
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""
         self._warned.clear()
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
-        # One warning for a function, however many graphs its breaks and its sizes lead to.
-        code = InstructionTranslator.current_tx().f_code
-        function = (
-            code.co_filename,
-            re.sub(r"torch_dynamo_resume_in_|_at_\d+", "", code.co_qualname),
-        )
+        function = _compiled_function()
 
         def warn(message: str) -> None:
             if function not in self._warned:
@@ -78,6 +76,17 @@ class _Backend:
 
 
 backend = _Backend()
+
+
+def _compiled_function() -> Hashable:
+    """The outermost that is running, however many graphs its breaks and its sizes lead to."""
+    code = InstructionTranslator.current_tx().f_code
+    found: Hashable = code
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals is vars(eval_frame) and "fn" in frame.f_locals:
+            # torch wraps some callables in a function of its own, the same for all.
+            found = weakref.ref(frame.f_locals["self"]) if "self" in frame.f_locals else found
+    return found
 
 
 def _example(node: Any) -> Any:

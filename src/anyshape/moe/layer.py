@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-import ml_dtypes
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from anyshape.errors import InputError, ModelError, UnsupportedError
-from anyshape.graph import Array
+from anyshape.frontends.torch.capture.tensors import as_array
+from anyshape.frontends.torch.watch.weights import WeightWatch
 from anyshape.moe.program import compile_for_gpu, compile_layer
 from anyshape.runtime.cuda.arrays import numpy_type, torch_on
 from anyshape.runtime.pool import default_threads
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _ROUTER, _GATE_UP, _DOWN = "gate.weight", "experts.gate_up_proj", "experts.down_proj"
-_SAMPLES_PER_EXPERT = 4
 _CPU = torch.device("cpu")
 
 
@@ -99,7 +97,7 @@ class MoELayer(nn.Module):
         return result.view(hidden_states.shape).to(hidden_states.dtype)
 
     def refresh(self) -> None:
-        """Forgets the packed weights. Needed only after a write that torch does not count."""
+        """Forgets the packed weights. Needed only after a write that cannot be seen."""
         self._compiled = None
 
     def _on_gpu(self, x: Tensor) -> Tensor:
@@ -193,37 +191,15 @@ class MoELayer(nn.Module):
 
 
 class _Compiled:
-    """A program, and enough of the weights that it packed to tell when they change."""
+    """A program, and a watch on the weights that it packed."""
 
     def __init__(self, weights: Sequence[Tensor], settings: tuple[int, int, int]) -> None:
-        # Held, so that no other tensor can come to have their addresses.
-        router, gate_up, down = self._arrays = [_array(weight) for weight in weights]
-        # torch counts no write through `.data` or NumPy. A few numbers of each expert show most.
-        self._samples = [
-            array.diagonal(0, 1, 2)[:, :: max(min(array.shape[1:]) // _SAMPLES_PER_EXPERT, 1)]
-            for array in (gate_up, down)
-        ] + [router[:, :_SAMPLES_PER_EXPERT]]
-        self._state = self._state_of(weights, settings)
+        self._key, self._watch = (settings, *map(id, weights)), WeightWatch(weights)
+        router, gate_up, down = map(as_array, weights)
         self._program = compile_layer(router, gate_up, down, *settings)
 
     def run(self, tokens: Tensor) -> Tensor:
         return torch.from_numpy(self._program.run([tokens.numpy()])[0])
 
     def is_for(self, weights: Sequence[Tensor], settings: tuple[int, int, int]) -> bool:
-        return self._state_of(weights, settings) == self._state
-
-    def _state_of(self, weights: Sequence[Tensor], settings: Hashable) -> list[Hashable]:
-        return [
-            settings,
-            *(
-                (w.data_ptr(), w.is_inference() or w._version, w.dtype, w.shape, w.stride())
-                for w in weights
-            ),
-            *(sample.tobytes() for sample in self._samples),
-        ]
-
-
-def _array(weight: Tensor) -> Array:
-    if weight.dtype == torch.bfloat16:
-        return np.asarray(weight.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16))
-    return weight.detach().numpy()
+        return (settings, *map(id, weights)) == self._key and not self._watch.has_changed()

@@ -51,25 +51,3 @@ def lower_guard(b: GraphBuilder, text: str, sizes: Mapping[str, Size]) -> Number
         return functools.reduce(functools.partial(apply, name), map(visit, parts))
 
     return visit(ast.parse(text, mode="eval").body)
-
-
-def excludes_zero_or_one(text: str) -> bool:
-    """Whether a guard can only fail where some size is 0 or 1. Most such guards are mere habit."""
-
-    def visit(node: ast.expr) -> bool:
-        match node:
-            case ast.BoolOp(ast.Or(), parts):
-                return any(map(visit, parts))
-            case ast.BoolOp(ast.And(), parts):
-                return all(map(visit, parts))
-            case ast.Compare(_, [ast.NotEq() | ast.Gt()], [ast.Constant(0 | 1)]):
-                return True
-            case ast.Compare(ast.Constant(0 | 1), [ast.NotEq() | ast.Lt()], _):
-                return True
-            case ast.Compare(_, [ast.GtE()], [ast.Constant(1 | 2)]):
-                return True
-            case ast.Compare(ast.Constant(1 | 2), [ast.LtE()], _):
-                return True
-        return False
-
-    return visit(ast.parse(text, mode="eval").body)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keyword
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -12,10 +12,12 @@ import torch
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
+from anyshape.frontends.torch.capture.conditions import is_habit
 from anyshape.frontends.torch.capture.graphs import dtype_name
-from anyshape.frontends.torch.guards import excludes_zero_or_one
+from anyshape.frontends.torch.capture.intercepts import Comparison
 from anyshape.frontends.torch.program import Input
 
+_ANY_SIZE = 8
 _RESERVED = ("min", "max", "abs", "math", "float", "round", "bcast")
 
 
@@ -63,8 +65,10 @@ class Dimensions:
             name += "_"
         return name
 
-    def collect(self, ranges: Mapping[Any, Any], written: Iterable[str]) -> None:
-        """`written` are more guards, as text."""
+    def collect(
+        self, ranges: Mapping[Any, Any], written: Iterable[str], inner_sizes: Iterable[Any]
+    ) -> None:
+        """`written` are more guards, as text. `inner_sizes` are those of all tensors."""
         symbols = self._solved()
         for name in self._names.values():
             self.habits += [f"{name} != 0", f"{name} != 1"]
@@ -89,9 +93,33 @@ class Dimensions:
             for part in _without_common_factor(whole)
             if part.free_symbols and part.free_symbols <= known  # the rest are nodes of the graph
         ]
+        sizes = list(self._texts(inner_sizes).values())
+        ties = [text for text in texts if re.match(r"\w+ == ", text)]
+        example = {name: size or _ANY_SIZE for name, size in self.examples.items()}
         for text in dict.fromkeys([*texts, *written]):
-            kept = self.habits if excludes_zero_or_one(text) else self.guards
+            kept = self.habits if is_habit(text, example, sizes, ties) else self.guards
             kept += [] if text in kept else [text]
+
+    def collect_branches(self, comparisons: Sequence[Comparison]) -> list[str]:
+        """They count as habits too. One that the tracer has a guard for never fails alone."""
+        sizes = self._texts({comparison.size for comparison in comparisons})
+        texts = [
+            f"{sizes[size]} {how} {number}" for size, how, number in comparisons if size in sizes
+        ]
+        self.habits = list(dict.fromkeys([*self.habits, *texts]))
+        return list(dict.fromkeys(texts))
+
+    def _texts(self, expressions: Iterable[Any]) -> dict[Any, str]:
+        """Of those that the sizes of the inputs decide."""
+        if self._environment is None:
+            return {}
+        symbols = self._solved()
+        printer, current = _Printer(symbols), {e: self._environment.replace(e) for e in expressions}
+        return {
+            expression: printer.doprint(now)
+            for expression, now in current.items()
+            if now.free_symbols and now.free_symbols <= symbols.keys()
+        }
 
     def _solved(self) -> dict[Any, str]:
         """How to compute each symbol, also one that is only seen in a size such as `2*n + 1`."""

@@ -21,9 +21,8 @@ class Fragment:
     program: Program
     weights: dict[str, torch.Tensor]
     places: list[int]  # of the arguments that are the program's inputs
-    returned: list[
-        Any
-    ]  # for each result: the order of its axes, the type of a number, or `(constant,)`
+    # For each result: the order of its axes, the type of a number, or `(constant,)`.
+    returned: list[Any]
 
     def results(self, outputs: Sequence[torch.Tensor]) -> list[Any]:
         """With the strides that PyTorch would give, on which a later `view` may rely."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 import os
@@ -43,7 +44,11 @@ _PRIMS = {
 }  # fmt: skip
 _ASSERTIONS = ("_assert_scalar", "_assert_async", "sym_constrain_range")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+_LIBRARIES = (
+    *(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__)),
+    contextlib.__file__,
+    "<string>",
+)
 
 
 def operator_name(target: Any) -> str:
@@ -79,9 +84,13 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
     return [next(ordered) if axis in moving else axis for axis in range(tensor.ndim)]
 
 
+def is_users(filename: str) -> bool:
+    return not filename.startswith(_LIBRARIES)
+
+
 def user_line(trace: str) -> str:
     """The innermost frame outside torch and this package, as " at model.py:12"."""
-    frames = [frame for frame in _FRAME.findall(trace) if not frame[0].startswith(_LIBRARIES)]
+    frames = [frame for frame in _FRAME.findall(trace) if is_users(frame[0])]
     return f" at {os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else ""
 
 

@@ -6,11 +6,8 @@ are numbered in the order in which they are met.
 
 from __future__ import annotations
 
-import dataclasses
-import enum
-import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,7 +15,10 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from anyshape.frontends.torch.capture.holders import contents, fill, is_holder
 from anyshape.frontends.torch.capture.tensors import as_tensor
+
+Arguments = dict[str, Any]  # by the names of the parameters
 
 NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
@@ -57,36 +57,6 @@ class MismatchError(Exception):
     pass
 
 
-def _is_object(value: Any) -> bool:
-    """Whether its attributes are all there is to it."""
-    if isinstance(value, torch.nn.Module | enum.Enum):
-        return False
-    kind: Any = type(value)
-    is_plain = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
-    return is_plain and (hasattr(value, "__dict__") or dataclasses.is_dataclass(value))
-
-
-def _contents(holder: Any) -> tuple[Any, list[Any]]:
-    if type(holder) is list:
-        return None, list(holder)
-    if type(holder) is not dict and not hasattr(holder, "__dict__"):
-        holder = {field.name: getattr(holder, field.name) for field in dataclasses.fields(holder)}
-    entries = holder if type(holder) is dict else vars(holder)
-    return list(entries), list(entries.values())
-
-
-def fill(holder: Any, keys: Any, children: list[Any]) -> None:
-    if type(holder) is list:
-        holder[:] = children
-    elif type(holder) is dict or hasattr(holder, "__dict__"):
-        entries = holder if type(holder) is dict else vars(holder)
-        entries.clear()
-        entries.update(zip(keys, children, strict=True))
-    else:
-        for key, child in zip(keys, children, strict=True):
-            object.__setattr__(holder, key, child)
-
-
 def _split(kind: Any, value: Any) -> tuple[Any, list[Any]]:
     if kind is weakref.ref:
         return None, [value()]
@@ -94,7 +64,7 @@ def _split(kind: Any, value: Any) -> tuple[Any, list[Any]]:
     return context, list(children)
 
 
-def _labels(kind: Any, context: Any, count: int) -> Sequence[Any]:
+def _labels(context: Any, count: int) -> Sequence[Any]:
     keys = getattr(context, "_fields", context)
     return keys if isinstance(keys, list | tuple) and len(keys) == count else range(count)
 
@@ -116,7 +86,7 @@ class Describer:
             return Slot(len(self.leaves) - 1, is_tensor)
         if type(value) in NUMBERS:  # the tracer has fixed it
             return Constant(NUMBERS[type(value)](value))
-        if type(value) in (list, dict) or _is_object(value):
+        if is_holder(value):
             for number, holder in enumerate(self.holders):
                 if holder is value:
                     return Known(number)
@@ -127,27 +97,27 @@ class Describer:
             return self._container(kind, *_split(kind, value), path, False)
         if isinstance(value, torch.Size):
             return self._container(tuple, None, list(value), path, False)
-        return Constant(value)
+        return Constant(value.copy() if isinstance(value, set | bytearray) else value)
 
     def describe_holder(self, holder: Any, path: str) -> Container:
-        return self._container(type(holder), *_contents(holder), path, True)
+        return self._container(type(holder), *contents(holder), path, True)
 
     def _container(
-        self, kind: Any, context: Any, children: list[Any], path: str, is_holder: bool
+        self, kind: Any, context: Any, children: list[Any], path: str, holds: bool
     ) -> Container:
-        labels = _labels(kind, context, len(children))
+        labels = _labels(context, len(children))
         trees = [
             self.describe(child, f"{path}.{label}" if path else str(label))
             for label, child in zip(labels, children, strict=True)
         ]
-        return Container(kind, context, tuple(trees), is_holder)
+        return Container(kind, context, tuple(trees), holds)
 
 
 def from_spec(spec: Any, path: str, leaf: Callable[[str], Tree]) -> Tree:
     """The tree of one of torch's `TreeSpec`s."""
     if spec.is_leaf():
         return leaf(path)
-    labels = _labels(spec.type, spec.context, spec.num_children)
+    labels = _labels(spec.context, spec.num_children)
     children = [
         from_spec(spec.child(place), f"{path}.{label}" if path else str(label), leaf)
         for place, label in enumerate(labels)
@@ -161,40 +131,54 @@ def _tensor(value: Any) -> Any:
     return value
 
 
-def match(tree: Tree, value: Any, path: str, leaves: list[Any], holders: list[Any]) -> None:
-    """Appends the leaves and the holders of `value`, or raises `MismatchError`."""
+class _UnlikeError(Exception):
+    """Its path is put together only on the way out, since most calls match."""
+
+    def __init__(self, problem: str) -> None:
+        self.problem, self.labels = problem, list[Any]()
+
+
+def _match(tree: Tree, value: Any, leaves: list[Any], holders: list[Any]) -> None:
+    """Appends the leaves and the holders of `value`."""
     if isinstance(tree, Slot):
-        if not isinstance(value, (torch.Tensor, np.ndarray) if tree.is_tensor else int):
+        if isinstance(value, torch.Tensor) if tree.is_tensor else type(value) is int:
+            leaves.append(value)
+        elif tree.is_tensor and isinstance(value, np.ndarray):
+            leaves.append(_tensor(value))
+        else:
             wanted = "a tensor" if tree.is_tensor else "an integer"
-            raise MismatchError(f"input {path!r} must be {wanted}, not {type(value).__name__}")
-        leaves.append(_tensor(value))
+            raise _UnlikeError(f"must be {wanted}, not {type(value).__name__}")
     elif isinstance(tree, Constant):
-        if type(value) is not type(tree.value) or not (value is tree.value or value == tree.value):
-            raise MismatchError(f"input {path!r} was {tree.value!r} when it was traced")
+        if value is not tree.value and (type(value) is not type(tree.value) or value != tree.value):
+            raise _UnlikeError(f"was {tree.value!r} when it was traced")
     elif isinstance(tree, Known):
         if value is not holders[tree.number]:
-            raise MismatchError(f"input {path!r} was part of another input when it was traced")
+            raise _UnlikeError("was part of another input when it was traced")
     else:
-        labels = _labels(tree.kind, tree.context, len(tree.children))
-        children = _children(tree, value, path)
-        holders += [value] if tree.is_holder else []
-        for label, part, child in zip(labels, tree.children, children, strict=True):
-            match(part, child, f"{path}.{label}", leaves, holders)
+        children = _children(tree, value)
+        if tree.is_holder:
+            if id(value) in map(id, holders):
+                raise _UnlikeError("was not part of another input when it was traced")
+            holders.append(value)
+        for place, part in enumerate(tree.children):
+            try:
+                _match(part, children[place], leaves, holders)
+            except _UnlikeError as error:
+                error.labels.insert(0, _labels(tree.context, len(children))[place])
+                raise
 
 
-def _children(tree: Container, value: Any, path: str) -> list[Any]:
+def _children(tree: Container, value: Any) -> list[Any]:
     if tree.kind is tuple and isinstance(value, torch.Size):
         value = tuple(value)
     if tree.kind is not (type(value) if tree.is_holder else pytree._get_node_type(value)):
-        raise MismatchError(
-            f"input {path!r} must be a {tree.kind.__name__}, not {type(value).__name__}"
-        )
+        raise _UnlikeError(f"must be a {tree.kind.__name__}, not {type(value).__name__}")
     if tree.kind is dict and not tree.is_holder and value.keys() == set(tree.context):
         return [value[key] for key in tree.context]  # an exported program ignores their order
-    context, children = _contents(value) if tree.is_holder else _split(tree.kind, value)
+    context, children = contents(value) if tree.is_holder else _split(tree.kind, value)
     if context != tree.context or len(children) != len(tree.children):
-        labels = list(_labels(tree.kind, tree.context, len(tree.children)))
-        raise MismatchError(f"input {path!r} had the entries {labels} when it was traced")
+        labels = list(_labels(tree.context, len(tree.children)))
+        raise _UnlikeError(f"had the entries {labels} when it was traced")
     return children
 
 
@@ -231,12 +215,47 @@ class Outcome(NamedTuple):
 def observe(
     call: Callable[[], Any], holders: Sequence[Any], varies: Callable[[str, Any], bool]
 ) -> tuple[Outcome, Describer]:
-    before = list(map(_contents, holders))
+    before = list(map(contents, holders))
     result, describer, changes = call(), Describer(varies, holders), []
     for number, (keys, children) in enumerate(before):
-        new_keys, new = _contents(holders[number])
+        new_keys, new = contents(holders[number])
         if new_keys != keys or list(map(id, new)) != list(map(id, children)):
             changes.append(
                 (number, describer.describe_holder(holders[number], f"changed.{number}"))
             )
     return Outcome(describer.describe(result, ""), tuple(changes)), describer
+
+
+class Convention(NamedTuple):
+    """How the inputs of a program, in order, sit in a call's arguments, and its outputs after."""
+
+    arguments: dict[str, Tree]
+    input_names: list[str]
+    outcome: Outcome
+    output_names: list[str]
+
+    def flatten(self, arguments: Arguments) -> tuple[list[Any], list[Any]]:
+        """The leaves and the holders. May raise `MismatchError`."""
+        if arguments.keys() != self.arguments.keys():
+            unknown = [name for name in arguments if name not in self.arguments]
+            missing = [name for name in self.arguments if name not in arguments]
+            problem = (
+                f"unknown input {unknown[0]!r}" if unknown else f"missing input {missing[0]!r}"
+            )
+            raise MismatchError(f"{problem}: it was traced with {list(self.arguments)}")
+        leaves: list[Any] = []
+        holders: list[Any] = []
+        for name, tree in self.arguments.items():
+            try:
+                _match(tree, arguments[name], leaves, holders)
+            except _UnlikeError as error:
+                path = ".".join(map(str, [name, *error.labels]))
+                raise MismatchError(f"input {path!r} {error.problem}") from None
+        return leaves, holders
+
+
+def build_arguments(
+    trees: Mapping[str, Tree], leaves: Sequence[Any]
+) -> tuple[Arguments, list[Any]]:
+    holders: list[Any] = []
+    return {name: build(tree, leaves, holders) for name, tree in trees.items()}, holders

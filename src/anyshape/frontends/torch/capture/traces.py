@@ -2,70 +2,33 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
 
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.torch.archive import AtenSource
+from anyshape.frontends.torch.capture.conditions import failing, names_in
 from anyshape.frontends.torch.capture.decomposition import decomposed
 from anyshape.frontends.torch.capture.dimensions import Dimensions
 from anyshape.frontends.torch.capture.graphs import WRAPPED, GraphWriter
+from anyshape.frontends.torch.capture.intercepts import Comparison
 from anyshape.frontends.torch.capture.structure import (
     NUMBERS,
-    Constant,
+    Convention,
     MismatchError,
-    Outcome,
-    Slot,
-    Tree,
-    build,
-    from_spec,
-    match,
 )
 from anyshape.frontends.torch.capture.tensors import as_array
 from anyshape.frontends.torch.program import VERSION, Program
 
-Arguments = dict[str, Any]  # by the names of the parameters
-
 _SIZE_IN_TEXT = re.compile(r"L((?:\[[^\]]*\]|\.\w+)+?)\.size\(\)\[(\d+)\]")
-
-
-class Convention(NamedTuple):
-    """How the inputs of a program, in order, sit in a call's arguments, and its outputs after."""
-
-    arguments: dict[str, Tree]
-    input_names: list[str]
-    outcome: Outcome
-    output_names: list[str]
-
-    def flatten(self, arguments: Arguments) -> tuple[list[Any], list[Any]]:
-        """The leaves and the holders. May raise `MismatchError`."""
-        if arguments.keys() != self.arguments.keys():
-            unknown = [name for name in arguments if name not in self.arguments]
-            missing = [name for name in self.arguments if name not in arguments]
-            problem = (
-                f"unknown input {unknown[0]!r}" if unknown else f"missing input {missing[0]!r}"
-            )
-            raise MismatchError(f"{problem}: it was traced with {list(self.arguments)}")
-        leaves: list[Any] = []
-        holders: list[Any] = []
-        for name, tree in self.arguments.items():
-            match(tree, arguments[name], name, leaves, holders)
-        return leaves, holders
-
-
-def build_arguments(
-    trees: Mapping[str, Tree], leaves: Sequence[Any]
-) -> tuple[Arguments, list[Any]]:
-    holders: list[Any] = []
-    return {name: build(tree, leaves, holders) for name, tree in trees.items()}, holders
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,11 +36,15 @@ class Trace:
     program: Program
     weights: dict[str, torch.Tensor]
     convention: Convention
-    habits: list[str]
+    habits: list[str]  # conditions that only exclude sizes of 0 and 1
+    branches: list[str]  # those of them that Python code has asked about
     example_sizes: dict[str, int | None]
     state: dict[str, torch.Tensor]  # buffers that it writes: inputs, after the caller's
     written: list[int]  # the input that each of the last outputs is copied to
     numbers: dict[int, type]  # the outputs that are Python's numbers
+    aliases: dict[int, int]  # the outputs that are another tensor: its place in inputs and outputs
+    read: Sequence[torch.Tensor] = ()  # more tensors that it depends on
+    has_stand_ins: bool = False  # for Python's numbers or their types, which code could tell apart
 
     def source(self, more_guards: Sequence[str] = ()) -> AtenSource:
         program = self.program.copy()
@@ -114,33 +81,16 @@ def source_of(program: Program, weights: Mapping[str, torch.Tensor]) -> AtenSour
     return AtenSource(program, {name: as_array(x.detach().cpu()) for name, x in weights.items()})
 
 
-def names_in(text: str, sizes: Mapping[str, Any]) -> list[str]:
-    return [name for name in dict.fromkeys(re.findall(r"\w+", text)) if name in sizes]
-
-
-def failing(guards: Sequence[str], sizes: Mapping[str, int]) -> tuple[str, ...]:
-    """The guards come from the tracer in this process, never from a saved model."""
-    return tuple(text for text in guards if not _holds(text, sizes))
-
-
-_COMPILED: dict[str, Any] = {}
-
-
-def _holds(text: str, sizes: Mapping[str, int]) -> bool:
-    if text not in _COMPILED:
-        _COMPILED[text] = compile(text, "<guard>", "eval")
-    try:
-        return bool(eval(_COMPILED[text], {"math": math, "torch": torch}, sizes))
-    except ArithmeticError:
-        return False
-
-
-def capture(exported: ExportedProgram, convention: Convention | None = None) -> Trace:
-    """Without a `convention`, the program is called as it was exported."""
-    is_ours, written_guards = convention is not None, _written_guards(exported)
+def capture(
+    exported: ExportedProgram,
+    convention: Convention,
+    comparisons: Sequence[Comparison] | None = None,
+) -> Trace:
+    """Only a module that was traced here has `comparisons`."""
+    is_ours, written_guards = comparisons is not None, _written_guards(exported)
     # Where no user has set bounds, the ranges only repeat the guards, and hide which are habits.
     ranges = {} if is_ours else exported.range_constraints
-    convention = convention or _convention_of(exported)
+    inner_sizes = _sizes_in(exported)
     exported = decomposed(exported)
     signature, weights = exported.graph_signature, dict[str, torch.Tensor]()
     writer, dimensions = GraphWriter(exported.graph_module, weights), Dimensions()
@@ -166,7 +116,10 @@ def capture(exported: ExportedProgram, convention: Convention | None = None) -> 
         places[target] = len(dimensions.inputs)
         dimensions.declare(_own_name(target), tensor)
         writer.parameter(node)
-    dimensions.collect(ranges, _in_our_names(written_guards, dimensions))
+    dimensions.collect(
+        ranges, _in_our_names(written_guards, dimensions), inner_sizes | _sizes_in(exported)
+    )
+    branches = dimensions.collect_branches(comparisons or ())
 
     returned = list(zip(signature.output_specs, writer.write_calls(), strict=True))
     own = [x for spec, x in returned if spec.kind == OutputKind.USER_OUTPUT]
@@ -174,6 +127,9 @@ def capture(exported: ExportedProgram, convention: Convention | None = None) -> 
     changed = [x for spec, x in returned if spec.kind != OutputKind.USER_OUTPUT]
     writer.graph["results"] = writer.encode([*own, *changed])
     written = [places[target] for target in updates]
+    given = {node: places[node.name] for node in placeholders if node.name in places}
+    given.update(zip(changed, written, strict=True))
+    given = {node: place for node, place in given.items() if place < len(convention.input_names)}
     outputs = [
         *(
             f"output.{name}".rstrip(".") if name[:1] in "0123456789" else name
@@ -194,11 +150,29 @@ def capture(exported: ExportedProgram, convention: Convention | None = None) -> 
         weights,
         convention,
         dimensions.habits,
+        branches,
         dimensions.examples,
         {_own_name(target): tensor for target, _, tensor in buffers},
         written,
         {place: kind for place, kind in enumerate(kinds) if kind in NUMBERS.values()},
+        _aliases(own, given, len(dimensions.inputs)),
     )
+
+
+def _aliases(results: Sequence[Any], given: Mapping[Any, int], inputs: int) -> dict[int, int]:
+    first, found = dict(given), {}
+    for place, node in enumerate(results):
+        is_tensor = isinstance(node, torch.fx.Node) and torch.is_tensor(node.meta["val"])
+        if is_tensor and first.setdefault(node, inputs + place) != inputs + place:
+            found[place] = first[node]
+    return found
+
+
+def _sizes_in(exported: ExportedProgram) -> set[Any]:
+    """Of every tensor, as sympy expressions."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in exported.graph.nodes])
+    sizes = (size for x in values if torch.is_tensor(x) for size in x.shape)
+    return {size.node.expr for size in sizes if isinstance(size, torch.SymInt)}
 
 
 def _own_name(target: str | None) -> str:
@@ -225,38 +199,3 @@ def _in_our_names(guards: Sequence[str], dimensions: Dimensions) -> list[str]:
 
     renamed = [_SIZE_IN_TEXT.sub(rename, text) for text in guards]
     return [text for text in renamed if "L[" not in text]
-
-
-def parameters_of(exported: ExportedProgram) -> list[str]:
-    """The names of the positional arguments, then of the keyword arguments."""
-    positional, named = (exported.call_spec.in_spec.child(place) for place in (0, 1))
-    signature = exported.module_call_graph[0].signature
-    names = list(signature.forward_arg_names or []) if signature else []
-    names += [f"args_{place}" for place in range(len(names), positional.num_children)]
-    return [*names[: positional.num_children], *named.context]
-
-
-def _convention_of(exported: ExportedProgram) -> Convention:
-    def leaves(specs: Sequence[Any], names: list[str]) -> Callable[[str], Tree]:
-        remaining = iter(specs)
-
-        def leaf(path: str) -> Tree:
-            argument = next(remaining).arg
-            if hasattr(argument, "value"):
-                return Constant(argument.value)
-            names.append(path)
-            return Slot(len(names) - 1, type(argument).__name__ == "TensorArgument")
-
-        return leaf
-
-    signature, (in_spec, out_spec) = exported.graph_signature, exported.call_spec
-    inputs: list[str] = []
-    outputs: list[str] = []
-    leaf = leaves([s for s in signature.input_specs if s.kind == InputKind.USER_INPUT], inputs)
-    specs = [*in_spec.child(0).children(), *in_spec.child(1).children()]
-    arguments = {
-        name: from_spec(spec, name, leaf)
-        for name, spec in zip(parameters_of(exported), specs, strict=True)
-    }
-    leaf = leaves([s for s in signature.output_specs if s.kind == OutputKind.USER_OUTPUT], outputs)
-    return Convention(arguments, inputs, Outcome(from_spec(out_spec, "", leaf)), outputs)

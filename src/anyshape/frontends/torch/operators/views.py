@@ -248,7 +248,13 @@ def pad(c: Call, x: Value, amounts: Sequence[Size], mode: str, fill: Number | No
         if mode == "reflect":
             reach = dims.maximum(before, after)
             c.facts.require(lt(reach, x.shape[-back]), "a reflection must fit in its axis")
-        x = slicing.pad_axis(c.b, x, -back, before, after, mode, filler)
+        if mode in ("reflect", "edge"):  # these also repeat elements that a negative amount removes
+            low, high = (c.facts.simplify(dims.maximum(amount, 0)) for amount in (before, after))
+            x = slicing.pad_axis(c.b, x, -back, low, high, mode, filler)
+            if (low, high) != (before, after):
+                x = slicing.pad_axis(c.b, x, -back, before - low, after - high, "constant", filler)
+        else:
+            x = slicing.pad_axis(c.b, x, -back, before, after, mode, filler)
     return x
 
 
