@@ -21,7 +21,8 @@ test-devices: $(OLDEST_TRITON) $(NEWEST_TRITON) $(ASCEND)
 	PYTHONPATH=$(abspath $(OLDEST_TRITON)) ASCEND_PYTHON=$(if $(ASCEND),$(abspath .venv-ascend)/bin/python) \
 		.venv-test/bin/pytest -n $(WORKERS) --dist worksteal tests/devices $(ARGS)
 	PYTHONPATH=$(abspath $(NEWEST_TRITON)) .venv-test/bin/pytest -n $(WORKERS) --dist worksteal \
-		tests/devices/test_cubins.py tests/devices/test_kernels.py -k "cubins or encoder or glue"
+		tests/devices/test_cubins.py tests/devices/test_kernels.py \
+		-k "encoder or glue or convolutions or routing"
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .

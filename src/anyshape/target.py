@@ -157,4 +157,4 @@ def resolve_target(name: str) -> Target:
     if name == f"cpu:{host.cpu}":
         return host
     known = ", ".join(" ".join(_NAMED_CPUS).split())
-    raise Error(f"unknown target '{name}': use 'cpu', or 'cpu:' and one of {known}")
+    raise Error(f"unknown target '{name}': use 'cpu', 'cuda', or 'cpu:' and one of {known}")

@@ -9,11 +9,13 @@ import numpy as np
 import onnx
 import pytest
 from devices import models
+from typer.testing import CliRunner
 
 import anyshape
 from anyshape import ops
 from anyshape.api.cuda import CudaBackend
 from anyshape.backends.triton import cubins
+from anyshape.cli import app
 from anyshape.frontends.onnx import OnnxSource
 from anyshape.kit import direct
 from anyshape.target import building_for
@@ -100,6 +102,16 @@ def test_the_command_needs_no_gpu_and_the_second_time_no_compiler(triton, tmp_pa
     assert b"sm_90" in (tmp_path / "m.anyshape").read_bytes()
     monkeypatch.setattr(subprocess, "Popen", None)
     assert build(OnnxSource(models.parsed(NEGATE)).to_module()) == {"pointwise"}
+
+
+def test_explain_prints_the_kernels_without_a_name_of_the_model(tmp_path):
+    model = models.parsed(NEGATE)
+    model.graph.node[0].name = model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "own"
+    onnx.save(model, tmp_path / "m.onnx")
+    command = ["explain", str(tmp_path / "m.onnx"), "--target", "cuda:sm_90", "--ir", "triton"]
+    text = CliRunner().invoke(app, command).stdout
+    assert "def pointwise(buffer0, buffer1, size0: tl.int64):" in text
+    assert "own" not in text
 
 
 def test_without_triton_compiling_says_what_to_install(monkeypatch):

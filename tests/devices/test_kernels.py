@@ -199,6 +199,13 @@ def test_attention(gpu, name, dtype, depth):
         graph.check([*tensors, bias])
 
 
+def test_attention_in_passes_over_fewer_keys_than_a_block(gpu):
+    def build(b, q, k, v):
+        return b.matmul(_without_exponentials(b, b.matmul(q, k)), v)
+
+    OnGpu(build, (2, "m", 4), (2, 4, 5), (2, 5, 3)).check(m=7)
+
+
 def test_indices_are_64_bits_unless_their_range_is_known():
     def source(*shape):
         target = driving(Device("sm_90", 132, 1 << 17))

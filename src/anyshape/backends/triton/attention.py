@@ -34,7 +34,7 @@ def attention_routines(kernel: BlockAttentionKernel, scene: Scene) -> Iterator[R
     )
     writer = Writer(scene, "attention", 2)
     tiles = Tile(kernel.batch), Tile([kernel.column], columns, 1), Tile([kernel.row], rows)
-    with Point(writer, keys).tiled(*tiles) as point:
+    with Point(writer, keys, keys).tiled(*tiles) as point:
         template = _Template(kernel, point, rows, keys, depth, columns)
         softmax = find_softmax(kernel.weigh.stores[0].operands[0], kernel.key, kernel.scores)
         result = template.in_one_pass(softmax) if softmax else template.in_passes()

@@ -48,18 +48,18 @@ def walks_along(term: ir.Term, axis: Axis) -> bool:
 class Point(Indices):
     """A place in a routine, with all that has a value there.
 
-    Loops that take blocks put at most `most_lanes` lanes on the last dimension.
+    Loops that take blocks put `least_lanes` to `most_lanes` lanes on the last dimension.
     """
 
-    def __init__(self, writer: Writer, most_lanes: int = 1) -> None:
+    def __init__(self, writer: Writer, most_lanes: int = 1, least_lanes: int = 1) -> None:
         super().__init__(writer, {})
-        self.most_lanes = most_lanes
+        self._lanes = most_lanes, least_lanes
         self.values: dict[ir.Term, Value] = {}
         self.given: dict[Buffer, Given] = {}
 
     def at(self, *runs: Run) -> Point:
         """With more axes bound. They may hide outer loops over the same axes."""
-        inner = Point(self.writer, self.most_lanes)
+        inner = Point(self.writer, *self._lanes)
         bound = {axis: run for run in runs for axis in run.axes}
         inner.runs, inner.given = self.runs | bound, self.given
         inner.values = {t: value for t, value in self.values.items() if t.axes.isdisjoint(bound)}
@@ -123,7 +123,7 @@ class Point(Indices):
         is_taken = self.shape(around)[-1:] not in ((), (1,))
         if is_taken or not wants_lanes(axis, roots):
             return 1
-        return fitted(self.scene.most([axis]), self.most_lanes)
+        return fitted(self.scene.most([axis]), *self._lanes)
 
     def hoist(self, roots: Sequence[ir.Term], inner: Sequence[Axis]) -> None:
         """Evaluates the loops and the checks that loops over `inner` would only repeat."""
