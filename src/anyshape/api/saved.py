@@ -18,7 +18,7 @@ from anyshape import progress
 from anyshape.api.backend import Backend, backend_for
 from anyshape.api.supply import RECORDS, Supplied, Supply
 from anyshape.api.variants import Options, Variant
-from anyshape.errors import Error, ModelError
+from anyshape.errors import Error, ModelError, printable
 from anyshape.frontends.source import Archive, NeedsValuesError, Source, restore
 from anyshape.runtime.container import Container, Span, Writer, writing
 from anyshape.runtime.encoding import Regions, bytes_of, decode, dtype_named, encode, is_storable
@@ -116,7 +116,8 @@ class SavedSupply(Supply):
             if "graph" not in file.manifest:
                 raise ModelError(f"'{path}' is an entry of the cache, not a saved model")
             saved = file.manifest["options"]
-            options, target = Options.of(saved["shapes"], saved["strict"]), str(saved["target"])
+            options = Options.of(saved["shapes"], saved["strict"])
+            target = printable(str(saved["target"]))
         backend = backend or _backend_here(target)
         super().__init__(self._restore, options, backend)
         self._programs: dict[Variant, Span] = {}

@@ -43,13 +43,10 @@ def _viewed(torch: Any, tensor: Any) -> Array:
     """NumPy knows nothing of gradients, of lazy negation, or of bfloat16 and the 8-bit floats."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     kind = str(tensor.dtype).removeprefix("torch.")
-    array: Array
-    if kind.startswith(("bfloat16", "float8")):
-        bits = tensor.view(torch.int16 if kind == "bfloat16" else torch.int8)
-        array = bits.numpy().view(dtype_named(kind))
-    else:
-        array = tensor.numpy()
-    return array
+    if not kind.startswith(("bfloat16", "float8")):
+        return np.asarray(tensor.numpy())
+    bits = tensor.view(torch.int16 if kind == "bfloat16" else torch.int8)
+    return np.asarray(bits.numpy()).view(dtype_named(kind))
 
 
 def dense(name: str, array: Array, dtype: np.dtype[Any]) -> Array:

@@ -20,15 +20,14 @@ _MOST_SECONDS = 120  # in case a compilation waits for something that the forkin
 
 _changed = threading.Condition()
 _depths: Counter[int] = Counter()  # by thread
-_forking: set[int] = set()
-_held = contextlib.ExitStack()
+_forking: dict[int, contextlib.ExitStack] = {}  # the locks that each forking thread holds
 
 
 @contextlib.contextmanager
 def held_off() -> Iterator[None]:
     me = threading.get_ident()
     with _changed:
-        _changed.wait_for(lambda: _depths[me] or _forking <= {me})
+        _changed.wait_for(lambda: _depths[me] or _forking.keys() <= {me})
         _depths[me] += 1
     try:
         yield
@@ -42,23 +41,23 @@ def held_off() -> Iterator[None]:
 
 def _before() -> None:
     with _changed:
-        _forking.add(threading.get_ident())
-        _changed.wait_for(lambda: _depths.keys() <= _forking, _MOST_SECONDS)
+        held = _forking[threading.get_ident()] = contextlib.ExitStack()
+        _changed.wait_for(lambda: _depths.keys() <= _forking.keys(), _MOST_SECONDS)
     # Any thread may be inside LLVM for a moment, to free a dropped model's code.
     if ffi := sys.modules.get("llvmlite.binding.ffi"):
-        _held.enter_context(ffi.lib._lock)
+        held.enter_context(ffi.lib._lock)
 
 
 def _in_parent() -> None:
-    _held.close()
+    _forking[threading.get_ident()].close()
     with _changed:
-        _forking.discard(threading.get_ident())
+        del _forking[threading.get_ident()]
         _changed.notify_all()
 
 
 def _in_child() -> None:
     global _changed
-    _held.close()
+    _forking[threading.get_ident()].close()
     _changed = threading.Condition()
     _forking.clear()
     for thread in _depths.keys() - {threading.get_ident()}:

@@ -23,6 +23,7 @@ from anyshape.runtime.abi import Header, Request
 
 # LLVM's time grows faster than the length of a function.
 _STEPS_PER_FUNCTION = 50
+_ITERATIONS_PER_POLL = 16  # kernels on a CPU poll too
 _LARGEST = 2**63 - 1
 _LARGEST_BUFFER = 2**52  # thousands of them can be added without overflow
 
@@ -120,7 +121,8 @@ class StepEmitter:
                     leave.unless(
                         (frame[step.counter] < frame[step.limit]) & frame[step.go_on].ne(0)
                     )
-                    with fn.when(~poll(frame)):
+                    is_due = (frame[step.counter] & _ITERATIONS_PER_POLL - 1).eq(1)
+                    with fn.when(is_due), fn.when(~poll(frame)):
                         fn.ret()
                     self.run(step.body)
                     frame[step.counter] = frame[step.counter] + 1
