@@ -53,9 +53,20 @@ def test_without_the_systems_help(monkeypatch):
 
 def test_another_view_of_the_same_memory():
     weight = nn.Parameter(randn(4, 4))
-    for view in (torch.t, lambda x: x[:2]):
+    for view in (torch.t, lambda x: x[:2], lambda x: x.as_strided((2, 4), (1, 4), 1)):
         watch = WeightWatch([weight])
+        assert watch._words is not None  # torch's objects are laid out as the shortcut takes them
         weight.data = view(weight.data)
+        assert watch.has_changed()
+
+
+def test_memory_that_moves():
+    for move in (
+        torch.Tensor.share_memory_,
+        lambda x: torch.utils.swap_tensors(x, randn(500, 500)),
+    ):
+        watch = WeightWatch([weight := randn(500, 500)])
+        move(weight)
         assert watch.has_changed()
 
 

@@ -111,7 +111,7 @@ def test_complex_numbers_and_fourier_transforms():
         return [
             torch.view_as_real(turned), (turned.conj() / (turned + 2)).imag, spectrum.abs(),
             torch.fft.irfft(spectrum[:, :3] * 2, 5), torch.fft.ifft(turned, dim=0).real,
-            torch.stft(x, 4, 2, window=torch.hann_window(4), return_complex=True).abs(),
+            torch.stft(x, 4, 2, window=torch.kaiser_window(4), return_complex=True).abs(),
         ]  # fmt: skip
 
     module = Function(compute, turns=torch.polar(torch.ones(4), randn(4)))

@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._python_dispatch import _disable_current_modes
 
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.extensions import DOMAIN
+from anyshape.frontends.torch.lowering import is_supported
 from anyshape.frontends.torch.program import Graph, Node
 
 # The namespace of the stand-ins that are traced in place of some ATen operators.
@@ -112,6 +114,15 @@ def _has_effect(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
+def _is_table(node: fx.Node) -> bool:
+    """Whether it makes a tensor from constants alone, as a window function does."""
+    target = node.target
+    if node.all_input_nodes or not isinstance(target, torch._ops.OpOverload):
+        return False
+    is_pure = target.namespace == "aten" and torch.Tag.nondeterministic_seeded not in target.tags
+    return is_pure and torch.is_tensor(node.meta.get("val"))
+
+
 class GraphWriter:
     """The caller says what each placeholder is, and then asks for the results."""
 
@@ -152,6 +163,11 @@ class GraphWriter:
         for node in live_nodes(self._module):
             op, given = operator_name(node.target), node.meta.get("val")
             origin = _describe(node, op)
+            if not is_supported(op) and _is_table(node):
+                with _disable_current_modes():
+                    table = node.target(*node.args, **node.kwargs)  # type: ignore[operator]
+                self.weight(node, f"constant.{len(self._weights)}", table)
+                continue
             results = given if isinstance(given, list | tuple) else [given]
             dtypes = [dtype_name(x, origin, True) if torch.is_tensor(x) else None for x in results]
             op, args = self._call(node, op, origin)

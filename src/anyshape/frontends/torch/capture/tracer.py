@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import operator
 import threading
 import traceback
 import warnings
@@ -44,6 +45,18 @@ def plain_gpu_operators() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _pooling_any_size() -> Iterator[None]:
+    """torch 2.11 floors a quotient by asking for its remainder, which ties a trace to a parity."""
+    shapes = vars(torch._meta_registrations)
+    original = {name: shapes[name] for name in shapes.keys() & {"div_rtn"}}
+    shapes.update(dict.fromkeys(original, operator.floordiv))
+    try:
+        yield
+    finally:
+        shapes.update(original)
+
+
+@contextlib.contextmanager
 def tracer(subject: str) -> Iterator[None]:
     """Whatever torch or the traced code raises becomes a `ModelError`, and is not also logged."""
     logs = [logging.getLogger(f"torch.{name}") for name in _LOGS]
@@ -51,7 +64,13 @@ def tracer(subject: str) -> Iterator[None]:
     def hide(_: logging.LogRecord) -> bool:
         return False
 
-    with _tracing, plain_inference(), warnings.catch_warnings(), explaining(subject):
+    with (
+        _tracing,
+        plain_inference(),
+        _pooling_any_size(),
+        warnings.catch_warnings(),
+        explaining(subject),
+    ):
         warnings.filterwarnings("ignore", r".*LeafSpec")  # about torch's use of itself
         for log in logs:
             log.addFilter(hide)

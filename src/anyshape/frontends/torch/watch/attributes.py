@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import collections
-import ctypes
 import dataclasses
+import itertools
 import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
+
+from anyshape.frontends.torch.watch.words import FIELDS, WORD, Words, word_at, words_from
 
 Table: TypeAlias = dict[Any, Any] | list[Any]
 
 # These versions of CPython stamp a dict anew with each change (PEP 509), after its length.
 _HAS_STAMPS = sys.implementation.name == "cpython" and sys.version_info < (3, 13)
-_WORD = 8
-_STAMP_FIELD = object.__basicsize__ + _WORD
 
 _PLAIN = (bool, int, float, str, type(None))
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
@@ -78,34 +77,32 @@ def refill(table: Table, entries: list[Any]) -> None:
 
 
 class EntryWatch:
-    """Notices entries that are replaced, added or removed.
-
-    After a large model has run, every Python object is out of the cache, and visiting BERT's took
-    a millisecond. So the stamps of all dicts are read in one gather, whose misses overlap.
-    """
+    """Notices entries that are replaced, added or removed."""
 
     def __init__(self, tables: Iterable[Table]) -> None:
-        distinct = {id(table): table for table in tables}.values()
-        self._stamped = [t for t in distinct if _HAS_STAMPS and isinstance(t, dict)]
-        self._others = [t for t in distinct if not (_HAS_STAMPS and isinstance(t, dict))]
-        self._stamped_entries = list(map(entries_of, self._stamped))
-        self._other_entries = list(map(entries_of, self._others))
-        words = sorted((id(table) + _STAMP_FIELD) // _WORD for table in self._stamped)
-        first, count = (words[0], words[-1] + 1 - words[0]) if words else (1, 0)
-        span = (ctypes.c_int64 * count).from_address(first * _WORD)
-        self._memory = np.frombuffer(memoryview(span), np.int64)
-        self._places, self._stamps = np.array(words, np.intp) - first, b""
+        self._tables = list({id(table): table for table in tables}.values())
+        self._words = self._current_words()
+        self._entries = list(map(entries_of, self._tables))
+
+    def _current_words(self) -> Words | None:
+        """After its length, a dict has its stamp and a list the address of its items."""
+        if not _HAS_STAMPS:
+            return None
+        lists = [table for table in self._tables if isinstance(table, list)]
+        lengths = [id(table) + FIELDS for table in lists]
+        items = (words_from(word_at(id(table) + FIELDS + WORD), len(table)) for table in lists)
+        seconds = [id(table) + FIELDS + WORD for table in self._tables]
+        return Words([*lengths, *seconds], itertools.chain.from_iterable(items))
 
     def has_changed(self) -> bool:
-        if (stamps := self._memory.take(self._places).tobytes()) != self._stamps:
-            if _differ(self._stamped, self._stamped_entries):
-                return True
-            self._stamps = stamps
-        return bool(self._others) and _differ(self._others, self._other_entries)
-
-
-def _differ(tables: Iterable[Table], entries: list[list[Any]]) -> bool:
-    return not all(map(are_same, map(entries_of, tables), entries))
+        if self._words and self._words.are_unchanged():
+            return False
+        words = self._current_words()
+        if not all(map(are_same, map(entries_of, self._tables), self._entries)):
+            return True
+        # An equal number may have replaced another. It is kept, so that its address stays its own.
+        self._words, self._entries = words, list(map(entries_of, self._tables))
+        return False
 
 
 def watch_module(module: torch.nn.Module) -> EntryWatch:
