@@ -41,11 +41,14 @@ def _mend():
             a, b = (_Handle(_bfloats(x), tl.float32) for x in (a, b))
         return dot(self, a, b, *rest)
 
+    def create_splat(self, type, scalar):  # or a comparison would get the type of its operands
+        return _Handle(np.full(type.shape, scalar.data.flat[0]), scalar.dtype.scalar)
+
     def patch_lang_tensor(tensor, scope):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    kind.cast_impl, kind.create_dot = cast_impl, create_dot
+    kind.cast_impl, kind.create_dot, kind.create_splat = cast_impl, create_dot, create_splat
     kind.get_bf16 = lambda self, x: cast_impl(self, self.get_fp32(x), tl.bfloat16)
     interpreter._patch_lang_tensor = patch_lang_tensor
     # It only feeds assertions that are off, and takes half the time.
