@@ -53,16 +53,17 @@ def test_ctrl_c_stops_one_long_kernel(threads):
 
 def test_an_interrupted_step_leaves_the_decoding_as_it_was():
     decoder = anyshape.Decoder(
-        parse("""g (float[b, seq] x, int64 count, float[b, past] cache)
-        => (float[b, total] y, float[b, total] present) {
+        parse("""g (float[b, seq, 1] x, int64 count, float[b, past, 1] cache)
+        => (float[b, total, 1] y, float[b, total, 1] present) {
         present = Concat<axis = 1>(cache, x)
-        y = Loop(count, , present) <body = again
-            (int64 i, bool on, float[b, ?] s) => (bool on, float[b, ?] t) { t = Neg(s) }> }""")
+        negated = Neg(present)
+        y = Loop(count, , negated) <body = again (int64 i, bool on, float[b, ?, 1] s)
+            => (bool on, float[b, ?, 1] t) { t = Neg(s) }> }""")
     )
     decoding = decoder.start()
-    decoding.step([[1.0]], 0)
-    interrupt(lambda: decoding.step([[2.0]], 2**60))
-    assert decoding.step([[3.0]], 1)["y"].tolist() == [[-1, -3]]
+    decoding.step([[[1.0]]], 0)
+    interrupt(lambda: decoding.step([[[2.0]]], 2**60))
+    assert decoding.step([[[3.0]]], 1)["y"].ravel().tolist() == [1, 3]
 
 
 def test_a_handler_of_the_users_runs_during_the_call_and_decides():

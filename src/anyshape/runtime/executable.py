@@ -139,24 +139,32 @@ class Executable:
             except ValueError:  # it has no elements, but its other sizes overflow
                 raise InputError(f"NumPy has no array of the shape {frame[sizes]}") from None
             return results
+        except BaseException:
+            if frame[Header.STATUS]:  # an interrupt came before the context was put right
+                idle = []
+            raise
         finally:
             if self.retention.is_watching:
-                largest, frame[Header.LARGEST] = frame[Header.LARGEST], 0
-                idle.append(context)
-                self.retention.note_call(largest)
+                self._put_back_watched(context, idle)
             else:
                 idle.append(context)
 
+    def _put_back_watched(self, context: _Context, idle: list[_Context]) -> None:
+        largest, context.frame[Header.LARGEST] = context.frame[Header.LARGEST], 0
+        idle.append(context)
+        self.retention.note_call(largest)
+
     def _error(self, context: _Context) -> BaseException:
         frame = context.frame
-        status, failed = frame[Header.STATUS], frame[:]
-        frame[Header.STATUS] = Status.OK
         for slot in self.output_slots:
             if frame[slot + 1] > SMALL_OUTPUT_BYTES:
                 context.release(slot)
-        if status == Status.PYTHON_ERROR:
-            return context.callback.take_error()
-        return error_for(failed, self._failures)
+        if frame[Header.STATUS] == Status.PYTHON_ERROR:
+            error = context.callback.take_error()
+        else:
+            error = error_for(frame[:], self._failures)
+        frame[Header.STATUS] = Status.OK
+        return error
 
 
 _INPUTS_OFFSET = 8 * int(Header.END)
