@@ -91,6 +91,17 @@ def test_lists_settings_and_numbers_taken_from_tensors():
         assert not torch.equal(model(x), before)
 
 
+def test_a_module_that_is_an_argument_and_was_made_in_inference_mode():
+    with torch.inference_mode():
+        module = Function(lambda self, x, last: last(self.first(x)), first=nn.Linear(4, 4))
+    x, last = randn(9, 4), nn.LeakyReLU(0.1)
+    model = anyshape.compile(module, (x, last))
+    for change in (lambda: setattr(last, "negative_slope", 0.5), module.first.bias.data.zero_):
+        with torch.inference_mode():
+            change()
+            assert_same(model(x, last), module(x, last))
+
+
 def test_state_in_a_plain_attribute_gets_a_warning():
     def step(self, x):
         self.count += 1

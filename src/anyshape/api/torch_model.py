@@ -23,9 +23,14 @@ from anyshape.frontends.source import ShapesOption
 from anyshape.frontends.torch.capture.calling import Example, ModuleCaller, name_at
 from anyshape.frontends.torch.capture.exported import parameters_of, trace_of
 from anyshape.frontends.torch.capture.modules import trace_module
-from anyshape.frontends.torch.capture.structure import Arguments, MismatchError, build_arguments
+from anyshape.frontends.torch.capture.structure import (
+    Arguments,
+    MismatchError,
+    build_arguments,
+    modules_in,
+)
 from anyshape.frontends.torch.capture.traces import Trace
-from anyshape.frontends.torch.watch.attributes import EntryWatch, watch_module
+from anyshape.frontends.torch.watch.attributes import EntryWatch, watch_modules
 from anyshape.frontends.torch.watch.weights import WeightWatch
 
 # Each holds a copy of the weights. Beyond this many, the oldest but the first is dropped.
@@ -281,10 +286,11 @@ class TorchModel(Model):
 
     def _watch(self) -> None:
         """From here on, a change to the module or to a weight ends every trace."""
+        traces = [program.trace for program in self._programs_in_use()]
         if isinstance(self._origin, ExportedProgram):
             entries = EntryWatch([self._origin.state_dict, self._origin.constants])
         else:
-            entries = watch_module(self._origin)
-        traces = [program.trace for program in self._programs_in_use()]
+            given = modules_in(tree for t in traces for tree in t.convention.arguments.values())
+            entries = watch_modules(self._origin, *given)
         self._weights = WeightWatch(x for t in traces for x in (*t.weights.values(), *t.read))
         self._entries = entries

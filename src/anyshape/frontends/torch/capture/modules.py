@@ -20,7 +20,9 @@ from anyshape.frontends.torch.capture.traces import Trace, capture
 
 def trace_module(caller: ModuleCaller, example: Example, leaves: Sequence[Any]) -> Trace:
     namespaces: list[intercepts.Namespace] = []
-    with tracer(type(caller.module).__name__):
+    # Outside that mode, torch cannot make stand-ins for parameters that were made in it.
+    is_inference = any(p.is_inference() for p in caller.module.parameters())
+    with tracer(type(caller.module).__name__), torch.inference_mode(is_inference), torch.no_grad():
         while True:
             try:
                 with intercepts.symbolic_conversions(namespaces):

@@ -7,7 +7,7 @@ are numbered in the order in which they are met.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -198,6 +198,14 @@ def build(tree: Tree, leaves: Sequence[Any], holders: list[Any]) -> Any:
     if tree.kind is weakref.ref:
         return weakref.ref(children[0])
     return pytree.SUPPORTED_NODES[tree.kind].unflatten_fn(children, tree.context)
+
+
+def modules_in(trees: Iterable[Tree]) -> Iterator[torch.nn.Module]:
+    for tree in trees:
+        if isinstance(tree, Container):
+            yield from modules_in(tree.children)
+        elif isinstance(tree, Constant) and isinstance(tree.value, torch.nn.Module):
+            yield tree.value
 
 
 class Outcome(NamedTuple):

@@ -105,10 +105,10 @@ class EntryWatch:
         return False
 
 
-def watch_module(module: torch.nn.Module) -> EntryWatch:
-    """Its parameters, buffers, submodules, hooks and attributes, `training` among them."""
+def watch_modules(*modules: torch.nn.Module) -> EntryWatch:
+    """Their parameters, buffers, submodules, hooks and attributes, `training` among them."""
     everywhere = torch.nn.modules.module
-    tables = (table for part in module.modules() for _, table in own_tables(part))
+    tables = (table for m in modules for part in m.modules() for _, table in own_tables(part))
     return EntryWatch(
         [*tables, everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
     )
