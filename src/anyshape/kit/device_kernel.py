@@ -12,7 +12,7 @@ from anyshape import dims, graph
 from anyshape.backends.triton.points import Point
 from anyshape.backends.triton.routines import Routine, Scene, Writer, WrittenRoutines, fitted
 from anyshape.backends.triton.scalars import memory_type
-from anyshape.backends.triton.source import I64, Operand, Value, common_shape
+from anyshape.backends.triton.values import I64, Operand, Value, common_shape
 from anyshape.dims import Expr, Size
 from anyshape.graph import Array, TensorType
 from anyshape.kit.declarations import Call

@@ -16,7 +16,7 @@ from anyshape.backends.triton.points import Accumulator, Point, Tile
 from anyshape.backends.triton.products import dot, operand
 from anyshape.backends.triton.routines import Routine, Scene, Writer, fitted
 from anyshape.backends.triton.softmax import Softmax, find_softmax
-from anyshape.backends.triton.source import Value, Variable
+from anyshape.backends.triton.values import Value, Variable
 from anyshape.loops import Load
 from anyshape.loops.block_kernels import BlockAttentionKernel
 from anyshape.loops.terms import axes_of

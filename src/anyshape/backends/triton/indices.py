@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from anyshape.backends.triton.routines import Writer
 from anyshape.backends.triton.scalars import floor_divide
-from anyshape.backends.triton.source import I32, I64, Block, Type, Value, all_of, common_shape
+from anyshape.backends.triton.values import I32, I64, Block, Type, Value, all_of, common_shape
 from anyshape.dims import Atom, Call, Size, Symbol, product, terms_of
 from anyshape.dims.expr import Monomial, from_terms
 from anyshape.loops import Axis, Term, When

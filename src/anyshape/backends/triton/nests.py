@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 from anyshape.backends.triton import scalars
-from anyshape.backends.triton.points import Point, Tile, walks_along, wants_lanes
+from anyshape.backends.triton.points import Point, Tile, bare, walks_along, wants_lanes
 from anyshape.backends.triton.routines import Routine, Scene, Writer, fitted
-from anyshape.backends.triton.source import Value, Variable, all_of
+from anyshape.backends.triton.values import Value, Variable, all_of
 from anyshape.dims import Size, estimate, product, total
-from anyshape.loops import Axis, Load, LoopKernel, Nest, Store, Term
+from anyshape.loops import Axis, Load, LoopKernel, Nest, Store
 from anyshape.loops.functions import identity_of
-from anyshape.loops.terms import Apply, Broadcast, Reduce, walk
+from anyshape.loops.terms import Apply, Reduce, walk
 from anyshape.tiling.blocks import NestBlocks, nest_blocks
 
 _SCANS = {"add": ("sum", "tl.cumsum"), "mul": ("prod", "tl.cumprod")}
@@ -35,12 +35,6 @@ def loop_routines(kernel: LoopKernel, scene: Scene) -> Iterator[Routine]:
 
 def _not_empty(scene: Scene, axes: Sequence[Axis]) -> list[Size]:
     return [scene.count([axis]) - 1 for axis in axes]
-
-
-def _bare(term: Term) -> Term:
-    while isinstance(term, Broadcast):
-        term = term.operands[0]
-    return term
 
 
 def _tiles(scene: Scene, axes: Sequence[Axis], lanes: int, dimension: int = 0) -> list[Tile]:
@@ -102,7 +96,7 @@ def _rows_and_rest(nest: Nest) -> tuple[list[Axis], list[Axis]]:
 
 
 def _extents(term: Reduce) -> Size:
-    body = _bare(term.operands[0])
+    body = bare(term.operands[0])
     return term.axis.extent * (_extents(body) if isinstance(body, Reduce) else 1)
 
 
@@ -143,12 +137,12 @@ def _row_wise(
 def _ordered(nest: Nest, reload: Load, scene: Scene, blocks: NestBlocks) -> Routine:
     """The nests of scatters and of running totals, which read what they have written."""
     (store,) = nest.stores
-    value = _bare(store.operands[0])
+    value = bare(store.operands[0])
     assert isinstance(value, Apply)
     if reload.offset == store.offset:
         if value.function in ("add", "max", "min") and store.dtype.itemsize >= 4:
             return _atomic(nest, value, scene, blocks)
-    elif isinstance(step := _bare(value.operands[1]), Apply) and step.function in _SCANS:
+    elif isinstance(step := bare(value.operands[1]), Apply) and step.function in _SCANS:
         return _scan(nest, step, scene, blocks)
     writer = Writer(scene, "in_order", 1)
     free = [axis for axis in nest.axes if axis not in nest.ordered]

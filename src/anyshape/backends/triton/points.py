@@ -9,7 +9,7 @@ from typing import NamedTuple
 from anyshape.backends.triton import scalars
 from anyshape.backends.triton.indices import Indices, Run
 from anyshape.backends.triton.routines import Writer, fitted
-from anyshape.backends.triton.source import I32, I64, Value, Variable, all_of
+from anyshape.backends.triton.values import I32, I64, Value, Variable, all_of
 from anyshape.dims import Size, ceildiv, minimum, product
 from anyshape.loops import Axis, Buffer
 from anyshape.loops import terms as ir
@@ -28,6 +28,13 @@ class Tile(NamedTuple):
     axes: Sequence[Axis]
     lanes: int = 1
     dimension: int = 0
+
+
+def bare(term: ir.Term) -> ir.Term:
+    """What `term` broadcasts, or else `term`."""
+    while isinstance(term, ir.Broadcast):
+        term = term.operands[0]
+    return term
 
 
 def wants_lanes(axis: Axis, roots: Sequence[ir.Term]) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from anyshape.backends.triton import scalars
 from anyshape.backends.triton.points import Point, Tile, walks_along
 from anyshape.backends.triton.routines import Routine, Scene, Writer, fitted
-from anyshape.backends.triton.source import F32, F64, I32, Name, Value, Variable
+from anyshape.backends.triton.values import F32, F64, I32, Name, Value, Variable
 from anyshape.dims import Size, as_atom, ceildiv, minimum, mod, total
 from anyshape.loops import Axis, Load, Nest
 from anyshape.loops.block_kernels import BlockMatmulKernel

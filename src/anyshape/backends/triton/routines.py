@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anyshape.backends.triton.scalars import memory_type
-from anyshape.backends.triton.source import I32, I64, Function, Type, Value
+from anyshape.backends.triton.source import Function
+from anyshape.backends.triton.values import I32, I64, Type, Value
 from anyshape.dims import Atom, Call, Size, Symbol, product
 from anyshape.dims.functions import FUNCTIONS, map_atoms
 from anyshape.dims.prover import Interval, Prover

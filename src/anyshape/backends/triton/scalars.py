@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from anyshape.backends.triton.source import BIT, F32, I32, Name, Type, Value, common_shape
+from anyshape.backends.triton.values import BIT, F32, I32, Name, Type, Value, common_shape
 from anyshape.graph.dtypes import BOOL, DType, is_float
 from anyshape.loops.functions import REDUCTIONS, conversion_type
 

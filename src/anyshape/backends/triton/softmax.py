@@ -9,23 +9,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from anyshape.backends.triton import scalars
-from anyshape.backends.triton.points import Point
-from anyshape.backends.triton.source import Value
+from anyshape.backends.triton.points import Point, bare
+from anyshape.backends.triton.values import Value
 from anyshape.graph.dtypes import is_float
 from anyshape.loops import Axis, Buffer, Load, Term
-from anyshape.loops.terms import Apply, Broadcast, Convert, Literal, Reduce, walk
-
-
-def _bare(term: Term) -> Term:
-    while isinstance(term, Broadcast):
-        term = term.operands[0]
-    return term
+from anyshape.loops.terms import Apply, Convert, Literal, Reduce, walk
 
 
 def _operands_of(term: Term, function: str) -> list[Term]:
     """Empty unless `term` applies `function`."""
     is_match = isinstance(term, Apply) and term.function == function
-    return list(map(_bare, term.operands)) if is_match else []
+    return list(map(bare, term.operands)) if is_match else []
 
 
 @dataclass(frozen=True)
@@ -41,7 +35,7 @@ class Softmax:
 
     def is_scaled(self, term: Term) -> bool:
         """Whether `term` is the exponential times something that no key changes."""
-        term = _bare(term)
+        term = bare(term)
         if term is self.exponential:
             return True
         if isinstance(term, Convert):
@@ -69,7 +63,7 @@ class Softmax:
         """The weight of this exponential, unrounded. `point` knows the reductions."""
 
         def evaluate(term: Term) -> Value:
-            term = _bare(term)
+            term = bare(term)
             if term is self.exponential:
                 return exponential
             if self.key not in term.axes:
@@ -90,12 +84,12 @@ def find_softmax(weights: Term, key: Axis, scores: Buffer) -> Softmax | None:
     if any(term.axis is not key for term in reductions):
         return None
     for mass in reductions:
-        exponential = _bare(mass.operands[0])
+        exponential = bare(mass.operands[0])
         shifted = _operands_of(exponential, "exp")
         if mass.kind != "sum" or not shifted or not (pair := _operands_of(shifted[0], "sub")):
             continue
         logits, shift = pair
-        peaks = [t for t in reductions if "max" in t.kind and _bare(t.operands[0]) is logits]
+        peaks = [t for t in reductions if "max" in t.kind and bare(t.operands[0]) is logits]
         if key in shift.axes or not (peak := next((t for t in peaks if t in walk([shift])), None)):
             continue
         others = tuple(term for term in reductions if term not in (peak, mass))

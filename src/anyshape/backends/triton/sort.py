@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from anyshape.backends.triton import scalars
 from anyshape.backends.triton.points import Point, Tile
 from anyshape.backends.triton.routines import Routine, Scene, Writer, fitted
-from anyshape.backends.triton.source import I64, Variable, all_of
+from anyshape.backends.triton.values import I64, Variable, all_of
 from anyshape.dims import dense_strides, flatten
 from anyshape.loops import Axis, SortKernel
 

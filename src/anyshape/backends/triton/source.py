@@ -1,7 +1,6 @@
 """A typed builder for Triton source. Every name in the source is made here.
 
-A pure expression is written once, in the outermost loop that has all its operands. A Python
-number takes the type of the value beside it.
+A pure expression is written once, in the outermost loop that has all its operands.
 """
 
 from __future__ import annotations
@@ -12,39 +11,21 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-
-class Type(NamedTuple):
-    kind: str  # int, uint, float or bfloat
-    bits: int
-    is_pointer: bool = False
-
-    def __str__(self) -> str:
-        return "tl.int1" if self.bits == 1 else f"tl.{self.kind}{self.bits}"
-
-    @property
-    def is_float(self) -> bool:
-        return self.kind.endswith("float")
-
-    @property
-    def pointer(self) -> Type:
-        return self._replace(is_pointer=True)
-
-    @property
-    def signature(self) -> str:
-        """How Triton's compiler spells the type of a parameter."""
-        prefix = {"int": "i", "uint": "u", "float": "fp", "bfloat": "bf"}[self.kind]
-        return f"{'*' * self.is_pointer}{prefix}{self.bits}"
-
-
-BIT, I32, I64 = Type("uint", 1), Type("int", 32), Type("int", 64)
-F32, F64 = Type("float", 32), Type("float", 64)
-
-Block: TypeAlias = tuple[int, ...]  # the shape of a value; () for a scalar
-Operand: TypeAlias = "Value | int | float"
+from anyshape.backends.triton.values import (
+    BIT,
+    I32,
+    I64,
+    Block,
+    Name,
+    Operand,
+    Type,
+    Value,
+    Variable,
+    common_shape,
+)
 
 _COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 _FOLDED = {"+": operator.add, "-": operator.sub, "*": operator.mul}
@@ -63,134 +44,6 @@ def multiply(a, b):
 
 def preamble(for_gpu: bool) -> str:
     return _PREAMBLE.format("extra" if for_gpu else "extra.ascend")
-
-
-@dataclass(frozen=True)
-class Name:
-    """A constant of Triton's own, such as `tl.PropagateNan.ALL`."""
-
-    text: str
-
-    def __repr__(self) -> str:
-        return self.text
-
-
-@dataclass(eq=False)
-class Value:
-    """As in C, integer `//` and `%` truncate."""
-
-    fn: Function
-    type: Type
-    shape: Block
-    name: str
-    depth: int  # of the loop that defines it
-    known: int | float | None = None
-    narrower: Value | None = None  # the float that it was widened from
-
-    def __repr__(self) -> str:
-        return self.name
-
-    def __bool__(self) -> bool:
-        raise TypeError("a Triton value has no truth value while compiling")
-
-    def __add__(self, other: Operand) -> Value:
-        return self.fn.binary("+", self, other)
-
-    def __sub__(self, other: Operand) -> Value:
-        return self.fn.binary("-", self, other)
-
-    def __mul__(self, other: Operand) -> Value:
-        return self.fn.binary("*", self, other)
-
-    def __floordiv__(self, other: Operand) -> Value:
-        return self.fn.binary("//", self, other)
-
-    def __mod__(self, other: Operand) -> Value:
-        return self.fn.binary("%", self, other)
-
-    def __and__(self, other: Operand) -> Value:
-        return self.fn.binary("&", self, other)
-
-    def __or__(self, other: Operand) -> Value:
-        return self.fn.binary("|", self, other)
-
-    def __xor__(self, other: Operand) -> Value:
-        return self.fn.binary("^", self, other)
-
-    def __lt__(self, other: Operand) -> Value:
-        return self.fn.binary("<", self, other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self.fn.binary("<=", self, other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self.fn.binary(">", self, other)
-
-    def __ge__(self, other: Operand) -> Value:
-        return self.fn.binary(">=", self, other)
-
-    def eq(self, other: Operand) -> Value:
-        return self.fn.binary("==", self, other)
-
-    def ne(self, other: Operand) -> Value:
-        """True also if either side is NaN."""
-        return self.fn.binary("!=", self, other)
-
-    def __neg__(self) -> Value:
-        """Triton's own minus subtracts from zero, which loses the sign of a zero."""
-        return self * -1.0 if self.type.is_float else self.fn.binary("-", 0, self)
-
-    def __invert__(self) -> Value:
-        return self.fn.pure(self.type, self.shape, f"~{self}", [self])
-
-    def to(self, type: Type) -> Value:
-        """The same number in another type. Floats truncate to integers, and must then fit."""
-        if type == self.type:
-            return self
-        if self.narrower is not None and self.narrower.type == type:
-            return self.narrower
-        if isinstance(self.known, int) and type == I64 and self.type == I32:
-            return self.fn.constant(self.known, type)
-        result = self.fn.pure(type, self.shape, f"{self}.to({type})", [self])
-        if self.type.is_float and type.is_float and type.bits > self.type.bits:
-            result.narrower = self
-        return result
-
-    def bits_as(self, type: Type) -> Value:
-        return self.fn.pure(type, self.shape, f"{self}.to({type}, bitcast=True)", [self])
-
-    def spread(self, shape: Block) -> Value:
-        if shape == self.shape:
-            return self
-        return self.fn.pure(self.type, shape, f"tl.broadcast_to({self}, {shape})", [self])
-
-
-def common_shape(*values: Value | None) -> Block:
-    return np.broadcast_shapes(*(value.shape for value in values if value is not None))
-
-
-def all_of(*masks: Value | None) -> Value | None:
-    """None stands for true."""
-    present = sorted((m for m in masks if m is not None), key=lambda m: (m.depth, m.shape))
-    result = None
-    for mask in dict.fromkeys(present):
-        result = mask if result is None else result & mask
-    return result
-
-
-class Variable:
-    """A value that a loop carries. It keeps its type and its shape."""
-
-    def __init__(self, initial: Value) -> None:
-        self._slot = initial.fn.ordered(initial.type, initial.shape, initial.name)
-
-    def get(self) -> Value:
-        slot = self._slot
-        return slot.fn.ordered(slot.type, slot.shape, slot.name)
-
-    def set(self, value: Value) -> None:
-        slot = self._slot
-        slot.fn.statement(f"{slot} = {slot.fn.operand(value, slot.type).spread(slot.shape)}")
 
 
 @dataclass

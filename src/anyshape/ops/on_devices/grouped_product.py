@@ -13,7 +13,7 @@ import numpy as np
 from anyshape import kit
 from anyshape.backends.triton.products import banded, dot
 from anyshape.backends.triton.scalars import fold
-from anyshape.backends.triton.source import F32, I32, I64, Value, Variable
+from anyshape.backends.triton.values import F32, I32, I64, Value, Variable
 from anyshape.dims import Size
 from anyshape.kit.device_kernel import DeviceKernel, Program
 from anyshape.ops.row_blocks import ENDS, NEGATIVE_SIZE, PAIRS, UNKNOWN_GROUP

@@ -18,7 +18,7 @@ import numpy as np
 
 from anyshape import kit
 from anyshape.backends.triton.scalars import apply, fold
-from anyshape.backends.triton.source import F32, I32, I64, Value, Variable
+from anyshape.backends.triton.values import F32, I32, I64, Value, Variable
 from anyshape.dims import Size
 from anyshape.kit.device_kernel import DeviceKernel, Program
 

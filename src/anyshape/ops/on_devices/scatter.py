@@ -14,7 +14,7 @@ import numpy as np
 
 from anyshape import kit
 from anyshape.backends.triton.scalars import apply, fold, register_type
-from anyshape.backends.triton.source import I32, I64, Value, Variable
+from anyshape.backends.triton.values import I32, I64, Value, Variable
 from anyshape.dims import Size
 from anyshape.graph.dtypes import widened
 from anyshape.kit.device_kernel import DeviceKernel, Program

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anyshape import kit
-from anyshape.backends.triton.source import F32, I64, Variable
+from anyshape.backends.triton.values import F32, I64, Variable
 from anyshape.kit.device_kernel import DeviceKernel
 
 

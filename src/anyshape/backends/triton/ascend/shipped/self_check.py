@@ -109,7 +109,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--lower", action="store_true")
-    parser.add_argument("--device", default="npu", help="cpu, with TRITON_INTERPRET=1")
+    parser.add_argument("--device", default="npu", help="such as npu:1")
     arguments = parser.parse_args()
     if arguments.lower:
         faults = lower(json.loads((FOLDER / "program.json").read_text()))
