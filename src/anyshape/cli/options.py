@@ -29,6 +29,8 @@ Sizes = Annotated[
 ]
 Seed = Annotated[int, Option(min=0, help="Of the random inputs.")]
 Threads = Annotated[int | None, Option(min=1, help="Default: every available core.")]
-Target = Annotated[str, Option(help="cpu, cpu:NAME with LLVM's name for a CPU, cuda, or cuda:sm_NN.")]
+Target = Annotated[
+    str, Option(help="cpu, cpu:NAME with LLVM's name for a CPU, cuda, or cuda:sm_NN.")
+]
 OutputFile = Annotated[Path | None, Option("--output", "-o", help="Write the result to this file.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, for programs to read.")]

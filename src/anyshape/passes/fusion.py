@@ -27,9 +27,9 @@ from anyshape.passes.groups import (
     StandaloneGroup,
 )
 from anyshape.passes.likeness import Lowered, likeness_of
+from anyshape.passes.masks import cheap_masks
 from anyshape.passes.patterns import Patterns
 from anyshape.passes.simplify import unbroadcast
-from anyshape.passes.masks import cheap_masks
 from anyshape.passes.storage import Storage, behind_reshapes
 from anyshape.passes.waste import wasted_values
 from anyshape.primitives.base import Fusible, Standalone
@@ -256,7 +256,9 @@ class _Fuser:
 
         members = tuple(postorder(group.roots, inlined))
         if (group, members) not in self._lowered:
-            likeness, buffers = likeness_of(group, members, self.storage, self.inside_templates, self.masks)
+            likeness, buffers = likeness_of(
+                group, members, self.storage, self.inside_templates, self.masks
+            )
             if (lowered := self._alike.get(likeness)) is None:
                 lowered = self._lower_afresh(group, members, buffers)
                 terms = walk(lowered.kernel.stores) if lowered.kernel else []

@@ -64,7 +64,7 @@ class Task(KernelFunction):
             entry.sizes.named(f"planned {name}", self._handed[-1])
             return self.sizes.named(f"planned {name}", self._job[len(self._handed)])
 
-        return plan._make(map(known_to_both, plan._fields, plan))
+        return type(plan)(*map(known_to_both, plan._fields, plan))
 
     def scratch(self, size: Size) -> Value:
         """`size` bytes that belong to the thread, and keep their contents between its tasks."""
