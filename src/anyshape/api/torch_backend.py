@@ -79,13 +79,11 @@ backend = _Backend()
 
 
 def _compiled_function() -> Hashable:
-    """The outermost that is running, however many graphs its breaks and its sizes lead to."""
-    code = InstructionTranslator.current_tx().f_code
-    found: Hashable = code
+    """The outermost `torch.compile` that is running, whatever graphs its breaks lead to."""
+    found: Hashable = InstructionTranslator.current_tx().f_code
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals is vars(eval_frame) and "fn" in frame.f_locals:
-            # torch wraps some callables in a function of its own, the same for all.
-            found = weakref.ref(frame.f_locals["self"]) if "self" in frame.f_locals else found
+        if frame.f_globals is vars(eval_frame) and {"fn", "self"} <= frame.f_locals.keys():
+            found = weakref.ref(frame.f_locals["self"])
     return found
 
 

@@ -61,6 +61,7 @@ def compile_torch(
 
 
 def _is_mapping(value: Any) -> bool:
+    """Asking an abstract class is slow, and nearly always it is a tensor."""
     return type(value) is not torch.Tensor and isinstance(value, Mapping)
 
 

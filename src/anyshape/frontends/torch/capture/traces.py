@@ -171,7 +171,7 @@ def _aliases(results: Sequence[Any], given: Mapping[Any, int], inputs: int) -> d
 def _sizes_in(exported: ExportedProgram) -> set[Any]:
     """Of every tensor, as sympy expressions."""
     values = pytree.tree_leaves([node.meta.get("val") for node in exported.graph.nodes])
-    sizes = (size for x in values if torch.is_tensor(x) for size in x.shape)
+    sizes: Any = (size for x in values if torch.is_tensor(x) for size in x.shape)
     return {size.node.expr for size in sizes if isinstance(size, torch.SymInt)}
 
 

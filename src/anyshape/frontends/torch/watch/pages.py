@@ -49,7 +49,9 @@ def _descriptors() -> tuple[int, int] | None:
 
 
 def _control(descriptor: int, request: int, *fields: int) -> int:
-    return fcntl.ioctl(descriptor, request, bytearray(struct.pack(f"{len(fields)}Q", *fields)))
+    packed = bytearray(struct.pack(f"{len(fields)}Q", *fields))
+    result: int = fcntl.ioctl(descriptor, request, packed)
+    return result
 
 
 def _protect(start: int, end: int) -> bool:
