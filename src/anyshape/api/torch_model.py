@@ -32,6 +32,7 @@ from anyshape.frontends.torch.capture.structure import (
 from anyshape.frontends.torch.capture.traces import Trace
 from anyshape.frontends.torch.watch.attributes import EntryWatch, watch_modules
 from anyshape.frontends.torch.watch.weights import WeightWatch
+from anyshape.runtime import forks
 
 # Each holds a copy of the weights. Beyond this many, the oldest but the first is dropped.
 _MOST_TRACES = 16
@@ -134,7 +135,7 @@ class TorchModel(Model):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """The trace of the example inputs, with the weights as they are now."""
-        with self._lock:
+        with forks.held_off(), self._lock:
             self._forget_what_is_stale()
             if self._main not in self._traced:
                 trees = self._main.program.trace.convention.arguments
@@ -156,7 +157,7 @@ class TorchModel(Model):
                 except MismatchError:
                     continue
                 return program.run(leaves, holders)
-        with self._lock:
+        with forks.held_off(), self._lock:
             program = self._coverage_of(arguments).program
         return program.run(*program.trace.convention.flatten(arguments))
 
