@@ -227,6 +227,26 @@ def test_a_torch_module(gpu):
         assert_close(gpu.numpy(model(x)), gpu.numpy(module(x)), 1e-4)
 
 
+def test_a_torch_module_itself_never_sees_a_bad_index(gpu):
+    module = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.Flatten(0, 1)).to(gpu.device)
+    model = anyshape.compile(module, gpu.tensor(np.zeros((2, 3), np.int64)), target="cuda")
+    # The first call with a size of 1 is compared with the module.
+    for bad in (5, -1):
+        with pytest.raises(anyshape.InputError, match=f"^node .* index {bad} is out of range"):
+            model(gpu.tensor(np.array([[0, bad]])))
+    assert model.stats.compilations == 1
+
+
+def test_a_module_that_looks_up_tokens_is_replayed(stand_in):
+    layers = [torch.nn.Linear(4, 4) for _ in range(3)]
+    module, ids = torch.nn.Sequential(torch.nn.Embedding(5, 4), *layers), torch.tensor([4, 0, 2])
+    model = anyshape.compile(module, ids, target="cuda")
+    for _ in range(3):
+        result = model(ids)
+    assert "cuGraphLaunch" in stand_in.driver.calls
+    assert_close(stand_in.numpy(result), stand_in.numpy(module(ids)))
+
+
 @pytest.mark.gpu
 def test_torchs_streams_and_graphs(real_gpu):
     model, x = compiled(CHAIN), real_gpu.tensor(rows(6))

@@ -21,7 +21,7 @@ _VARIANTS = [
     *("loops with siblings", "loops in pieces", "loops ordered", "a kernel used twice"),
 ]
 # Only the operator kit, a GPU or PyTorch makes these.
-_OUT_OF_REACH = {"WrittenKernel", "BlockMatMul", "expm1"}
+_OUT_OF_REACH = {"WrittenKernel", "BlockMatMul", "NotNegative", "expm1"}
 
 
 def everything() -> set[str]:

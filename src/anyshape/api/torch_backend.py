@@ -30,6 +30,7 @@ from anyshape.frontends.torch.capture.tracer import plain_gpu_operators
 from anyshape.frontends.torch.capture.traces import source_of
 from anyshape.frontends.torch.lowering import check_support
 from anyshape.frontends.torch.watch.weights import WeightWatch
+from anyshape.runtime import forks
 
 # After this many changes to its weights, or sets of them, a graph reads them anew in each call.
 _MOST_CHANGES, _MOST_SETS = 2, 128
@@ -109,7 +110,7 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], warn: Warn, is_repea
     def compile_aten(graph: fx.GraphModule, examples: Sequence[Any]) -> _Graph:
         facts = TracingContext.get().fw_metadata
         assert facts is not None
-        device = _device_of([*examples, *_results(graph)])
+        device = _device_of([*(x for x in examples if not _is_number(x)), *_results(graph)])
         if is_repeatable and (facts.num_mutated_inp_runtime_indices or facts.num_outputs_aliased):
             raise UnsupportedError("it writes to its inputs, or returns views")
         fixed = [
@@ -133,6 +134,11 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], warn: Warn, is_repea
 
 def _results(graph: fx.GraphModule) -> list[Any]:
     return [node.meta.get("val") for node in graph.graph.output_node().all_input_nodes]
+
+
+def _is_number(x: Any) -> bool:
+    """torch passes Python's floats as such tensors, whichever device the graph is on."""
+    return torch.is_tensor(x) and x.is_cpu and x.ndim == 0
 
 
 def _device_of(values: Sequence[Any]) -> torch.device:
@@ -160,7 +166,7 @@ class _Graph:
     def __call__(self, arguments: list[Any]) -> Sequence[Any]:
         found = self._compiled.get(tuple([id(arguments[place]) for place in self._fixed]))
         if found is None or found[0].has_changed():
-            with self._lock:
+            with forks.held_off(), self._lock:
                 found = self._compile(arguments)
         _, fragment, model = found
         if model is None:

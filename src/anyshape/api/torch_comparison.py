@@ -29,7 +29,7 @@ def behaves_alike(
     Two paths may agree on these values by chance, and do on the zeros of a warm-up. So random
     numbers are tried too: for uniform inputs, and for all if the call `is_suspect`.
     """
-    if not _agrees(program, eager, leaves):
+    if not _agrees(program, eager, leaves, is_suspect):
         return False
     generator = torch.Generator().manual_seed(0)
     varied = [
@@ -40,7 +40,7 @@ def behaves_alike(
     ]
     if any(new is not old for new, old in zip(varied, leaves, strict=True)):
         with contextlib.suppress(InputError):
-            return _agrees(program, eager, varied)
+            return _agrees(program, eager, varied, is_suspect)
     return True
 
 
@@ -55,7 +55,9 @@ def _copy(x: Any) -> Any:
     return x.clone() if 0 in x.stride() else x.new_empty_strided(x.shape, x.stride()).copy_(x)
 
 
-def _agrees(program: TracedProgram, eager: ModuleCaller, leaves: Sequence[Any]) -> bool:
+def _agrees(
+    program: TracedProgram, eager: ModuleCaller, leaves: Sequence[Any], is_suspect: bool
+) -> bool:
     """Both run on copies, so that nothing is written twice."""
     trace = program.trace
 
@@ -73,15 +75,20 @@ def _agrees(program: TracedProgram, eager: ModuleCaller, leaves: Sequence[Any]) 
 
     with plain_inference(), _attention_as_traced():
         try:
+            tree, got = outcome(True)
+        except InputError as error:
+            tree = None
+            # On a GPU the module would meet a bad index with an assertion that ends all use of it.
+            if any(torch.is_tensor(x) and x.is_cuda for x in leaves):
+                if "is out of range" in str(error) and not is_suspect:
+                    raise
+                return False
+        try:
             with attributes_restored(eager.module):
                 wanted_tree, wanted = outcome(False)
         except Exception as error:  # the user's code may raise anything
             raise InputError(f"the module itself fails on these inputs: {error}") from error
-        try:
-            tree, got = outcome(True)
-        except InputError:
-            return False
-    is_alike = (tree.result, len(got)) == (wanted_tree.result, len(wanted))
+    is_alike = tree is not None and (tree.result, len(got)) == (wanted_tree.result, len(wanted))
     return is_alike and all(map(_is_close, got, wanted))
 
 

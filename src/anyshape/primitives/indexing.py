@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from anyshape.loops import Term
 
 OUT_OF_RANGE = "index {value} is out of range for an axis of size {limit}"
+_NEGATIVE = "index {value} is out of range: it cannot be negative"
 
 
 def valid_positions(indices: Array, size: int) -> Array:
@@ -79,6 +80,27 @@ def _expect_indices(facts: Facts, indices: Sequence[TensorType]) -> None:
     for operand in indices:
         expect(is_integer(operand.dtype), facts, f"indices cannot be {operand.dtype}")
         require_same_shape(facts, operand.shape, indices[0].shape, "index tensors")
+
+
+@dataclass(frozen=True)
+class NotNegative(Fusible):
+    """Its operand: indices that may not count from the end, and fail the run if they do."""
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        _expect_indices(facts, operands)
+        return operands[0]
+
+    def evaluate(self, *operands: Array) -> Array:
+        (indices,) = operands
+        if (indices < 0).any():
+            raise DataError(_NEGATIVE.format(value=indices.min()))
+        return indices
+
+    def lower(self, site: Site, index: Shape) -> Term:
+        terms = site.terms
+        given = terms.convert(site.read(0, index), INT64)
+        ok = terms.apply("le", terms.literal(0, INT64), given)
+        return terms.convert(site.checked(given, ok, 0, _NEGATIVE), site.result.dtype)
 
 
 @dataclass(frozen=True)

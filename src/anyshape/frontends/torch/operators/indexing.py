@@ -25,7 +25,9 @@ from anyshape.loops.functions import identity_of
 from anyshape.loops.terms import postorder
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import Fusible
+from anyshape.primitives.indexing import NotNegative
 from anyshape.primitives.views import Broadcast, Reshape
+from anyshape.target import intended_device
 
 _COMBINATIONS = {
     "sum": "sum", "add": "sum", "mean": "sum", "prod": "prod", "multiply": "prod",
@@ -40,6 +42,9 @@ def _from_zero(c: Call, indices: Value) -> Value:
         source = source.operands[0]
     behind = postorder([source], lambda x: x.operands if is_integer(x.dtype) else ())
     if any(not isinstance(x.op, Fusible) or is_float(x.dtype) for x in behind):
+        # A host that had to read the least index would wait for the device, and replay no graph.
+        if intended_device.get() and source.constant is None:
+            return c.b.emit(NotNegative(), indices)
         least = c.b.reduce("min", source, range(source.rank))
         c.facts.require(le(0, c.b.item(least)), "an index cannot be negative")
     return indices
