@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from devices import models
-from devices.checks import assert_close
+from devices.checks import OnGpu, assert_close
 
 import anyshape
 from anyshape.api.torch_backend import backend
@@ -111,6 +111,7 @@ def test_graphs_are_bounded_and_all_is_freed_with_the_model(stand_in, monkeypatc
     del model
     gc.collect()
     assert not stand_in.driver.blocks
+    assert not [name for name in calls[calls.index("cuModuleUnload") :] if "Graph" in name]
     assert all(
         isinstance(thing, dict) and "source" in thing for thing in stand_in.driver.objects.values()
     )
@@ -167,6 +168,15 @@ def test_a_size_given_on_the_host_needs_no_wait(stand_in):
         result, calls = calls_during(stand_in, lambda: model(x, np.array([count])))  # noqa: B023
         assert "cuStreamSynchronize" not in calls
         assert stand_in.numpy(result["y"]).tolist() == list(range(count))
+
+
+def test_a_lent_array_is_given_back_only_when_it_has_been_read(stand_in):
+    graph = OnGpu(lambda b, x: b.apply("neg", x), ("n", 4))
+    given = stand_in.arrays.dense(stand_in.tensor(rows(3)))
+    given.is_lent = True
+    (result,) = graph.executable.run([given])
+    given.array.zero_()
+    assert_close(stand_in.numpy(result), -rows(3))
 
 
 def test_a_fallback_runs_on_the_host(gpu):

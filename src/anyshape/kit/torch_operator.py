@@ -14,7 +14,8 @@ from anyshape.kit import direct
 from anyshape.kit.declarations import REQUIRED, Attribute
 from anyshape.kit.operator import Operator, overrides
 from anyshape.kit.torch_shapes import empty_results
-from anyshape.runtime.cuda.arrays import numpy_type, torch_on
+from anyshape.runtime.arguments import numpy_dtype
+from anyshape.runtime.cuda.arrays import torch_on
 
 _library: Any = torch.library.Library("anyshape", "FRAGMENT")  # type: ignore[no-untyped-call]
 _MOST_PREPARED = 256
@@ -76,7 +77,7 @@ def _prepared(definition: Operator, kinds: tuple[Any, ...], *attributes: Any) ->
     if len(devices) > 1:
         listed = " and ".join(sorted(map(str, devices)))
         raise InputError(f"{definition.name}: the inputs must be on one device, not on {listed}")
-    arrays, signature = torch_on(devices.pop()), [k and (numpy_type(k[0]), k[1]) for k in kinds]
+    arrays, signature = torch_on(devices.pop()), [k and (numpy_dtype(k[0]), k[1]) for k in kinds]
     key, numbers = direct.with_attributes(definition, signature, [*kinds, *attributes])
     return arrays, direct.compiled_for_gpu(definition, key, arrays.gpu), numbers
 

@@ -12,7 +12,8 @@ from anyshape.errors import InputError, ModelError, UnsupportedError
 from anyshape.frontends.torch.capture.tensors import as_array
 from anyshape.frontends.torch.watch.weights import WeightWatch
 from anyshape.moe.program import compile_for_gpu, compile_layer
-from anyshape.runtime.cuda.arrays import numpy_type, torch_on
+from anyshape.runtime.arguments import numpy_dtype
+from anyshape.runtime.cuda.arrays import torch_on
 from anyshape.runtime.pool import default_threads
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -107,7 +108,7 @@ class MoELayer(nn.Module):
         arrays, tensors = torch_on(x.device), (x.detach().reshape(-1, self.hidden_size), *weights)
         program = compile_for_gpu(
             arrays.gpu,
-            tuple(numpy_type(tensor.dtype) for tensor in tensors),
+            tuple(numpy_dtype(tensor.dtype) for tensor in tensors),
             tuple(self._shapes().values()),
             self.top_k,
             self.active_expert_range[0],

@@ -12,9 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from anyshape.errors import InputError
-from anyshape.runtime.arguments import as_input, check_convertible
+from anyshape.runtime.arguments import as_input, check_convertible, numpy_dtype
 from anyshape.runtime.cuda.driver import PER_THREAD_STREAM, Allocation, Gpu, driver
-from anyshape.runtime.encoding import dtype_named
 from anyshape.runtime.image import Array
 
 _ALIGNMENT = 16  # kernels are compiled to rely on it
@@ -30,7 +29,8 @@ class OnDevice:
     address: int
     shape: tuple[int, ...]
     library: Library
-    foreign: Any = None  # the array API namespace that it came from, through DLPack
+    is_lent: bool = False  # through DLPack, by a library that does not know our stream
+    foreign: Any = None  # the array API namespace of that library
 
     def to_host(self) -> Array:
         return self.library.to_host(self.array)
@@ -129,7 +129,7 @@ class Torch(Library):
         if array.layout is not self._torch.strided:
             raise InputError(f"input {name!r} must be a dense tensor, not {array.layout}")
         if array.dtype is not self._dtype(dtype) or array.ndim != len(shape):
-            check_convertible(name, numpy_type(array.dtype), tuple(array.shape), dtype, shape)
+            check_convertible(name, numpy_dtype(array.dtype), tuple(array.shape), dtype, shape)
             array = array.detach().to(self._dtype(dtype))
         return self.dense(array)
 
@@ -148,15 +148,7 @@ class Torch(Library):
 
     def to_host(self, array: Any) -> Array:
         data = array.detach().reshape(-1).view(self._torch.uint8).cpu().numpy()
-        return data.view(numpy_type(array.dtype)).reshape(array.shape)  # type: ignore[no-any-return]
-
-
-@functools.cache
-def numpy_type(torch_dtype: Any) -> np.dtype[Any]:
-    try:
-        return dtype_named(str(torch_dtype).removeprefix("torch."))
-    except AttributeError:
-        raise InputError(f"the dtype {torch_dtype} is not supported") from None
+        return data.view(numpy_dtype(array.dtype)).reshape(array.shape)  # type: ignore[no-any-return]
 
 
 class CuPy(Library):
@@ -234,7 +226,7 @@ def as_argument(
         importer = _importer(name, gpu)
         taken = importer.take(name, importer.from_dlpack(given), dtype, shape)
         namespace = getattr(given, "__array_namespace__", None)
-        taken.foreign = namespace and namespace()
+        taken.is_lent, taken.foreign = True, namespace and namespace()
         return taken
     return as_input(name, given, dtype, shape)
 

@@ -144,9 +144,14 @@ class Gpu:
         finally:
             self.driver.function("cuCtxPopCurrent_v2")(byref(c_void_p()))
 
-    def release_with(self, owner: object, name: str, handle: int, waits: bool = True) -> None:
-        """Calls `name` once `owner` is gone, and the kernels that may use the handle are done."""
-        weakref.finalize(owner, self._release, name, handle, waits).atexit = False
+    def release_with(
+        self, owner: object, name: str, handle: int, waits: bool = True, keeps: object = None
+    ) -> None:
+        """Calls `name` once `owner` is gone, and the kernels that may use the handle are done.
+
+        What it `keeps` lives until then.
+        """
+        weakref.finalize(owner, self._release, name, handle, waits, keeps).atexit = False
 
     def _release(self, *call: Any) -> None:
         """The garbage collector may strike during a capture, which waiting or freeing would end."""
@@ -156,7 +161,7 @@ class Gpu:
                 return
             with self.current() as driver:
                 while self._unreleased:
-                    name, handle, waits = self._unreleased.pop()
+                    name, handle, waits, _kept = self._unreleased.pop()
                     if waits:
                         driver.call("cuCtxSynchronize")
                     driver.call(name, handle)

@@ -75,18 +75,16 @@ class CudaExecutable:
 
     def run(self, inputs: Sequence[Argument]) -> list[Any]:
         """The results are arrays of the library of the first input that is on the GPU."""
-        first = None
-        for given in inputs:
-            if type(given) is OnDevice:
-                if first is None:
-                    first = given
-                elif given.library is not first.library:
-                    inputs = [_adopted(x, first.library) for x in inputs]
-                    break
-        results = self.run_with(first.library if first else self._host, inputs)
-        if first and first.foreign:
-            return [first.foreign.from_dlpack(result) for result in results]
-        return results
+        on_device = [given for given in inputs if type(given) is OnDevice]
+        if not on_device:
+            return self.run_with(self._host, inputs)
+        arrays, foreign = on_device[0].library, on_device[0].foreign
+        if not any(given.is_lent or given.library is not arrays for given in on_device):
+            return self.run_with(arrays, inputs)
+        results = self.run_with(arrays, inputs := [_adopted(given, arrays) for given in inputs])
+        with self._gpu.current() as driver:  # a lender may reuse its memory once it has it back
+            driver.call("cuStreamSynchronize", arrays.stream())
+        return [foreign.from_dlpack(result) for result in results] if foreign else results
 
     def run_with(self, arrays: Library, inputs: Sequence[Argument]) -> list[Any]:
         """The inputs that are on the GPU are all of `arrays`."""

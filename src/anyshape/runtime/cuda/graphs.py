@@ -27,15 +27,15 @@ class Graph:
         self._cells[GraphCell.RECORDS] = ctypes.addressof(self._records)
         self.address = ctypes.addressof(self._cells)
 
-    def build(self, add_nodes: Callable[[int], None]) -> None:
+    def build(self, add_nodes: Callable[[int], None], modules: object) -> None:
         """The driver lets a launch that is under way finish before it destroys the graph."""
         gpu, cells = self._gpu, self._cells
         with gpu.current() as driver:
             graph = cells[GraphCell.GRAPH] = driver.result("cuGraphCreate", 0)
-            gpu.release_with(self, "cuGraphDestroy", graph, waits=False)
+            gpu.release_with(self, "cuGraphDestroy", graph, waits=False, keeps=modules)
             add_nodes(self.address)
             executable = driver.result("cuGraphInstantiateWithFlags", graph, 0)
-            gpu.release_with(self, "cuGraphExecDestroy", executable, waits=False)
+            gpu.release_with(self, "cuGraphExecDestroy", executable, waits=False, keeps=modules)
         cells[GraphCell.EXECUTABLE] = executable
 
 

@@ -152,7 +152,7 @@ class Lane:
                 raise self._error()
 
         graph = Graph(self._loaded.gpu, precedent.launches, self._loaded.image.record_cells)
-        graph.build(add_nodes)
+        graph.build(add_nodes, modules=self._loaded)
         precedent.graph = graph
         return graph
 

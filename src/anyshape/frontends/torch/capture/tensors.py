@@ -10,15 +10,7 @@ import torch
 
 from anyshape.errors import InputError
 from anyshape.graph import Array, DType
-from anyshape.runtime.encoding import dtype_named
-
-
-@functools.cache
-def numpy_dtype(dtype: torch.dtype) -> DType:
-    try:
-        return dtype_named(str(dtype).removeprefix("torch."))
-    except AttributeError:
-        raise InputError(f"the dtype {dtype} is not supported") from None
+from anyshape.runtime.arguments import numpy_dtype
 
 
 @functools.cache
