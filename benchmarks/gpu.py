@@ -6,6 +6,7 @@ median wall time of a call and a synchronisation. The status is 1 if anything mi
 """
 
 import argparse
+import importlib.util
 import os
 import random
 import statistics
@@ -63,6 +64,8 @@ def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
 
 def tests() -> None:
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/devices"]
+    if importlib.util.find_spec("xdist"):  # they start Triton's compiler some hundred times
+        command += ["-n", "auto", "--maxprocesses", "8"]
     status = subprocess.run(command, cwd=Path(__file__).parents[1], check=False).returncode
     verdict("the tests marked gpu", status == 0, f"status {status}")
 

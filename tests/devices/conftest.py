@@ -122,6 +122,8 @@ def real_gpu(triton, cache_folder, cache_of_cubins, monkeypatch):
         driver.driver()
     except Error as error:
         pytest.skip(str(error))
+    if not torch.cuda.is_available():
+        pytest.skip("there is a GPU, but this torch cannot use it")
     monkeypatch.setenv("ANYSHAPE_CACHE_DIR", cache_of_cubins)
     return RealGpu()
 
