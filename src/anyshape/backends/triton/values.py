@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
+from anyshape.backends.arithmetic import Arithmetic
+
 if TYPE_CHECKING:
     from anyshape.backends.triton.source import Function
 
@@ -52,7 +54,7 @@ class Name:
 
 
 @dataclass(eq=False)
-class Value:
+class Value(Arithmetic):
     """As in C, integer `//` and `%` truncate."""
 
     fn: Function
@@ -66,51 +68,8 @@ class Value:
     def __repr__(self) -> str:
         return self.name
 
-    def __bool__(self) -> bool:
-        raise TypeError("a Triton value has no truth value while compiling")
-
-    def __add__(self, other: Operand) -> Value:
-        return self.fn.binary("+", self, other)
-
-    def __sub__(self, other: Operand) -> Value:
-        return self.fn.binary("-", self, other)
-
-    def __mul__(self, other: Operand) -> Value:
-        return self.fn.binary("*", self, other)
-
     def __floordiv__(self, other: Operand) -> Value:
         return self.fn.binary("//", self, other)
-
-    def __mod__(self, other: Operand) -> Value:
-        return self.fn.binary("%", self, other)
-
-    def __and__(self, other: Operand) -> Value:
-        return self.fn.binary("&", self, other)
-
-    def __or__(self, other: Operand) -> Value:
-        return self.fn.binary("|", self, other)
-
-    def __xor__(self, other: Operand) -> Value:
-        return self.fn.binary("^", self, other)
-
-    def __lt__(self, other: Operand) -> Value:
-        return self.fn.binary("<", self, other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self.fn.binary("<=", self, other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self.fn.binary(">", self, other)
-
-    def __ge__(self, other: Operand) -> Value:
-        return self.fn.binary(">=", self, other)
-
-    def eq(self, other: Operand) -> Value:
-        return self.fn.binary("==", self, other)
-
-    def ne(self, other: Operand) -> Value:
-        """True also if either side is NaN."""
-        return self.fn.binary("!=", self, other)
 
     def __neg__(self) -> Value:
         """Triton's own minus subtracts from zero, which loses the sign of a zero."""

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from anyshape.backends.arithmetic import Arithmetic
+
 if TYPE_CHECKING:
     from anyshape.backends.native.llvm.functions import Function
 
@@ -58,10 +60,12 @@ PTR, VOID = Type("p", 64), Type("v", 0)
 Operand: TypeAlias = "Value | int | float"
 
 
-class Value:
+class Value(Arithmetic):
     """An SSA value or a constant. As in C, integer `/` and `%` truncate, and trap on zero."""
 
     __slots__ = ("fn", "known", "ref", "type")
+
+    fn: Function
 
     def __init__(
         self, fn: Function, type: Type, ref: str, known: int | float | None = None
@@ -72,23 +76,11 @@ class Value:
     def __str__(self) -> str:
         return f"{self.type} {self.ref}"
 
-    def __bool__(self) -> bool:
-        raise TypeError("an LLVM value has no truth value while compiling")
-
-    def __add__(self, other: Operand) -> Value:
-        return self.fn.binary("+", self, other)
-
     def __radd__(self, other: Operand) -> Value:
         return self.fn.binary("+", self, other)
 
-    def __sub__(self, other: Operand) -> Value:
-        return self.fn.binary("-", self, other)
-
     def __rsub__(self, other: Operand) -> Value:
         return self.fn.binary("-", other, self)
-
-    def __mul__(self, other: Operand) -> Value:
-        return self.fn.binary("*", self, other)
 
     def __rmul__(self, other: Operand) -> Value:
         return self.fn.binary("*", self, other)
@@ -99,42 +91,11 @@ class Value:
     def __rtruediv__(self, other: Operand) -> Value:
         return self.fn.binary("/", other, self)
 
-    def __mod__(self, other: Operand) -> Value:
-        return self.fn.binary("%", self, other)
-
-    def __and__(self, other: Operand) -> Value:
-        return self.fn.binary("&", self, other)
-
-    def __or__(self, other: Operand) -> Value:
-        return self.fn.binary("|", self, other)
-
-    def __xor__(self, other: Operand) -> Value:
-        return self.fn.binary("^", self, other)
-
     def __lshift__(self, other: Operand) -> Value:
         return self.fn.binary("<<", self, other)
 
     def __rshift__(self, other: Operand) -> Value:
         return self.fn.binary(">>", self, other)
-
-    def __lt__(self, other: Operand) -> Value:
-        return self.fn.binary("<", self, other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self.fn.binary("<=", self, other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self.fn.binary(">", self, other)
-
-    def __ge__(self, other: Operand) -> Value:
-        return self.fn.binary(">=", self, other)
-
-    def eq(self, other: Operand) -> Value:
-        return self.fn.binary("==", self, other)
-
-    def ne(self, other: Operand) -> Value:
-        """True also if either side is NaN."""
-        return self.fn.binary("!=", self, other)
 
     def __neg__(self) -> Value:
         return self.fn.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
