@@ -33,11 +33,16 @@ def size_limit() -> int:
         raise Error(f"ANYSHAPE_CACHE_MB must be a number of megabytes, not {text!r}") from None
 
 
-def _path(key: str) -> Path:
-    if not (folder := os.environ.get("ANYSHAPE_CACHE_DIR")):
+def _usual_folder() -> str:
+    try:
         from platformdirs import user_cache_dir
+    except ImportError:  # as when run from a checkout, in an environment made for other work
+        return "~/.cache/anyshape"
+    return user_cache_dir("anyshape", appauthor=False)
 
-        folder = user_cache_dir("anyshape", appauthor=False)
+
+def _path(key: str) -> Path:
+    folder = os.environ.get("ANYSHAPE_CACHE_DIR") or _usual_folder()
     name = xxhash.xxh3_128_hexdigest(f"{fingerprint()} {key}".encode(errors="surrogatepass"))
     return Path(os.path.expanduser(folder), f"{name}.code")
 
