@@ -2,6 +2,10 @@
 PYTHON ?= python3
 WORKERS ?= 2
 
+# Python compiles what is imported, which is far less than what is installed.
+INSTALL = install --quiet --disable-pip-version-check --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 # Triton stays off the path of the other tests, since torch imports it wherever it can.
 OLDEST_TRITON = .venv-test/triton-3.6
 NEWEST_TRITON = .venv-test/triton-newest
@@ -9,7 +13,7 @@ NEWEST_TRITON = .venv-test/triton-newest
 ASCEND = $(shell $(PYTHON) -c 'import platform, sys; \
 	print(".venv-ascend/installed" * (platform.machine() == "x86_64" and sys.version_info < (3, 12)))')
 
-.PHONY: demo test test-devices lint clean
+.PHONY: demo test device-compilers test-devices lint clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/anyshape demo
@@ -17,7 +21,9 @@ demo: .venv-demo/installed
 test: .venv-test/installed
 	.venv-test/bin/pytest -n $(WORKERS) --dist loadgroup --ignore tests/devices $(ARGS)
 
-test-devices: $(OLDEST_TRITON) $(NEWEST_TRITON) $(ASCEND)
+device-compilers: $(OLDEST_TRITON) $(NEWEST_TRITON) $(ASCEND)
+
+test-devices: device-compilers
 	PYTHONPATH=$(abspath $(OLDEST_TRITON)) ASCEND_PYTHON=$(if $(ASCEND),$(abspath .venv-ascend)/bin/python) \
 		.venv-test/bin/pytest -n $(WORKERS) --dist worksteal tests/devices $(ARGS)
 	PYTHONPATH=$(abspath $(NEWEST_TRITON)) .venv-test/bin/pytest -n $(WORKERS) --dist worksteal \
@@ -35,21 +41,21 @@ clean:
 
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/pip install --quiet --disable-pip-version-check --editable .
+	.venv-demo/bin/pip $(INSTALL) --editable .
 	touch $@
 
 .venv-test/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-test
-	.venv-test/bin/pip install --quiet --disable-pip-version-check --editable ".[test,lint]"
+	.venv-test/bin/pip $(INSTALL) --editable ".[test,lint]"
 	touch $@
 
 $(OLDEST_TRITON): VERSION = ==3.6.*
 $(OLDEST_TRITON) $(NEWEST_TRITON): | .venv-test/installed
-	.venv-test/bin/pip install --quiet --disable-pip-version-check --no-deps --target $@ "triton$(VERSION)"
+	.venv-test/bin/pip $(INSTALL) --no-deps --target $@ "triton$(VERSION)"
 
 # triton-ascend installs as `triton`, and does not declare what it needs.
 .venv-ascend/installed:
 	$(PYTHON) -m venv .venv-ascend
-	.venv-ascend/bin/pip install --quiet --disable-pip-version-check --no-deps \
+	.venv-ascend/bin/pip $(INSTALL) --no-deps \
 		triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 setuptools "numpy<2.4"
 	touch $@

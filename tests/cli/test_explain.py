@@ -142,7 +142,8 @@ def test_the_page_in_chromium(tmp_path):
         for name in NAMES:
             page.fill("#search", name[:9])
             rows.last.click()
-            assert name in page.locator("#details code").all_text_contents()
+            shown = name.replace("\x1b", "\\x1b")  # a control character is spelled out
+            assert shown in page.locator("#details code").all_text_contents()
         page.locator("#memory-chart rect").nth(1).click()
         assert "Why fusion ends here" in page.inner_text("#details")
         assert page.locator("#memory-chart rect").count() == 2 * LAYERS - 1

@@ -80,6 +80,7 @@ ELSEWHERE = {
     "hf://": "tests/api/test_minilm.py",
     "init_process_group": "tests/moe/test_parallel.py",
     '"cuda"': "tests/devices",
+    "from launcher": "tests/devices",
 }
 
 
