@@ -94,11 +94,7 @@ class StepEmitter:
                 note_size(frame, used + size)
                 with fn.when(used + size > frame[step.slot + 1]):  # doubled, to copy little in all
                     reserve(frame, step.slot, used * 2 + size, keep=used)
-                fn.copy(
-                    fn.at(frame.pointer_in(step.slot), used, U8),
-                    frame.pointer_in(step.source),
-                    size,
-                )
+                self.copy_into(step.slot, used, step.source, size)
             case host.Swap():
                 for a, b in ((step.first + n, step.second + n) for n in range(2)):
                     frame[a], frame[b] = frame[b], frame[a]
@@ -126,6 +122,10 @@ class StepEmitter:
                         fn.ret()
                     self.run(step.body)
                     frame[step.counter] = frame[step.counter] + 1
+
+    def copy_into(self, slot: int, offset: Value, source: int, size: Value) -> None:
+        fn, frame = self.fn, self.frame
+        fn.copy(fn.at(frame.pointer_in(slot), offset, U8), frame.pointer_in(source), size)
 
     def _timed(self, step: host.Timed) -> None:
         frame, start = self.frame, self._nanoseconds()

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
-from anyshape.backends.native.cells import Cells, reserve
+from anyshape.backends.native.cells import Cells
 from anyshape.backends.native.host import StepEmitter, kernel_name
-from anyshape.backends.native.llvm import BIT, I64, PTR, U8, VOID, Module
+from anyshape.backends.native.llvm import BIT, I64, PTR, U8, VOID, Module, Value
 from anyshape.backends.native.sizes import Sizes
 from anyshape.backends.triton.driver_calls import Driver
 from anyshape.backends.triton.routines import Routine
@@ -42,8 +42,6 @@ class GpuSteps(StepEmitter):
                 pass  # the cell of an input already has its address
             case host.Read() if step.source not in self._on_host:
                 self._read(step)
-            case host.Append():
-                self._append(step)
             case host.CallPython():
                 self.call("wait_for_kernels")
                 super().emit(step)
@@ -61,15 +59,11 @@ class GpuSteps(StepEmitter):
         self.call("wait_for_kernels")
         self.frame[step.target] = self.fn.load(place, type).to(I64)
 
-    def _append(self, step: host.Append) -> None:
-        fn, frame, driver = self.fn, self.frame, Driver(self.frame)
-        size = frame[step.size]
-        used = size * (0 if step.count is None else frame[step.count])
-        with fn.when(used + size > frame[step.slot + 1]):  # doubled, to copy little in all
-            reserve(frame, step.slot, used * 2 + size, keep=used)
-        with fn.when(size > 0):
-            target, source = frame[step.slot] + used, frame[step.source]
-            driver.call("cuMemcpyDtoDAsync_v2", target, source, size, driver.stream)
+    def copy_into(self, slot: int, offset: Value, source: int, size: Value) -> None:
+        frame, driver = self.frame, Driver(self.frame)
+        with self.fn.when(size > 0):
+            target = frame[slot] + offset
+            driver.call("cuMemcpyDtoDAsync_v2", target, frame[source], size, driver.stream)
 
 
 def emit_launcher(
