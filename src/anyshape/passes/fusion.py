@@ -68,10 +68,9 @@ class FusedGraph:
 Precedents = dict[Hashable, dict[Hashable, Lowered]]
 
 
-def fuse(graph: Graph, target: Target, precedents: Precedents | None = None) -> FusedGraph:
+def fuse(graph: Graph, target: Target, precedents: Precedents) -> FusedGraph:
     """Each output must be, but for reshapes, a value of its own that a kernel can compute."""
-    alike = {} if precedents is None else precedents.setdefault(graph.facts.knowledge, {})
-    return _Fuser(graph, target, alike).run()
+    return _Fuser(graph, target, precedents.setdefault(graph.facts.knowledge, {})).run()
 
 
 def _is_short_chain(value: Value, steps: int = 2) -> bool:

@@ -247,19 +247,21 @@ class AttentionGroup(Group):
 
 def _sharing_heads(elements: Elements, *operands: Value) -> int:
     """How many neighbouring heads read the same elements of `operands`, however they repeat."""
-    shape, terms, group = operands[0].shape, elements.terms, 1
+    shape, group = operands[0].shape, 1
     heads = shape[-3] if len(shape) > 2 else 1
-    for size in range(2, heads + 1) if isinstance(heads, int) and heads <= _MOST_HEADS else ():
-        if heads % size == 0 and size % group == 0:  # type: ignore[operator]
-            member = terms.axis(size, set())
-
-            def varies(x: Value, size: int = size, member: Axis = member) -> bool:
-                elements.forget()
-                _, index = terms.domain(
-                    replaced(x.shape, x.rank - 3, floordiv(heads, size)), [member]
-                )
-                head = index[-3] * size + member.size
-                return member in elements.at(x, replaced(index, x.rank - 3, head)).axes
-
-            group = group if any(map(varies, operands)) else size
+    if not isinstance(heads, int) or heads > _MOST_HEADS:
+        return 1
+    for size in range(2, heads + 1):
+        is_candidate = heads % size == 0 and size % group == 0
+        if is_candidate and all(_is_shared_by(size, x, elements) for x in operands):
+            group = size
     return group
+
+
+def _is_shared_by(heads: int, x: Value, elements: Elements) -> bool:
+    elements.forget()
+    axis, member = x.rank - 3, elements.terms.axis(heads, set())
+    groups = replaced(x.shape, axis, floordiv(x.shape[axis], heads))
+    _, index = elements.terms.domain(groups, [member])
+    element = elements.at(x, replaced(index, axis, index[axis] * heads + member.size))
+    return member not in element.axes

@@ -30,35 +30,29 @@ Pass = Callable[[Graph], Graph]
 
 
 def _passes(target: Target) -> dict[str, Pass]:
-    def only_if(wanted: bool, passes: dict[str, Pass]) -> dict[str, Pass]:
-        return passes if wanted else {}
-
-    on_cpu = target.device is None
+    if target.device:
+        early: dict[str, Pass] = {"narrow products": narrow_products}
+        late: dict[str, Pass] = {
+            "split long reductions": split_long_reductions,
+            "widen scatters": widen_scatters,
+            "block products": block_products,
+        }
+    else:
+        early = {"multiply bytes": lambda graph: multiply_bytes(graph, target)}
+        late = {
+            "skip hidden keys": skip_hidden_keys,
+            "winograd": use_winograd,
+            "pack products": lambda graph: pack_products(graph, target),
+        }
     return {
         "simplify": simplify,
         "keep small terms": keep_small_terms,
-        **only_if(on_cpu, {"multiply bytes": lambda graph: multiply_bytes(graph, target)}),
-        **only_if(not on_cpu, {"narrow products": narrow_products}),
+        **early,
         "use reciprocals": use_reciprocals,
         "narrow": narrow,
         "sink views": sink_views,
         "merge products": merge_products,
-        **only_if(
-            on_cpu,
-            {
-                "skip hidden keys": skip_hidden_keys,
-                "winograd": use_winograd,
-                "pack products": lambda graph: pack_products(graph, target),
-            },
-        ),
-        **only_if(
-            not on_cpu,
-            {
-                "split long reductions": split_long_reductions,
-                "widen scatters": widen_scatters,
-                "block products": block_products,
-            },
-        ),
+        **late,
         "own outputs": _with_own_outputs,
     }
 
