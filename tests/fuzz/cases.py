@@ -15,17 +15,7 @@ from fuzz.sketch import MOST_ELEMENTS, Sketch, declared, names_read
 from fuzz.steps import STEPS, apply
 from fuzz.tensors import BOOL, FEEDS, FLOAT32, FLOAT64, INT32, INT64, Tensor, count
 
-_FIRST_DTYPES = (
-    *[FLOAT32] * 16,
-    FLOAT64,
-    FLOAT64,
-    INT64,
-    INT32,
-    BOOL,
-    np.uint8,
-    np.int8,
-    np.float16,
-)
+_FIRST_DTYPES = [FLOAT32] * 16 + [FLOAT64] * 2 + [INT64, INT32, BOOL, np.uint8, np.int8, np.float16]
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,32 @@
-"""Which primitives, fusions and kernel variants the compilations of a run have reached."""
+"""Which primitives, passes, fusions and kernel variants the compilations of a run have reached."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from collections.abc import Iterator
 from unittest import mock
 
+from anyshape.dims import dense_strides
+from anyshape.graph import Graph, Node
 from anyshape.host import lowering
 from anyshape.loops import AttentionKernel, LoopKernel, MatmulKernel, Nest
 from anyshape.loops.functions import FUNCTIONS, REDUCTIONS
+from anyshape.loops.schedule import Loop, schedule
+from anyshape.passes import pipeline
 from anyshape.passes.fusion import Fused, FusedGraph
 from anyshape.primitives.base import Primitive
 from anyshape.primitives.pointwise import Elementwise
 from anyshape.primitives.reductions import Reduce
+from anyshape.target import resolve_target
 
 _VARIANTS = [
     *(f"product of {right}" for right in "float32 float64 float16 bfloat16 int8 int32".split()),
-    *("product of codes", "product staged", "product in place", "product batched"),
+    *(f"product of {bits}-bit codes" for bits in (2, 4, 8)),
+    *("product with zero points", "product staged", "product in place", "product batched"),
     *("attention plain", "attention grouped", "attention skipping"),
-    *("loops with siblings", "loops in pieces", "loops ordered", "a kernel used twice"),
+    *("loops with siblings", "loops in pieces", "loops ordered", "loops with saved rows"),
+    *("a kernel used twice", "a kernel in init", "a scatter in place", "a value stored transposed"),
 ]
 # Only the operator kit, a GPU or PyTorch makes these.
 _OUT_OF_REACH = {"WrittenKernel", "BlockMatMul", "NotNegative", "expm1"}
@@ -30,43 +38,83 @@ def everything() -> set[str]:
         return [name for each in below for name in leaves(each)] or [kind.__name__]
 
     reductions = (f"reduce {kind}" for kind in REDUCTIONS)
-    return {*leaves(Primitive), *FUNCTIONS, *reductions, *_VARIANTS} - _OUT_OF_REACH
+    passes = (f"pass {name}" for name in pipeline._passes(resolve_target("cpu")))
+    return {*leaves(Primitive), *FUNCTIONS, *reductions, *passes, *_VARIANTS} - _OUT_OF_REACH
 
 
 @contextlib.contextmanager
 def recording() -> Iterator[set[str]]:
     reached: set[str] = set()
 
+    def stages(graph, target, original=pipeline.stages):
+        before = _census(graph)
+        for name, after in original(graph, target):
+            if before != (before := _census(after)):
+                reached.add(f"pass {name}")
+            yield name, after
+
     def fuse(*arguments, original=lowering.fuse):
         fused = original(*arguments)
         reached.update(_parts_of(fused))
         return fused
 
-    with mock.patch.object(lowering, "fuse", fuse):
+    with mock.patch.object(pipeline, "stages", stages), mock.patch.object(lowering, "fuse", fuse):
         yield reached
+
+
+def _name(node: Node) -> str:
+    if isinstance(node.op, Reduce):
+        return f"reduce {node.op.kind}"
+    return node.op.function if isinstance(node.op, Elementwise) else type(node.op).__name__
+
+
+def _census(graph: Graph) -> collections.Counter:
+    """What a pass changes if it finds anything to do."""
+    return collections.Counter(
+        (_name(node), *(x.type for x in node.results)) for node in graph.nodes
+    )
+
+
+def _saves_rows(steps) -> bool:
+    return any(isinstance(step, Loop) and (step.saved or _saves_rows(step.steps)) for step in steps)
 
 
 def _parts_of(fused: FusedGraph) -> Iterator[str]:
     for node in fused.graph.nodes:
-        yield type(node.op).__name__
-        if isinstance(node.op, Elementwise):
-            yield node.op.function
-        elif isinstance(node.op, Reduce):
-            yield f"reduce {node.op.kind}"
+        yield from (type(node.op).__name__, _name(node))
     steps = [step for step in fused.steps if isinstance(step, Fused) and step.kernel]
     if len({id(step.kernel) for step in steps}) < len(steps):
         yield "a kernel used twice"
     for step in steps:
-        match kernel := step.kernel:
-            case MatmulKernel():
-                yield f"product of {'codes' if kernel.codes else kernel.panels.buffer.dtype}"
-                yield f"product {'staged' if isinstance(kernel.a, Nest) else 'in place'}"
-                yield from ["product batched"] * bool(kernel.batch)
-            case AttentionKernel():
-                is_grouped = kernel.row.extent != step.roots[0].shape[-2]
-                yield f"attention {'grouped' if is_grouped else 'plain'}"
-                yield from ["attention skipping"] * bool(kernel.visible)
-            case LoopKernel():
-                yield from ["loops with siblings"] * (len(step.roots) > 1)
-                yield from ["loops in pieces"] * (len(kernel.nests) > 1)
-                yield from ["loops ordered"] * any(nest.ordered for nest in kernel.nests)
+        yield from (name for name, holds in _variants(step, fused).items() if holds)
+
+
+def _variants(step: Fused, fused: FusedGraph) -> dict[str, object]:
+    root, storage = step.roots[0], fused.storage
+    common = {
+        "a kernel in init": root.is_static,
+        "a scatter in place": storage.donor(root),
+        "a value stored transposed": storage.strides(root) != dense_strides(root.shape),
+    }
+    match kernel := step.kernel:
+        case MatmulKernel(codes=codes):
+            right = f"{codes.bits}-bit codes" if codes else kernel.panels.buffer.dtype
+            return common | {
+                f"product of {right}": True,
+                f"product {'staged' if isinstance(kernel.a, Nest) else 'in place'}": True,
+                "product with zero points": codes and codes.has_zeros,
+                "product batched": kernel.batch,
+            }
+        case AttentionKernel():
+            return common | {
+                f"attention {'plain' if kernel.row.extent == root.shape[-2] else 'grouped'}": True,
+                "attention skipping": kernel.visible,
+            }
+        case LoopKernel(nests=nests):
+            return common | {
+                "loops with siblings": len(step.roots) > 1,
+                "loops in pieces": len(nests) > 1,
+                "loops ordered": any(nest.ordered for nest in nests),
+                "loops with saved rows": any(_saves_rows(schedule(nest)) for nest in nests),
+            }
+    return common

@@ -122,7 +122,7 @@ def main() -> int:
                 print(f"seed {seed}: {outcome}\n{textwrap.indent(text, '    ')}", flush=True)
     if args.engine == "native":
         rarest = ", ".join(f"{name} {count}" for name, count in reached.most_common()[:-13:-1])
-        print(f"graphs that reached the rarest of {len(reached)} primitives and variants: {rarest}")
+        print(f"graphs that reached the rarest of {len(reached)} parts: {rarest}")
     for outcome, found in seeds.items():
         listed = ",".join(map(str, found[:40])) if outcome != AGREED else ""
         print(f"{len(found):>6} {outcome}  {listed}".rstrip())

@@ -32,33 +32,7 @@ from fuzz.tensors import (
 )
 
 OPSETS = (9, 11, 13, 14, 17, 17, 18, 18, 20, 21, 23, 23)
-EDGES = (
-    3,
-    4,
-    5,
-    6,
-    7,
-    8,
-    9,
-    11,
-    12,
-    13,
-    15,
-    16,
-    17,
-    23,
-    24,
-    25,
-    31,
-    32,
-    33,
-    47,
-    48,
-    49,
-    63,
-    64,
-    65,
-)
+EDGES = (*range(3, 10), *(width + n for width in (12, 16, 24, 32, 48, 64) for n in (-1, 0, 1)))
 LARGE = (96, 127, 128, 129, 200, 257, 385, 515, 1025, 2051, 4500)
 MOST_ELEMENTS = 600_000
 
@@ -225,10 +199,8 @@ class Sketch:
         if not all(map(is_fixed, shape)):
             return self.input(shape, dtype)
         value = self.draw([dim[0] for dim in shape], dtype)
-        if value.dtype in (FLOAT32, FLOAT64) and self.chance(
-            0.5
-        ):  # also numbers that need all their bits
-            value = self.numbers.standard_normal(value.shape)
+        if value.dtype in (FLOAT32, FLOAT64) and self.chance(0.5):
+            value = self.numbers.standard_normal(value.shape)  # numbers that need all their bits
         return self.constant(value * gain, dtype)
 
     def operand(self, shape: Shape, dtype) -> Tensor:

@@ -137,14 +137,15 @@ def where(g, x):
     return g.op("Where", g.partner(x, BOOL), *either_order(g, x, other))
 
 
-@step()
+@step(2)
 def bits(g, x):
-    require(x.dtype.kind in "iu")
-    if x.dtype.kind == "u" and g.chance(0.4):
-        return g.op("BitShift", x, g.pick(0, 1, 3, 7), direction=g.pick("LEFT", "RIGHT"))
-    if g.chance(0.2):
-        return g.op("BitwiseNot", x)
-    return g.op(g.pick("BitwiseAnd", "BitwiseOr", "BitwiseXor"), x, g.partner(x))
+    op_type = g.pick("BitShift", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
+    if x.dtype.kind not in ("u" if op_type == "BitShift" else "iu"):
+        x = g.input(x.shape, g.pick(np.uint8, np.uint32, np.uint64))
+    if op_type == "BitShift":
+        counts = g.pick(0, 1, 3, 7) if g.chance(0.5) else g.op("Mod", g.partner(x), 8)
+        return g.op(op_type, x, counts, direction=g.pick("LEFT", "RIGHT"))
+    return g.op(op_type, x) if op_type == "BitwiseNot" else g.op(op_type, x, g.partner(x))
 
 
 @step(4)

@@ -126,11 +126,12 @@ def integer_power(g, x):
     return g.op("Pow", x, exponents)
 
 
-@step(0.5)
+@step()
 def fallback(g, x):
     """NumPy computes Det, between two native parts."""
-    require(x.dtype == FLOAT32 and x.rank <= 2 and count(x.shape).max() < 2000)
-    matrices = g.op("Tanh", g.input((*x.shape, fixed(2), fixed(2)), FLOAT32))
+    batch = x.shape[-g.pick(1, 2) :]
+    require(x.dtype == FLOAT32 and count(batch).max() < 2000)
+    matrices = g.op("Tanh", g.input((*batch, fixed(2), fixed(2)), FLOAT32))
     return g.op("Add", x, g.op("Det", matrices))
 
 

@@ -7,11 +7,18 @@ from fuzz.sketch import require
 from fuzz.steps import step, wander
 from fuzz.tensors import ONE, count, fixed, is_fixed
 
+_MOST_TERMS = 10_000
+
+
+def require_short_sum(*dims):
+    """onnxruntime adds in order, so in a longer sum it would be the one in error."""
+    require(count(dims).max() <= _MOST_TERMS)
+
 
 def with_features(g, x):
     """`x` if its last size is fixed, and otherwise a new input with its other sizes."""
     require(x.is_float and 1 <= x.rank <= 4)
-    if is_fixed(x.shape[-1]) and x.shape[-1][0]:
+    if is_fixed(x.shape[-1]) and 0 < x.shape[-1][0] <= _MOST_TERMS:
         return x
     rows = x.shape[: max(x.rank - 1, 1)]
     return g.input((*rows, g.fixed_dim(rows)), x.dtype)
@@ -81,6 +88,7 @@ def product(g, x):
     depth, kept = (
         (x.shape[-1], x.shape[:-1]) if on_left else (x.shape[-2], x.shape[:-2] + x.shape[-1:])
     )
+    require_short_sum(depth)
     batch = g.pick((), x.shape[:-2], g.broadcastable(x.shape[:-2]))
     free = g.dim(max(kept, (*batch, depth), key=lambda shape: count(shape).max()))
     matrix = (depth, free) if on_left else (free, depth)
@@ -102,6 +110,7 @@ def gram(g, x):
     require((count(x.shape) * np.maximum(x.shape[-1], x.shape[-2])).max() < 10**7)
     flipped = g.op("Transpose", x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
     a, b = either_order(g, x, flipped)
+    require_short_sum(a.shape[-1])
     return g.op("MatMul", a, b)
 
 
@@ -110,6 +119,7 @@ def gemm(g, x):
     require(x.is_float and x.rank == 2)
     flip_a, flip_b = g.pick(0, 0, 1), g.pick(0, 1)
     rows, depth = x.shape[::-1] if flip_a else x.shape
+    require_short_sum(depth)
     columns = g.dim((max(rows, depth, key=max),))
     b = g.operand((columns, depth) if flip_b else (depth, columns), x.dtype)
     shape = g.pick((columns,), (columns,), (rows, columns), (rows, ONE), (ONE, columns), ())
@@ -127,5 +137,6 @@ def einsum(g, x):
     right = g.random.sample(list(dims), g.random.randint(1, min(len(dims), 3)))
     letters = sorted({*left, *right})
     result = g.random.sample(letters, g.random.randint(max(len(letters) - 2, 0), len(letters)))
+    require_short_sum(*(dims[letter] for letter in letters if letter not in result))
     y = g.tamed(g.operand([dims[letter] for letter in right], x.dtype))
     return g.op("Einsum", x, y, equation=f"{left},{''.join(right)}->{''.join(result)}")

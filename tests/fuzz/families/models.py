@@ -8,7 +8,7 @@ from fuzz.families.fast_paths import few
 from fuzz.families.matmuls import epilogue, linear, with_features
 from fuzz.sketch import require
 from fuzz.steps import step, wander
-from fuzz.tensors import FEEDS, FLOAT32, fixed
+from fuzz.tensors import FEEDS, FLOAT32, ONE, fixed
 
 
 @step(2)
@@ -60,19 +60,37 @@ def picked_rows(g, x):
 
 
 @step()
+def chosen_weights(g, x):
+    """Only a run can tell which of several constant matrices is multiplied by."""
+    x, choices = with_features(g, x), g.pick(2, 3)
+    shape = (fixed(choices), x.shape[-1], fixed(g.pick(5, 16, 33)))
+    stack = g.weights(shape, x.dtype, x.shape[-1][0] ** -0.5)
+    choice = g.indices((ONE,), fixed(choices), negative=False)
+    if g.chance(0.3):
+        return g.op("MatMul", x, g.op("Gather", stack, g.scalar(choice)))
+    one = g.op("Slice", stack, starts=choice, ends=g.op("Add", choice, 1), axes=[0])
+    return epilogue(g, g.op("MatMul", x, g.op("Squeeze", one, axes=[0])))
+
+
+@step(2)
 def coded_weights(g, x):
-    block, columns = g.pick(16, 32, 128), g.pick(1, 7, 16, 50, 64, 130)
-    depth = g.pick(block, 3 * block, 40, 1100)
-    blocks = -(-depth // block)
-    rows = g.input((tuple(max(n, 1) for n in few(g, 9)), fixed(depth)), FLOAT32)
+    """A single column is no product of panels, so its codes are decoded in a loop nest."""
+    bits, block = g.pick(2, 4, 8), g.pick(16, 32, 128)
+    columns, depth = g.pick(1, 1, 7, 16, 50, 64, 130), g.pick(block, 3 * block, 40, 1100)
+    depth = 1100 if columns == 1 else depth  # fewer would be decoded while compiling
+    blocks, gain = -(-depth // block), 2 ** (1 - bits) / depth**0.5
+
+    def packed(*shape):
+        size = (*shape[:-1], -(-shape[-1] * bits // 8))
+        return g.constant(g.numbers.integers(0, 256, size), np.uint8)
+
     operands = [
-        rows,
-        g.constant(g.numbers.integers(0, 256, (columns, blocks, block // 2)), np.uint8),
-        g.constant(g.numbers.random(columns * blocks) / 8 / depth**0.5, FLOAT32),
+        g.input((tuple(max(n, 1) for n in few(g, 9)), fixed(depth)), FLOAT32),
+        packed(columns, blocks, block),
+        g.constant(g.numbers.random((columns, blocks)) * gain, FLOAT32),
+        *([packed(columns, blocks)] if g.chance(0.5) else []),
     ]
-    if g.chance(0.5):
-        operands.append(g.constant(g.numbers.integers(0, 256, columns * -(-blocks // 2)), np.uint8))
-    sizes = {"K": depth, "N": columns, "bits": 4, "block_size": block}
+    sizes = {"K": depth, "N": columns, "bits": bits, "block_size": block}
     names = [each.name for each in operands], [g.name("t")]
     (y,) = g.evaluate(helper.make_node("MatMulNBits", *names, domain="com.microsoft", **sizes))
     return epilogue(g, y)

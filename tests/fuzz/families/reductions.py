@@ -70,8 +70,10 @@ def softmax(g, x):
 def spelled_softmax(g, x):
     require(x.is_float)
     axes = [g.axis(x.rank)]
-    powers = g.op("Exp", g.op("Sub", x, reduce_over(g, "ReduceMax", x, axes)))
-    return g.op("Div", powers, reduce_over(g, "ReduceSum", powers, axes))
+    shifted = g.op("Sub", x, reduce_over(g, "ReduceMax", x, axes))
+    powers = g.op("Exp", shifted)
+    total = reduce_over(g, "ReduceSum", powers, axes)
+    return g.op("Div", powers, total) if g.chance(0.6) else g.op("Sub", shifted, g.op("Log", total))
 
 
 @step(3)
