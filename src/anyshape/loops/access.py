@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from anyshape.dims import Atom, Call, Size, atoms_of, split_linear
+from anyshape.dims import Atom, Call, Size, atoms_of, split_linear, terms_of
+from anyshape.dims.expr import from_terms
 from anyshape.loops.terms import Indirect, axes_of
 from anyshape.loops.views import Axis
 
@@ -21,6 +22,11 @@ def local_calls(size: Size) -> Iterator[Call]:
             for argument in atom.args:
                 yield from local_calls(argument)
             yield atom
+
+
+def local_part(size: Size) -> Size:
+    """The terms of `size` that change within a kernel."""
+    return from_terms(term for term in terms_of(size) if any(map(is_local, term[0])))
 
 
 def is_plain(size: Size) -> bool:

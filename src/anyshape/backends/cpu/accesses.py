@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anyshape.backends.native.llvm import BIT, I32, I64, Type, Value
 from anyshape.backends.native.sizes import Sizes
 from anyshape.dims import Size
 from anyshape.loops import Axis, When
-from anyshape.loops.access import is_flag, linear_in
+from anyshape.loops.access import is_flag, linear_in, local_part
 from anyshape.loops.terms import axes_of
 
 MOST_LANES = 64
@@ -74,10 +73,12 @@ class Accesses:
         return self.sizes(base) + self.sizes(stride) * self.lanes.first
 
     def _first_address(self, pointer: Value, stride: Size, base: Size, element: Type) -> Value:
-        """In two steps, of which the first stays out of the vector loop."""
+        """What no loop changes is added last, so neighbouring accesses share all the rest."""
         assert self.lanes
-        start = self.fn.at(pointer, self.sizes(base), element)
-        return self.fn.at(start, self.sizes(stride) * self.lanes.first, element)
+        moving = local_part(base)
+        for offset in (self.sizes(moving), self.sizes(stride) * self.lanes.first):
+            pointer = self.fn.at(pointer, offset, element)
+        return self.fn.at(pointer, self.sizes(base - moving), element)
 
     def _or_zeros(self, address: Value, test: Value | None) -> Value:
         """Without a branch: a load whose test fails reads zeros instead."""
@@ -103,28 +104,27 @@ class Accesses:
         parts = linear_in(offset, lanes.axis)
         if parts is None:
             return gathered(self.sizes(offset))
-        first, stride = self._at_first_lane(*parts), self.sizes(parts[0])
-        address = self._first_address(pointer, *parts, element)
-        result = fn.variable(0, vector)
-        for case in self._stride_cases(parts[0], stride):
-            if case == 1:
-                result.set(fn.load(self._or_zeros(address, uniform), vector, mask))
-            elif case == 0:
-                needed = all_of(uniform, None if wanted is None or mask is None else fn.any(mask))
-                repeated = fn.splat(fn.load(self._or_zeros(address, needed), element), lanes.count)
-                result.set(repeated if wanted is None else fn.select(wanted, repeated, 0))
-            else:
-                steps = fn.vector(range(lanes.count), I64) * fn.splat(stride, lanes.count)
-                result.set(gathered(fn.splat(first, lanes.count) + steps))
-        return result.get()
+        stride, base = parts
 
-    def _stride_cases(self, stride: Size, value: Value) -> Iterator[int | None]:
-        """Branches on a stride that only the run knows: 1, 0, or None for any other."""
+        def loaded(known_stride: Size) -> Value:
+            if known_stride not in (0, 1):
+                steps = fn.vector(range(lanes.count), I64) * fn.splat(
+                    self.sizes(stride), lanes.count
+                )
+                return gathered(fn.splat(self._at_first_lane(stride, base), lanes.count) + steps)
+            address = self._first_address(pointer, known_stride, base, element)
+            if known_stride == 1:
+                return fn.load(self._or_zeros(address, uniform), vector, mask)
+            needed = all_of(uniform, None if wanted is None or mask is None else fn.any(mask))
+            repeated = fn.splat(fn.load(self._or_zeros(address, needed), element), lanes.count)
+            return repeated if wanted is None else fn.select(wanted, repeated, 0)
+
         if isinstance(stride, int):
-            yield stride if stride in (0, 1) else None
-            return
-        for is_unit in self.fn.either(value.eq(1)):
-            yield 1 if is_unit else 0 if is_flag(stride) else None
+            return loaded(stride)
+        result = fn.variable(0, vector)
+        for is_unit in fn.either(self.sizes(stride).eq(1)):
+            result.set(loaded(1 if is_unit else 0 if is_flag(stride) else stride))
+        return result.get()
 
     def store(self, pointer: Value, offset: Size, when: When, value: Value) -> None:
         fn, lanes, element = self.fn, self.lanes, value.type.scalar

@@ -15,16 +15,15 @@ from anyshape.backends.native.cells import (
     poll,
     reserve,
 )
-from anyshape.backends.native.llvm import BIT, I64, PTR, U8, VOID, Module, Value
+from anyshape.backends.native.llvm import I64, PTR, U8, VOID, Module, Value
+from anyshape.backends.native.saturation import LARGEST, Saturating
 from anyshape.backends.native.sizes import apply_size_function
-from anyshape.dims import Size, terms_of
 from anyshape.host import program as host
 from anyshape.runtime.abi import Header, Request
 
 # LLVM's time grows faster than the length of a function.
 _STEPS_PER_FUNCTION = 50
 _ITERATIONS_PER_POLL = 16  # kernels on a CPU poll too
-_LARGEST = 2**63 - 1
 _LARGEST_BUFFER = 2**52  # thousands of them can be added without overflow
 
 
@@ -141,43 +140,13 @@ class StepEmitter:
 
     def _compute(self, step: host.Compute) -> None:
         """What is only compared saturates, since exporters write "to the end" as 2**63 - 1."""
-        arguments, overflows = zip(
-            *(self._polynomial(size, step) for size in step.arguments), strict=True
-        )
-        if step.function in (None, "floordiv", "mod"):
-            for overflow in overflows:
-                if overflow.known != 0:
-                    self._stop_if(overflow, step.overflow)
+        polynomials = Saturating(self.fn, {a: self.frame[cell] for a, cell in step.atoms.items()})
+        arguments = [polynomials.evaluate(size) for size in step.arguments]
+        if step.function in (None, "floordiv", "mod") and polynomials.may_overflow:
+            self._stop_if(polynomials.has_overflowed(), step.overflow)
         self.frame[step.cell] = (
             apply_size_function(step.function, arguments) if step.function else arguments[0]
         )
-
-    def _polynomial(self, size: Size, step: host.Compute) -> tuple[Value, Value]:
-        """Its saturated value, and whether it overflowed."""
-        fn = self.fn
-        overflows = [
-            fn.constant(
-                any(not -_LARGEST - 1 <= factor <= _LARGEST for _, factor in terms_of(size)), BIT
-            )
-        ]
-
-        def combine(operation: str, a: Value, b: Value) -> Value:
-            if a.known == int(operation == "mul"):
-                return b
-            exact, overflow = fn.with_overflow(operation, a, b)
-            overflows.append(overflows[-1] | overflow)
-            is_negative = (a ^ b if operation == "mul" else a) < 0
-            return fn.select(
-                overflow, fn.select(is_negative, fn.constant(-_LARGEST - 1, I64), _LARGEST), exact
-            )
-
-        result = fn.constant(0, I64)
-        for monomial, factor in terms_of(size):
-            term = fn.constant(max(-_LARGEST - 1, min(factor, _LARGEST)), I64)
-            for atom in monomial:
-                term = combine("mul", term, self.frame[step.atoms[atom]])
-            result = combine("add", result, term)
-        return result, overflows[-1]
 
     def _plan(self, step: host.Plan) -> None:
         fn, frame = self.fn, self.frame
@@ -186,7 +155,7 @@ class StepEmitter:
         ends: list[Value] = []
         for place in step.places:
             size = (
-                fn.constant(min(place.size, _LARGEST), I64)
+                fn.constant(min(place.size, LARGEST), I64)
                 if isinstance(place.size, int)
                 else frame[step.size_cells[place.size]]
             )

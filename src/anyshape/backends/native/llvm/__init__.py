@@ -1,6 +1,7 @@
 """A typed builder for LLVM IR. Only this package knows LLVM's syntax."""
 
-from anyshape.backends.native.llvm.functions import Function, Module
+from anyshape.backends.native.llvm.functions import Function
+from anyshape.backends.native.llvm.modules import Module
 from anyshape.backends.native.llvm.values import (
     BIT,
     F16,

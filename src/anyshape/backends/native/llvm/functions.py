@@ -1,12 +1,12 @@
-"""Modules, and the functions whose methods append instructions."""
+"""Functions, whose methods append instructions."""
 
 from __future__ import annotations
 
-import math
-import struct
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
+from anyshape.backends.native.llvm.constants import folded, spelled, wrapped
 from anyshape.backends.native.llvm.values import (
     BIT,
     I32,
@@ -19,6 +19,9 @@ from anyshape.backends.native.llvm.values import (
     Value,
     Variable,
 )
+
+if TYPE_CHECKING:
+    from anyshape.backends.native.llvm.modules import Module
 
 _ARITHMETIC = {  # float, signed, unsigned
     "+": ("fadd", "add", "add"),
@@ -42,61 +45,6 @@ _COMPARISONS = {
 }
 
 
-class Module:
-    """`features` are the target's, such as "avx512f", for code that has a faster way there."""
-
-    def __init__(self, features: Set[str] = frozenset()) -> None:
-        self.features = features
-        self.functions: dict[str, Function] = {}
-        self._declarations: dict[str, str] = {}
-        self._tables: dict[tuple[int, ...], str] = {}
-        self._pending: dict[str, Function] = {}
-        # Called, but left for whoever compiles the module to define, here or in another.
-        self.routines: dict[str, Callable[[Module], None]] = {}
-
-    def function(
-        self,
-        name: str,
-        result: Type,
-        parameters: Sequence[Type],
-        exported: bool = False,
-        optimised: bool = True,
-    ) -> Function:
-        """Code that runs once for each launch is not worth the time that optimising it takes."""
-        assert name not in self.functions, name
-        function = Function(self, name, result, parameters, exported, optimised)
-        self.functions[name] = self._pending[name] = function
-        return function
-
-    def declare(self, name: str, result: Type, parameters: Sequence[Type]) -> None:
-        self._declarations[name] = f"declare {result} @{name}({', '.join(map(str, parameters))})"
-
-    def table(self, numbers: Sequence[int]) -> str:
-        """The name of a constant array of int64."""
-        return self._tables.setdefault(tuple(numbers), f"table{len(self._tables)}")
-
-    @property
-    def pending_lines(self) -> int:
-        return sum(len(function._lines) for function in self._pending.values())
-
-    def take_part(self) -> str:
-        """The functions since the last part, which must be finished. Parts are linked by name."""
-        text = str(self)
-        for function in self._pending.values():
-            function._lines.clear()
-        self._pending, self._declarations, self._tables = {}, {}, {}
-        return text
-
-    def __str__(self) -> str:
-        parts = [text for name, text in self._declarations.items() if name not in self._pending]
-        for numbers, name in self._tables.items():
-            items = ", ".join(f"i64 {number}" for number in numbers)
-            parts.append(f"@{name} = private constant [{len(numbers)} x i64] [{items}]")
-        # Without this, LLVM splits 512-bit vectors in two.
-        attributes = 'attributes #0 = { nounwind noinline "min-legal-vector-width"="512" }'
-        return "\n".join([*parts, *map(str, self._pending.values()), attributes])
-
-
 class Function:
     def __init__(
         self,
@@ -111,8 +59,9 @@ class Function:
         self.parameters = [Value(self, kind, f"%p{n}") for n, kind in enumerate(parameters)]
         self._optimised = optimised
         self._allocations: list[str] = []
-        self._lines: list[str] = []
+        self.lines: list[str] = []
         self._count = 0
+        self._available: dict[str, Value] = {}  # by instruction: what every way here has computed
 
     def __str__(self) -> str:
         linkage = "" if self._exported else "dso_local "
@@ -122,7 +71,7 @@ class Function:
             [
                 f"{head} {'' if self._optimised else 'optnone '}#0 {{",
                 *self._allocations,
-                *self._lines,
+                *self.lines,
                 end,
                 "}",
             ]
@@ -134,18 +83,29 @@ class Function:
 
     def emit(self, result: Type, instruction: str) -> Value:
         ref = self._fresh("%v")
-        self._lines.append(instruction if result.kind == "v" else f"{ref} = {instruction}")
+        self.lines.append(instruction if result.kind == "v" else f"{ref} = {instruction}")
         return Value(self, result, ref)
+
+    def pure(self, result: Type, instruction: str) -> Value:
+        """For an instruction that depends on its operands alone, and so is never repeated."""
+        earlier = self._available.get(instruction)
+        if earlier is None:
+            earlier = self._available[instruction] = self.emit(result, instruction)
+        return earlier if earlier.type == result else Value(self, result, earlier.ref)
+
+    def _forget_since(self, count: int) -> None:
+        while len(self._available) > count:
+            self._available.popitem()
 
     # Constants
 
     def constant(self, number: int | float, type: Type) -> Value:
-        number = float(number) if type.is_float else int(number)
-        text = _number(number, type)
+        number = float(number) if type.is_float else wrapped(int(number), type)
+        text = spelled(number, type)
         return Value(self, type, f"splat ({type.scalar} {text})" if type.lanes else text, number)
 
     def vector(self, numbers: Sequence[int | float], element: Type) -> Value:
-        items = ", ".join(f"{element} {_number(number, element)}" for number in numbers)
+        items = ", ".join(f"{element} {spelled(number, element)}" for number in numbers)
         return Value(self, element.times(len(numbers)), f"<{items}>")
 
     def address_of(self, name: str) -> Value:
@@ -158,31 +118,29 @@ class Function:
         return value
 
     def _alike(self, *operands: Operand) -> list[Value]:
-        type = next(operand.type for operand in operands if isinstance(operand, Value))
-        return [self.operand(operand, type) for operand in operands]
+        for operand in operands:
+            if isinstance(operand, Value):
+                return [self.operand(each, operand.type) for each in operands]
+        raise TypeError("numbers alone have no type")
 
     # Arithmetic
 
     def binary(self, symbol: str, left: Operand, right: Operand) -> Value:
         a, b = self._alike(left, right)
-        column = "fiup".index(a.type.kind)
+        has_constant = a.known is not None or b.known is not None
+        if has_constant and a.type.kind in "iu" and (result := folded(symbol, a, b)) is not None:
+            return result
+        column = min("fiup".index(a.type.kind), 2)
         if symbol in _COMPARISONS:
-            name = _COMPARISONS[symbol][min(column, 2)]
-            return self.emit(BIT.times(a.type.lanes), f"{name} {a}, {b.ref}")
-        if not a.type.is_float and symbol in "+-*":
-            neutral = int(symbol == "*")
-            if b.known == neutral or (a.known == neutral and symbol != "-"):
-                return a if b.known == neutral else b
-            if a.known is not None and b.known is not None:
-                x, y = a.known, b.known
-                return self.constant(
-                    x * y if symbol == "*" else x + y if symbol == "+" else x - y, a.type
-                )
-        return self.emit(a.type, f"{_ARITHMETIC[symbol][column]} {a}, {b.ref}")
+            instruction = f"{_COMPARISONS[symbol][column]} {a}, {b.ref}"
+            return self.pure(BIT.times(a.type.lanes), instruction)
+        return self.pure(a.type, f"{_ARITHMETIC[symbol][column]} {a}, {b.ref}")
 
     def select(self, test: Value, then: Operand, otherwise: Operand) -> Value:
         a, b = self._alike(then, otherwise)
-        return self.emit(a.type, f"select {test}, {a}, {b}")
+        if test.known is not None:
+            return a if test.known else b
+        return self.pure(a.type, f"select {test}, {a}, {b}")
 
     def intrinsic(self, name: str, *operands: Operand) -> Value:
         """An intrinsic whose operands and result have one type, such as `sqrt` or `fmuladd`."""
@@ -213,7 +171,7 @@ class Function:
         )
 
     def bitcast(self, value: Value, type: Type) -> Value:
-        return self.emit(type, f"bitcast {value} to {type}")
+        return self.pure(type, f"bitcast {value} to {type}")
 
     # Lanes
 
@@ -223,13 +181,13 @@ class Function:
             return value
         if value.known is not None:
             return self.constant(value.known, value.type.times(lanes))
-        one = self.emit(
+        one = self.pure(
             value.type.times(1), f"insertelement {value.type.times(1)} poison, {value}, i32 0"
         )
         return self.shuffle(one, one, [0] * lanes)
 
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
-        return self.emit(
+        return self.pure(
             a.type.times(len(picks)), f"shufflevector {a}, {b}, {self.vector(picks, I32)}"
         )
 
@@ -274,7 +232,7 @@ class Function:
         index = offset if isinstance(offset, Value) else self.constant(offset, I64)
         if index.known == 0 and not index.type.lanes:
             return pointer
-        return self.emit(
+        return self.pure(
             PTR.times(index.type.lanes), f"getelementptr {element.scalar}, {pointer}, {index}"
         )
 
@@ -354,38 +312,41 @@ class Function:
         return self.call(name, result, values)
 
     def ret(self, value: Operand | None = None) -> None:
-        self._lines.append(
+        self.lines.append(
             "ret void" if value is None else f"ret {self.operand(value, self.result)}"
         )
-        self._lines.append(f"{self._fresh('dead')}:")
+        self.lines.append(f"{self._fresh('dead')}:")
 
     def _jump_and_open(self, target: str, label: str) -> None:
-        self._lines += [f"br label %{target}", f"{label}:"]
+        self.lines += [f"br label %{target}", f"{label}:"]
 
     def _branch_and_open(self, test: Value, then: str, otherwise: str) -> None:
-        self._lines += [f"br {test}, label %{then}, label %{otherwise}", f"{then}:"]
+        self.lines += [f"br {test}, label %{then}, label %{otherwise}", f"{then}:"]
 
     @contextmanager
     def when(self, test: Value) -> Iterator[None]:
-        then, after = self._fresh("then"), self._fresh("after")
+        then, after, known = self._fresh("then"), self._fresh("after"), len(self._available)
         self._branch_and_open(test, then, after)
         yield
+        self._forget_since(known)
         self._jump_and_open(after, after)
 
     def either(self, test: Value) -> Iterator[bool]:
         """`for taken in fn.either(test)` emits the branch for True, then the one for False."""
         then, otherwise, after = map(self._fresh, ("then", "else", "after"))
+        known = len(self._available)
         self._branch_and_open(test, then, otherwise)
-        yield True
-        self._jump_and_open(after, otherwise)
-        yield False
-        self._jump_and_open(after, after)
+        for taken, following in ((True, otherwise), (False, after)):
+            yield taken
+            self._forget_since(known)
+            self._jump_and_open(after, following)
 
     @contextmanager
     def forever(self) -> Iterator[Exit]:
-        head, after = self._fresh("loop"), self._fresh("after")
+        head, after, known = self._fresh("loop"), self._fresh("after"), len(self._available)
         self._jump_and_open(head, head)
         yield Exit(self, after)
+        self._forget_since(known)
         self._jump_and_open(head, after)
 
     @contextmanager
@@ -416,17 +377,3 @@ class Exit:
 
     def unless(self, test: Value) -> None:
         self._fn._branch_and_open(test, self._fn._fresh("stay"), self._label)
-
-
-def _number(number: int | float, type: Type) -> str:
-    if type.kind == "p":
-        return "null"
-    if not type.is_float:
-        half = 1 << (type.bits - 1)
-        return str((int(number) + half) % (2 * half) - half)
-    if type.bits == 32 and math.isfinite(number):
-        try:
-            (number,) = struct.unpack("f", struct.pack("f", number))
-        except OverflowError:
-            number = math.copysign(math.inf, number)
-    return "0x" + struct.pack(">d", number).hex().upper()

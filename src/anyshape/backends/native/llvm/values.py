@@ -6,6 +6,7 @@ work on scalars and vectors alike. A Python number takes the type of the value b
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from anyshape.backends.arithmetic import Arithmetic
@@ -19,6 +20,7 @@ class Type(NamedTuple):
     bits: int
     lanes: int = 0  # 0 for a scalar
 
+    @functools.cache  # noqa: B019  (there are only a few types)
     def __str__(self) -> str:
         match self.kind:
             case "f":
@@ -115,9 +117,11 @@ class Value(Arithmetic):
             name = "inttoptr" if new.kind == "p" else "ptrtoint"
         else:
             name = "trunc" if new.bits < old.bits else "sext" if old.kind == "i" else "zext"
+        if isinstance(self.known, int) and old.kind in "iu" and new.kind in "iu":
+            return self.fn.constant(self.known, new)
         if str(old) == str(new):
-            return Value(self.fn, new, self.ref, self.known if old == new else None)
-        return self.fn.emit(new, f"{name} {self} to {new}")
+            return self if old == new else Value(self.fn, new, self.ref)
+        return self.fn.pure(new, f"{name} {self} to {new}")
 
     def bits_as(self, element: Type) -> Value:
         """The same bits in another element type of the same width."""
