@@ -9,6 +9,7 @@ from anyshape.dims import Guard, Shape, Size, Symbol
 from anyshape.dims.prover import Interval
 from anyshape.graph import Graph, Module, Node, Value
 from anyshape.host.control_flow import lower_control
+from anyshape.host.overwriting import overwritable
 from anyshape.host.program import Launch, Move, Program, Progress, Read, Reserve, Result
 from anyshape.host.scope import Scope
 from anyshape.loops import Buffer, Kernel
@@ -113,6 +114,7 @@ class _GraphLowering:
         self.fused = fuse(graph, shared.target, shared.precedents)
         self.addresses: dict[Value, int] = dict(zip(graph.inputs, inputs, strict=True))
         self.slots = dict(zip(map(behind_reshapes, graph.outputs), slots, strict=True))
+        self.overwritable = {} if shared.target.device else overwritable(self.fused)
         self.unchecked = list(graph.facts.guards)
         kernels = [step for step in self.fused.steps if isinstance(step, Fused)]
         self.unplanned = dict.fromkeys(
@@ -215,6 +217,9 @@ class _GraphLowering:
             cell = scope.new_cells()
             scope.layout.persistent[cell] = size
             return cell
+        for operand in self.overwritable.get(root, ()):
+            if operand in self.addresses and scope.is_temporary(self.addresses[operand]):
+                return self.addresses[operand]
         return scope.temporary(size)
 
     def _launch(self, step: Fused) -> None:

@@ -91,6 +91,9 @@ class Scope:
         self._requests[request.cell] = request
         return request.cell
 
+    def is_temporary(self, cell: int) -> bool:
+        return cell in self._requests
+
     def keep_alive(self, cell: int) -> None:
         """Notes that the next step uses the buffer whose address is in `cell`."""
         if cell in self._requests:
