@@ -1,14 +1,15 @@
-"""Computes 3x3 convolutions of stride 1 by Winograd's F(4x4, 3x3), with a quarter of the products.
+"""Computes 3x3 convolutions of stride 1 by Winograd's method, with fewer products.
 
-Each 6x6 tile of the input and each filter is transformed; 36 matrix products sum over the
-channels; and each 6x6 tile of their results transforms into 4x4 outputs. The rounding error is a
-few times that of the direct sum, relative to the largest numbers in the tile. An infinity or NaN
-spoils its whole tile.
+In F(4x4, 3x3), each 6x6 tile of the input and each filter is transformed; 36 matrix products sum
+over the channels; and each 6x6 tile of their results transforms into 4x4 outputs. The rounding
+error is a few times that of the direct sum, relative to the largest numbers in the tile. An
+infinity or NaN spoils its whole tile.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from anyshape import dims
 from anyshape.graph import Graph, Node, Value
@@ -19,23 +20,43 @@ from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.tile_transform import TileTransform
 from anyshape.primitives.views import Reshape, Transpose, View, Window
 
-# For the interpolation points 0, 1, -1, 2, -2 and infinity.
-_INPUT = TileTransform((
-    (4, 0, -5, 0, 1, 0), (0, -4, -4, 1, 1, 0), (0, 4, -4, -1, 1, 0),
-    (0, -2, -1, 2, 1, 0), (0, 2, -1, -2, 1, 0), (0, 4, 0, -5, 0, 1),
-))  # fmt: skip
-_FILTER = TileTransform((
-    (1 / 4, 0, 0), (-1 / 6, -1 / 6, -1 / 6), (-1 / 6, 1 / 6, -1 / 6),
-    (1 / 24, 1 / 12, 1 / 6), (1 / 24, -1 / 12, 1 / 6), (0, 0, 1),
-))  # fmt: skip
-_OUTPUT = TileTransform((
-    (1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1),
-))  # fmt: skip
+
+class _Scheme(NamedTuple):
+    inputs: TileTransform
+    filters: TileTransform
+    outputs: TileTransform
+
+    @property
+    def step(self) -> int:
+        """The side of a tile of outputs."""
+        return len(self.outputs.matrix)
+
+
+# For the points 0, 1, -1, 2, -2 and infinity. A quarter of the products; filters grow 4 times.
+_FOUR = _Scheme(
+    TileTransform((
+        (4, 0, -5, 0, 1, 0), (0, -4, -4, 1, 1, 0), (0, 4, -4, -1, 1, 0),
+        (0, -2, -1, 2, 1, 0), (0, 2, -1, -2, 1, 0), (0, 4, 0, -5, 0, 1),
+    )),
+    TileTransform((
+        (1 / 4, 0, 0), (-1 / 6, -1 / 6, -1 / 6), (-1 / 6, 1 / 6, -1 / 6),
+        (1 / 24, 1 / 12, 1 / 6), (1 / 24, -1 / 12, 1 / 6), (0, 0, 1),
+    )),
+    TileTransform((
+        (1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1),
+    )),
+)  # fmt: skip
+# For 0, 1, -1 and infinity. 4/9 of the products; filters grow 16/9 times.
+_TWO = _Scheme(
+    TileTransform(((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1))),
+    TileTransform(((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1))),
+    TileTransform(((1, 1, 1, 0), (0, 1, -1, -1))),
+)
 
 _FEWEST_CHANNELS = 32  # with fewer, the transforms cost more than the products that they save
-# The transformed filters are four times as large. These limits are on channels times outputs.
+# These limits are on channels times outputs.
 _ALWAYS_WORTH_READING = 128 * 128
-_WORTH_KEEPING = 256 * 256
+_WORTH_KEEPING = {_FOUR: 256 * 256, _TWO: 512 * 512}
 _FEWEST_TILES = 6  # that make larger filters worth reading
 
 
@@ -57,16 +78,17 @@ def _rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | Non
     ):
         return None
     assert isinstance(channels, int) and isinstance(outputs, int)
-    if min(channels, outputs) < _FEWEST_CHANNELS or channels * outputs > _WORTH_KEEPING:
+    scheme = next((s for s, most in _WORTH_KEEPING.items() if channels * outputs <= most), None)
+    if scheme is None or min(channels, outputs) < _FEWEST_CHANNELS:
         return None
     if channels * outputs <= _ALWAYS_WORTH_READING:
-        return _convolve(b, image, filters)
-    tiles = batch * dims.ceildiv(height - 2, 4) * dims.ceildiv(width - 2, 4)
+        return _convolve(b, scheme, image, filters)
+    tiles = batch * dims.ceildiv(height - 2, scheme.step) * dims.ceildiv(width - 2, scheme.step)
     # The views are made again in each region, so only what they show is captured, uncopied.
     (result,) = build_if(
         b,
         dims.le(_FEWEST_TILES, tiles).truth,
-        lambda inner: [_convolve(inner, remade(inner, image, View), filters)],
+        lambda inner: [_convolve(inner, scheme, remade(inner, image, View), filters)],
         lambda inner: [inner.emit(MatMul(), remade(inner, patches, View), filters)],
     )
     return result
@@ -86,21 +108,25 @@ def _image_behind(patches: Value) -> Value | None:
     return x.operands[0]
 
 
-def _convolve(b: GraphBuilder, image: Value, filters: Value) -> Value:
+def _convolve(b: GraphBuilder, scheme: _Scheme, image: Value, filters: Value) -> Value:
     (batch, *padded, channels), outputs = image.shape, filters.shape[1]
+    step, side = scheme.step, scheme.step + 2
     height, width = (size - 2 for size in padded)
-    down, across = dims.ceildiv(height, 4), dims.ceildiv(width, 4)
+    down, across = dims.ceildiv(height, step), dims.ceildiv(width, step)
     for axis, size, count in ((1, height, down), (2, width, across)):
-        image = b.pad(image, axis, 0, b.facts.simplify(4 * count - size))
-    tiles = b.emit(Window(2, across, 6, 4, 1), b.emit(Window(1, down, 6, 4, 1), image))
-    left = b.emit(_INPUT, b.transpose(tiles, (4, 5, 0, 1, 2, 3)))
-    right = b.emit(_FILTER, b.reshape(filters, (3, 3, channels, outputs)))
-    left, right = (
-        b.reshape(left, (36, batch * down * across, channels)),
-        b.reshape(right, (36, channels, outputs)),
+        image = b.pad(image, axis, 0, b.facts.simplify(step * count - size))
+    for axis, count in ((1, down), (2, across)):
+        image = b.emit(Window(axis, count, side, step, 1), image)
+    left = b.emit(scheme.inputs, b.transpose(image, (4, 5, 0, 1, 2, 3)))
+    right = b.emit(scheme.filters, b.reshape(filters, (3, 3, channels, outputs)))
+    products = b.emit(
+        MatMul(),
+        b.reshape(left, (side * side, batch * down * across, channels)),
+        b.reshape(right, (side * side, channels, outputs)),
     )
-    products = b.reshape(b.emit(MatMul(), left, right), (6, 6, batch, down, across, outputs))
-    whole = b.transpose(b.emit(_OUTPUT, products), (2, 3, 0, 4, 1, 5))
-    whole = b.reshape(whole, (batch, 4 * down, 4 * across, outputs))
+    tiles = b.emit(scheme.outputs, b.reshape(products, (side, side, batch, down, across, outputs)))
+    whole = b.reshape(
+        b.transpose(tiles, (2, 3, 0, 4, 1, 5)), (batch, step * down, step * across, outputs)
+    )
     cropped = b.slice(b.slice(whole, 1, 0, height), 2, 0, width)
     return b.reshape(cropped, (batch * height * width, outputs))
