@@ -82,7 +82,7 @@ def test_a_failed_step_changes_nothing_and_history_stays_in_place():
     decoder = anyshape.Decoder(parsed(LOOKUP))
     decoding, table = decoder.start(), np.arange(1, 13, dtype=np.float32).reshape(3, 4)
     decoding.step([[0, 1], [2, 2], [1, 1]])
-    memory = dict(decoding._memory)
+    memory = dict(decoding._history.arrays)
     for refused, cause in [
         (lambda: decoding.step([[0], [3], [0]]), "index 3 is out of range"),
         (lambda: decoding.step([[0]]), "holds 3 sequences, but this step has 1"),
@@ -96,10 +96,24 @@ def test_a_failed_step_changes_nothing_and_history_stays_in_place():
     x = table[[[0, 1, 2], [2, 2, 0], [1, 1, 1]]]
     want = x[:, 2:] + 2 * x.sum(1, keepdims=True) + x.mean(1, keepdims=True)
     close(decoding.step([[2], [0], [1]])["y"], want)
-    assert all(decoding._memory[name] is array for name, array in memory.items())
+    assert all(decoding._history.arrays[name] is array for name, array in memory.items())
     decoding.rewind(2)
     decoding.select([1])
     close(decoding.step([[0]])["y"], want[1:2])
+
+
+@pytest.mark.parametrize("batch", [2, 3])
+def test_a_fixed_batch_is_told_from_the_axis_of_keys_and_values(batch):
+    model = parsed(f"""g (float[{batch}, s, 1] x, float[2, {batch}, 1, p, 1] past)
+        => (float[?] y, float[?] present) <int64[2] new = {{0, 2}}, int64[3] rest = {{2, 3, 4}}> {{
+        keys = Unsqueeze(x, new)  values = Neg(keys)  both = Concat<axis = 0>(keys, values)
+        present = Concat<axis = 3>(past, both)  y = ReduceSum<keepdims = 0>(present, rest) }}""")
+    decoding, x = anyshape.Decoder(model).start(), np.arange(1, batch + 1, dtype=np.float32)
+    decoding.step(x[:, None, None])
+    with pytest.raises(anyshape.InputError, match=f"cannot hold 1 chosen sequences out of {batch}"):
+        decoding.select([0])
+    decoding.select(np.arange(batch)[::-1])
+    close(decoding.step(0 * x[:, None, None])["y"], [x[::-1], -x[::-1]])
 
 
 def test_a_model_without_a_cache_is_refused():

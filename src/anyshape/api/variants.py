@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,7 +19,10 @@ if TYPE_CHECKING:
     from anyshape.api.backend import Backend
     from anyshape.dims import Size
     from anyshape.frontends.source import ShapesOption, Source
-    from anyshape.graph import Module
+    from anyshape.graph import Array, Module
+
+# Inputs whose values are compiled in: the name, shape and bytes of each.
+Pinned: TypeAlias = tuple[tuple[str, tuple[int, ...], bytes], ...]
 
 
 class TensorInfo(NamedTuple):
@@ -36,10 +41,15 @@ class Options(NamedTuple):
     def of(cls, shapes: Any, strict: Any) -> Options:
         """A copy as plain data. Whatever is malformed stays, for the front end to refuse."""
 
+        def plain_size(size: Any) -> Any:
+            with contextlib.suppress(TypeError):
+                return operator.index(size)
+            return size
+
         def plain(entry: Any) -> Any:
             entry = entry.tolist() if isinstance(entry, np.ndarray) else entry
             if isinstance(entry, Sequence) and not isinstance(entry, str):
-                return [int(x) if isinstance(x, np.integer) else x for x in entry]
+                return list(map(plain_size, entry))
             return entry
 
         if isinstance(shapes, Mapping):
@@ -52,7 +62,11 @@ class Variant(NamedTuple):
 
     general: bool = False  # it assumes nothing, not even that axes of one name agree
     overridden: frozenset[str] = frozenset()
-    pinned: tuple[tuple[str, tuple[int, ...], bytes], ...] = ()
+    pinned: Pinned = ()
+
+
+def pinned_values(arrays: Mapping[str, Array]) -> Pinned:
+    return tuple((name, array.shape, array.tobytes()) for name, array in arrays.items())
 
 
 @dataclass(frozen=True)
