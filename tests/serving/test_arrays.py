@@ -1,5 +1,9 @@
 """Arrays as users have them, through every way in."""
 
+import contextlib
+import itertools
+
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -7,6 +11,7 @@ from serving.models import DECODER, compiled, parse
 
 import anyshape
 from anyshape.runtime import headroom
+from anyshape.runtime.arguments import as_input
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4) - 7
 
@@ -81,6 +86,20 @@ def test_what_would_lose_data_is_refused_by_name(ways, given, words):
     for way in ways:
         with pytest.raises(anyshape.InputError, match=f"input 'x'.*{words}"):
             way(given)
+
+
+def test_no_value_of_a_small_type_changes_when_it_is_accepted():
+    names = "bool int8 uint8 int16 uint16 float16 bfloat16 int4 uint4 float4_e2m1fn float8_e4m3fn"
+    names += " float8_e5m2 float8_e8m0fnu"
+    types, converted = [np.dtype(getattr(ml_dtypes, n, n)) for n in names.split()], 0
+    for given, declared in itertools.permutations(types, 2):
+        x = np.arange(2 if given.kind == "b" else 256**given.itemsize)
+        x = x.astype(f"u{given.itemsize}").view(given)
+        with contextlib.suppress(anyshape.InputError), np.errstate(invalid="ignore"):
+            y = as_input("x", x, declared, ("n",))
+            np.testing.assert_array_equal(y.astype(float), x.astype(float), f"{given}, {declared}")
+            converted += 1
+    assert converted > 15
 
 
 def test_scalars_empty_arrays_and_token_ids():

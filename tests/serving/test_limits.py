@@ -1,6 +1,8 @@
 """Beyond each limit comes a refusal, in a process whose memory and CPU time are capped."""
 
+import cProfile
 import resource
+import runpy
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +14,9 @@ from serving.models import compiled, parse
 
 import anyshape
 from anyshape import InputError, ModelError
+from anyshape.compiler import host_program
+from anyshape.frontends.onnx import OnnxSource
+from anyshape.target import host_target
 
 ONE = np.ones(1, np.float32)
 
@@ -101,6 +106,19 @@ def meet_each_limit():
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads /proc")
 def test_each_limit_is_a_refusal():
     in_child(meet_each_limit)
+
+
+@pytest.mark.parametrize("graph", ["chain", "fan_out", "distinct_layers", "size_arithmetic"])
+def test_the_work_of_compiling_is_near_linear(graph):
+    """Function calls up to the host program are counted, since times would vary."""
+    benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "serving.py"))
+    counts = []
+    for nodes in (10, 50, 400):  # the first fills what is cached
+        source = OnnxSource(benchmark["parsed"](benchmark[graph](nodes)))
+        with cProfile.Profile() as profile:
+            host_program(source.to_module(), host_target())
+        counts.append(sum(entry.callcount for entry in profile.getstats()))
+    assert counts[2] < 11 * counts[1]
 
 
 def test_the_caller_does_the_work_where_no_thread_can_start():

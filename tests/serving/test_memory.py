@@ -1,6 +1,8 @@
 """Memory is kept while large calls recur, and given back when they do not."""
 
+import contextlib
 import gc
+import sys
 import time
 import weakref
 
@@ -10,7 +12,7 @@ from serving.models import OUTER, compiled, outer_feed
 
 import anyshape
 from anyshape.dims import expr
-from anyshape.runtime import headroom, loader, memory, retention
+from anyshape.runtime import cgroups, headroom, loader, memory, pool, retention
 
 LARGE = 600
 
@@ -88,13 +90,46 @@ def test_a_dropped_model_leaves_no_code_memory_or_symbols(blocks, monkeypatch):
     assert interned() <= before
 
 
-def test_what_a_container_cannot_back_is_refused(tmp_path, monkeypatch):
-    files = {"memory.max": 300 << 20, "memory.current": 290 << 20, "memory.stat": "file 1000"}
+def test_calls_at_random_shapes_leave_nothing_behind(blocks):
+    """A third of the calls are refused, and most results are too large to be copied out."""
+    model = compiled(OUTER, threads=1, shapes={"a": ["1~160", 1]})
+
+    def objects_after_calls():
+        for n, m in np.random.default_rng(0).integers(1, 240, (600, 2)):
+            with contextlib.suppress(anyshape.InputError):
+                model(outer_feed(n, m))
+        gc.collect()
+        return sys.getallocatedblocks() - 2 * len(blocks)
+
+    before = objects_after_calls()
+    assert objects_after_calls() - before < 100
+    assert blocks and alive(blocks) <= 9
+
+
+VERSION_1 = {
+    "memory/memory.limit_in_bytes": 300 << 20,
+    "memory/memory.usage_in_bytes": 290 << 20,
+    "cpu/cpu.cfs_quota_us": 250_000,
+    "cpu/cpu.cfs_period_us": 100_000,
+}
+VERSION_2 = {"./memory.max": 300 << 20, "./memory.current": 290 << 20, "./cpu.max": "250 100"}
+
+
+@pytest.mark.parametrize("files", [VERSION_1, VERSION_2], ids=["version 1", "version 2"])
+@pytest.mark.parametrize("limited", ["", "slice", "slice/service"])
+def test_the_limits_of_any_cgroup_around_the_process_hold(tmp_path, monkeypatch, files, limited):
     for name, contents in files.items():
-        (tmp_path / name).write_text(f"{contents}\n")
-    monkeypatch.setattr(headroom, "_CGROUP", tmp_path)
+        controller, file = name.split("/")
+        (folder := tmp_path / controller / limited).mkdir(parents=True, exist_ok=True)
+        (folder / file).write_text(f"{contents}\n")
+    lines = [f"{tree}:/slice/service\n" for tree in ("2:cpu,cpuacct", "1:memory", "0:")]
+    (tmp_path / "membership").write_text("".join(lines))
+    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(headroom, "_PROC", tmp_path)
-    model = compiled(OUTER)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    assert pool.default_threads() == 3
+    model = compiled(OUTER, threads=1)
     with pytest.raises(anyshape.InputError, match="more than can be allocated"):
         model(outer_feed(5000))
     with pytest.raises(anyshape.InputError, match="'a' must be copied"):

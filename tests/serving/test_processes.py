@@ -56,10 +56,25 @@ def test_eight_threads_and_a_forked_child_give_the_one_thread_results(tmp_path):
     assert child.exitcode == 0
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_draws_numbers_of_its_own():
+    model = compiled("g (float[n] x) => (float[n] y) { y = RandomUniformLike(x) }")
+    context, x = multiprocessing.get_context("fork"), np.zeros(9, np.float32)
+    ours, theirs = context.Pipe()
+    child = context.Process(target=lambda: theirs.send(model(x)["y"]), daemon=True)
+    child.start()
+    assert ours.poll(120) and (ours.recv() != model(x)["y"]).any()
+    child.join()
+
+
 def test_a_spawned_child_works(tmp_path):
+    (model := compiled(OUTER)).save(tmp_path / "m.anyshape")
+    script = f"__import__('anyshape').load({str(tmp_path / 'm.anyshape')!r})(feed)"
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        loaded = child.submit(eval, script, {"feed": outer_feed(400)})
         gathered = child.submit(anyshape.ops.gather, [5, 6, 7], [2, 0])
         refused = child.submit(anyshape.ops.gather, [5, 6, 7], [3])
+        np.testing.assert_equal(loaded.result(), model(outer_feed(400)))
         assert gathered.result().tolist() == [7, 5]
         assert isinstance(refused.exception(), anyshape.InputError)
 

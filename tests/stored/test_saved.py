@@ -224,6 +224,15 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     assert_is_layer(anyshape.load(path), W)
 
 
+def test_a_private_file_stays_private_and_a_name_may_be_long(path, monkeypatch):
+    path, modes = path.with_name("\N{GRINNING FACE}" * 60), []
+    path.touch(0o600)
+    monkeypatch.setattr(os, "fsync", lambda file: modes.append(os.fstat(file).st_mode & 0o777))
+    anyshape.compile(layer(W), shapes={"x": [np.array(3), np.int8(40)]}).save(path)
+    assert [*modes, path.stat().st_mode & 0o777] == [0o600, 0o600]
+    assert_is_layer(anyshape.load(path), W)
+
+
 def test_weights_that_changed_since_compiling_are_not_saved(path, tmp_path):
     onnx.save(layer(W), tmp_path / "m.onnx", save_as_external_data=True, location="weights")
     models = [anyshape.compile(tmp_path / "m.onnx") for _ in ("compiled", "cached")]

@@ -92,8 +92,13 @@ def check_convertible(
 
 
 def _always_fits(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
-    if source.kind in "iu" and target.name in _MANTISSA_BITS:  # NumPy calls int64 to float64 safe
-        return 8 * source.itemsize <= _MANTISSA_BITS[target.name]
+    """NumPy also calls it safe to round int64 to float64, or a byte to a float of 8 bits."""
+    if source == target:
+        return True
+    if source.kind in "biu" and "float" in target.name:
+        if source.kind == "b":
+            return target.name != "float8_e8m0fnu"  # which has no zero
+        return 8 * source.itemsize <= _MANTISSA_BITS.get(target.name, 0)
     return np.can_cast(source, target, "safe")
 
 

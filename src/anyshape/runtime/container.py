@@ -60,16 +60,16 @@ class Writer:
 @contextlib.contextmanager
 def writing(path: Path, durable: bool) -> Iterator[Writer]:
     """`path` gets the whole file or stays as it is. Whoever has the old file open keeps that."""
-    draft = path.with_name(f"{path.name[:64]}.{os.urandom(6).hex()}{UNFINISHED_SUFFIX}")
+    draft = path.with_name(f"{path.name[:48]}.{os.urandom(6).hex()}{UNFINISHED_SUFFIX}")
     try:
         with draft.open("x+b") as file:
+            with contextlib.suppress(FileNotFoundError):  # a private file is private meanwhile too
+                draft.chmod(path.stat().st_mode)
             writer = Writer(file)
             yield writer
             writer.seal()
             if durable:
                 os.fsync(file.fileno())
-        with contextlib.suppress(FileNotFoundError):
-            draft.chmod(path.stat().st_mode)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

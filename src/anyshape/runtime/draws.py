@@ -17,8 +17,9 @@ class Draws:
     seed: int | None
 
     def __post_init__(self) -> None:
-        self._stream = np.random.RandomState(self.seed)
+        self._seeded = None if self.seed is None else np.random.RandomState(self.seed)
 
     def __call__(self, sizes: Array) -> list[Array]:
-        draw = self._stream.standard_normal if self.is_normal else self._stream.random_sample
+        stream = self._seeded or np.random.default_rng()  # one that is kept would repeat in forks
+        draw = stream.standard_normal if self.is_normal else stream.random
         return [np.asarray(draw(tuple(sizes)))]

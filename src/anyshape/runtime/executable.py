@@ -28,6 +28,8 @@ _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 # NumPy's ABI puts the data pointer first in an array object. Native code reads it from there,
 # which saves a microsecond for each input.
 _DATA_FIELD = object.__basicsize__
+_INPUTS_OFFSET = 8 * int(Header.END)
+_NO_BLOCK = Block(0, np.empty(0, np.uint8))
 # Up to this size, copying a result out is cheaper than handing its block over.
 SMALL_OUTPUT_BYTES = 16 * 1024
 # Arenas grow by this much more than is asked, so that a growing sequence rarely moves them.
@@ -165,10 +167,6 @@ class Executable:
             error = error_for(frame[:], self._failures)
         frame[Header.STATUS] = Status.OK
         return error
-
-
-_INPUTS_OFFSET = 8 * int(Header.END)
-_NO_BLOCK = Block(0, np.empty(0, np.uint8))
 
 
 class _Context:

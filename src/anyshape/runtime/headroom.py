@@ -10,12 +10,14 @@ import math
 import re
 from pathlib import Path
 
-_PROC, _CGROUP = Path("/proc"), Path("/sys/fs/cgroup")
-_SMALLEST_CHECKED = 64 << 20  # asking takes a tenth of a millisecond
-# The files of a container's limit and of its use, and the key of its page cache: versions 2 and 1.
+from anyshape.runtime import cgroups
+
+_PROC = Path("/proc")
+_SMALLEST_CHECKED = 64 << 20  # asking means reading several files
+# In versions 2 and 1: the controller, the files of its limit and its use, and its page cache.
 _CGROUP_FILES = (
-    ("memory.max", "memory.current", "memory.stat", "file"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "cache"),
+    ("", "memory.max", "memory.current", "file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),
 )
 
 
@@ -32,10 +34,12 @@ def _available() -> float:
     system = _numbers(_PROC / "meminfo")
     swap = system.get("SwapFree", 0) * 1024
     room = system.get("MemAvailable", math.inf) * 1024
-    for limit, used, statistics, cache in _CGROUP_FILES:
-        with contextlib.suppress(OSError, ValueError):  # no such file, or no limit
-            free = int((_CGROUP / limit).read_text()) - int((_CGROUP / used).read_text())
-            room = min(room, free + _numbers(_CGROUP / statistics).get(cache, 0))
+    for controller, limit, used, cache in _CGROUP_FILES:
+        for group in cgroups.folders(controller):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or no limit
+                free = int((group / limit).read_text()) - int((group / used).read_text())
+                if free < room:
+                    room = min(room, free + _numbers(group / "memory.stat").get(cache, 0))
     return room + swap
 
 

@@ -7,14 +7,17 @@ import ctypes
 import math
 import os
 import threading
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from anyshape.runtime import cgroups
 from anyshape.runtime.abi import MOST_THREADS, PoolCell, WorkerCell
 from anyshape.runtime.loader import Library
 from anyshape.runtime.memory import allocate
+
+# In versions 2 and 1 of cgroups: the controller, and the files of its quota and its period.
+_QUOTA_FILES = (("", ["cpu.max"]), ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]))
 
 
 def default_threads() -> int:
@@ -22,12 +25,12 @@ def default_threads() -> int:
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    root = Path("/sys/fs/cgroup")
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):  # no such file, or no quota
-            quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
+    for controller, files in _QUOTA_FILES:
+        for group in cgroups.folders(controller):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or no quota
+                quota, period = map(int, " ".join((group / f).read_text() for f in files).split())
+                if quota > 0:
+                    cores = min(cores, math.ceil(quota / period))
     return min(cores, MOST_THREADS)
 
 
