@@ -11,11 +11,13 @@ from onnx import helper
 from onnx.backend import base
 
 from anyshape import api
-from anyshape.api.backend import backend_for
+from anyshape.api.backend import runs_here
 from anyshape.errors import Error, InputError, UnsupportedError
 from anyshape.frontends.onnx import NeedsValuesError, OnnxSource
 
 __all__ = ["is_compatible", "prepare", "run", "run_model", "run_node", "supports_device"]
+
+_TARGETS = {"CPU": "cpu", "CPU:0": "cpu", "CUDA": "cuda", "CUDA:0": "cuda"}
 
 
 class BackendRep(base.BackendRep):
@@ -37,11 +39,7 @@ class BackendRep(base.BackendRep):
 class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        try:
-            backend_for(_target_of(device)).check_runs_here()
-        except Error:
-            return False
-        return True
+        return device.upper() in _TARGETS and runs_here(_target_of(device))
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
@@ -88,9 +86,9 @@ class Backend(base.Backend):
 
 
 def _target_of(device: str) -> str:
-    if device.upper().removesuffix(":0") not in ("CPU", "CUDA"):
+    if device.upper() not in _TARGETS:
         raise Error(f"unknown device '{device}': use 'CPU' or 'CUDA'")
-    return device.lower().removesuffix(":0")
+    return _TARGETS[device.upper()]
 
 
 is_compatible = Backend.is_compatible

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anyshape import api
-from anyshape.api.backend import backend_for
+from anyshape.api.backend import runs_here
 from anyshape.errors import Error, InputError, ModelError, UnsupportedError
 from anyshape.runtime.callbacks import stop_check
 from anyshape.runtime.image import Array
@@ -142,21 +142,22 @@ class InferenceSession:
     ) -> list[Array]:
         """The outputs that are named, or all of them."""
         try:
-            run = (
-                self._run if run_options is None else functools.partial(self._run_with, run_options)
-            )
-            if not output_names:
-                return run(input_feed)
-            for name in output_names:
+            if not hasattr(input_feed, "items"):
+                kind = type(input_feed).__name__
+                raise InputError(f"input_feed must map names to arrays, not be a {kind}")
+            for name in output_names or ():
                 if name not in self._positions:
                     known = ", ".join(map(repr, self._positions))
                     raise InputError(f"unknown output {name!r}: the model gives {known}")
-            results = run(input_feed)
+            if run_options is None:
+                results = self._run(input_feed)
+            else:
+                results = self._run_stoppably(run_options, input_feed)
         except Error as error:
             raise _catchable(error) from error.__cause__
-        return [results[self._positions[name]] for name in output_names]
+        return [results[self._positions[n]] for n in output_names] if output_names else results
 
-    def _run_with(self, options: Any, feed: Mapping[str, Any]) -> list[Array]:
+    def _run_stoppably(self, options: Any, feed: Mapping[str, Any]) -> list[Array]:
         def check() -> None:
             if options.terminate:
                 raise InputError("the call is stopped, since run_options.terminate is set")
@@ -214,13 +215,7 @@ class InferenceSession:
 
 
 def _is_available(provider: str) -> bool:
-    if provider not in _TARGETS:
-        return False
-    try:
-        backend_for(_TARGETS[provider]).check_runs_here()
-    except Error:
-        return False
-    return True
+    return provider in _TARGETS and runs_here(_TARGETS[provider])
 
 
 def _first_available(providers: Any) -> str:

@@ -1,5 +1,7 @@
 """Bad calls and bad models get an error that names the cause, and the next call works."""
 
+import sys
+
 import numpy as np
 import onnx.parser
 import pytest
@@ -89,11 +91,24 @@ def test_a_file_that_is_no_model_is_named(tmp_path, contents):
 
 
 @pytest.mark.parametrize(
-    ("option", "word"), [({"target": "tpu"}, "tpu"), ({"threads": -1}, "threads")]
+    ("option", "word"),
+    [({"target": "tpu"}, "tpu"), ({"target": None}, "target"), ({"threads": -1}, "threads")],
 )
 def test_a_bad_option_is_named(option, word):
     with pytest.raises(anyshape.Error, match=word):
         anyshape.compile(onnx.parser.parse_model(MODEL), **option)
+
+
+def test_a_path_that_cannot_be_looked_at_is_named():
+    with pytest.raises(anyshape.ModelError, match=r"cannot read.*too long"):
+        anyshape.compile("x" * 300)
+
+
+def test_an_exported_program_needs_torch(monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(anyshape.ModelError, match=r"'m\.pt2' needs torch"):
+        anyshape.compile("m.pt2")
 
 
 def test_errors_are_value_errors_too():

@@ -1,19 +1,19 @@
-import copy
-import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
 import pytest
-from typer.testing import CliRunner
+from cli.commands import invoke, report
 
 import anyshape
-from anyshape.cli import app
 from anyshape.cli.measuring import relative_error
 from anyshape.cli.transformer import build_transformer
+from anyshape.frontends.onnx import OnnxSource
 
 MODEL = """
 <ir_version: 9, opset_import: ["" : 20]>
@@ -34,23 +34,15 @@ X, IDS = np.zeros((2, 3), np.float32), np.array([2, 0])
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def files(folder):
     onnx.save(onnx.parser.parse_model(MODEL), "m.onnx")
     np.savez("feed.npz", x=X, ids=IDS)
     np.save("x.npy", X)
     np.save("far.npy", np.array([3]))
     np.save("objects.npy", np.array([{}]))
-
-
-def invoke(line, status=0):
-    result = CliRunner().invoke(app, line, catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
-
-
-def report(line, status=0):
-    return json.loads(invoke(f"{line} --json", status).stdout)
+    np.savez_compressed("damaged.npz", x=np.arange(999))
+    data = Path("damaged.npz").read_bytes()
+    Path("damaged.npz").write_bytes(data[:60] + b"\xff" * 10 + data[70:])
 
 
 def shapes_of(arrays):
@@ -93,8 +85,10 @@ def test_run_takes_and_gives_a_lone_npy_file():
         '<ir_version: 9, opset_import: ["" : 20]> e (float[a, b] x) => (float[a, b] y) {y=Exp(x)}'
     )
     onnx.save(onnx.parser.parse_model(text), "exp.onnx")
-    invoke("run exp.onnx -i x.npy -o y.npy")
-    np.testing.assert_array_equal(np.load("y.npy"), X + 1)
+    os.renames("x.npy", "rate=3/x.npy")
+    for given in ("rate=3/x.npy", "x=rate=3/x.npy"):
+        invoke(f"run exp.onnx -i {given} -o y.npy")
+        np.testing.assert_array_equal(np.load("y.npy"), X + 1)
 
 
 @pytest.mark.parametrize(
@@ -149,13 +143,18 @@ def test_check_passes_a_model_that_is_compiled_right():
 
 
 def test_check_names_the_first_node_that_differs(monkeypatch):
+    """The weights are behind a link, as in the Hub's cache."""
+    model = onnx.load("m.onnx")
+    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.ones(300, "f"), "table"))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="weights")
+    os.renames("weights", "blobs/weights")
+    os.symlink("blobs/weights", "weights")
     real_compile = anyshape.compile
 
     def miscompile(source, **options):
-        model = onnx.load(source) if isinstance(source, str) else copy.deepcopy(source)
-        for node in model.graph.node:
-            node.op_type = node.op_type.replace("Tanh", "Sigmoid")
-        return real_compile(model, **options)
+        _, graph, weights = (OnnxSource(source) if isinstance(source, str) else source).archive()
+        wrong = OnnxSource(graph.replace(b"Tanh", b"Sinh"), weights.__getitem__)
+        return real_compile(wrong, **options)
 
     monkeypatch.setattr(anyshape, "compile", miscompile)
     found = report("check m.onnx", 1)
@@ -200,6 +199,9 @@ def test_relative_error(got, want, error):
         ("run m.onnx -i absent.npz", "absent.npz"),
         ("run m.onnx -i x=m.onnx", "not an .npy or .npz file"),
         ("run m.onnx -i x=objects.npy", "not an .npy or .npz file"),
+        ("run m.onnx -i damaged.npz", "not an .npy or .npz file"),
+        *((f"{x} ./m.onnx m.onnx", "model itself") for x in ("run -o", "compile -o")),
+        ("explain m.onnx --html m.onnx", "model itself"),
         ("run m.onnx -o y.npy", "use .npz"),
         ("run m.onnx -o absent/y.npz", "absent/y.npz"),
         ("demo --target tpu", "tpu"),

@@ -12,13 +12,12 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from cli.commands import invoke, report
 from frontends.text_models import parse
 from playwright.sync_api import sync_playwright
 from stored.models import weight, with_weights
-from typer.testing import CliRunner
 
 import anyshape
-from anyshape.cli import app
 
 LAYERS = 5
 NAMES = ["<script>", "</script><script>document.title = 'run'</script>", "<img src=x>\x1b[2J"]
@@ -26,8 +25,7 @@ SIZES = "-s rows=6"
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def files(folder):
     layers = " ".join(
         f"[product{i}] p{i} = MatMul(x{i}, w{i})  [bend{i}] t{i} = Tanh(p{i}) "
         f"[share{i}] x{i + 1} = Softmax(t{i})"
@@ -40,16 +38,6 @@ def folder(tmp_path, monkeypatch):
     for node, name in zip(model.graph.node, NAMES, strict=False):
         node.name = name
     onnx.save(model, "m.onnx")
-
-
-def invoke(line, status=0):
-    result = CliRunner().invoke(app, line, catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
-
-
-def report(line, status=0):
-    return json.loads(invoke(f"{line} --json", status).stdout)
 
 
 def group_of(found, name):
@@ -90,6 +78,14 @@ def test_text_has_every_part_and_no_control_characters():
         assert part in text
     assert "Host program: init" in text and "Host program: main" in text
     assert "\x1b" not in text
+
+
+@pytest.mark.parametrize("line", ["run", "bench --duration 0", "explain --ir host"])
+def test_the_name_of_a_fallback_cannot_drive_the_terminal(line):
+    proto = parse("g (float[n, 2, 2] x) => (float[n] y) { y = Det(x) }")
+    proto.graph.node[0].name = "wipe\x1b[2J"
+    onnx.save(proto, "det.onnx")
+    assert "wipe\\x1b[2J" in invoke(f"{line} det.onnx").stdout
 
 
 def test_every_stage_has_a_listing():
@@ -162,7 +158,7 @@ def test_compile_writes_a_file_that_other_commands_take():
     assert (ran["origin"], ran["outputs"][0]["shape"]) == ("loaded", [5, 3])
     assert report("explain m.anyshape --no-profile")["groups"][0]["title"] == "Neg"
     assert "saved anyshape model" in report("shapes m.anyshape", 1)["error"]
-    assert "the model itself" in report("compile fixed.onnx -o fixed.onnx", 1)["error"]
+    assert "caf\\udce9" in invoke(["compile", "fixed.onnx", "-o", os.fsdecode(b"caf\xe9")]).stdout
     assert "cannot save" in report("compile fixed.onnx -o nowhere/m", 1)["error"]
     assert "no compiled code" in invoke("compile m.onnx -o numpy.anyshape").stdout
 

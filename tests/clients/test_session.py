@@ -52,6 +52,8 @@ def test_subsets_lists_and_overridden_initializers(session):
     for names, feed in [(None, FEED), ([], FEED), (["z"], FEED), (["z", "y"], lists)]:
         for got, want in zip(session.run(names, feed), peer.run(names, feed), strict=True):
             np.testing.assert_array_equal(got, want, strict=True)
+    with pytest.raises(anyshape.InputError, match="input_feed must map names"):
+        session.run(None, list(FEED.values()))
 
 
 @pytest.mark.parametrize("library", [anyshape, onnxruntime])

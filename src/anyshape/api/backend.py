@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from anyshape.api.cpu import CpuBackend
+from anyshape.errors import Error
 
 if TYPE_CHECKING:
     from anyshape.graph import Module
@@ -27,6 +28,7 @@ class Runnable(Protocol):
         """Takes dense NumPy arrays of the right types, or what `Backend.argument` returned."""
 
 
+@runtime_checkable
 class Backend(Protocol):
     """Only `load` and `argument` may need the target's hardware."""
 
@@ -56,12 +58,22 @@ class Backend(Protocol):
 
 
 def backend_for(target: str) -> Backend:
-    if str(target).partition(":")[0] == "cuda":
+    if not isinstance(target, str):
+        raise Error(f"target must be a name such as 'cpu', not {target!r}")
+    if target.partition(":")[0] == "cuda":
         from anyshape.api.cuda import CudaBackend
 
         return CudaBackend(target)
-    if str(target).startswith("ascend"):
+    if target.startswith("ascend"):
         from anyshape.api.ascend import AscendBackend
 
         return AscendBackend(target)
     return CpuBackend(target)
+
+
+def runs_here(target: str) -> bool:
+    try:
+        backend_for(target).check_runs_here()
+    except Error:
+        return False
+    return True

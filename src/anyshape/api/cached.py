@@ -30,7 +30,7 @@ _MOST_COPIED_BYTES = 32 << 20
 def onnx_supply(given: Any, options: Options, backend: Backend) -> Supply:
     if isinstance(given, str | os.PathLike):
         given = ModelFiles(os.fspath(given))
-        can_identify = given.path.is_file()
+        can_identify = os.path.isfile(given.path)
     else:
         given = bytes(given) if isinstance(given, bytearray | memoryview) else given
         can_identify = isinstance(given, bytes) and len(given) <= _MOST_COPIED_BYTES

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import sys
 from typing import Any
@@ -38,6 +39,8 @@ def compile(
     axes of one name differ.
     """
     if _is_from_torch(source):
+        if "torch" not in sys.modules and not importlib.util.find_spec("torch"):
+            raise ModelError(f"reading '{source}' needs torch, which is not installed")
         from anyshape.api.torch_model import compile_torch
 
         return compile_torch(source, example_inputs, target, thread_count(threads), shapes, strict)

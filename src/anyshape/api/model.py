@@ -16,7 +16,7 @@ from anyshape.api.backend import Backend, Runnable, backend_for
 from anyshape.api.cached import onnx_supply
 from anyshape.api.saved import SavedSupply, save
 from anyshape.api.supply import Origin, Supply
-from anyshape.api.variants import Options, Outline, TensorInfo, Variant
+from anyshape.api.variants import Options, Outline, TensorInfo, Variant, pinned_values
 from anyshape.errors import Error, InputError, ModelError, UnsupportedError
 from anyshape.frontends.source import NeedsValuesError, ShapesOption, Source
 from anyshape.runtime import forks
@@ -62,7 +62,7 @@ class Model:
         interface = supply.interface
         self._declared = {info.name: info for info in interface.declared}
         self._optional, self._output_names = interface.optional, interface.output_names
-        self._required = [name for name in self._declared if name not in self._optional]
+        self._required = [info.name for info in interface.required]
         self._pinned_names = supply.pinned_names
         self._programs: dict[Variant, _Compiled] = {}
         self._compiling = threading.Lock()
@@ -151,34 +151,29 @@ class Model:
             else:
                 try:
                     return usual.executable.run(arrays)
-                except AssumptionError:
-                    pass
-        return self._run_any(feed)
+                except AssumptionError as error:
+                    self._note_broken(error)
+                return self._run_checked(self._checked(feed), general=True)
+        checked = self._checked(feed)
+        try:
+            return self._run_checked(checked, general=False)
+        except AssumptionError as error:
+            self._note_broken(error)
+        return self._run_checked(checked, general=True)
 
-    def _run_any(self, feed: Mapping[str, Any]) -> list[Array]:
-        arrays = self._checked(feed)
-        general = False
-        while True:
-            pinned = tuple(
-                (n, arrays[n].shape, arrays[n].tobytes()) for n in self._pinned_names if n in arrays
-            )
+    def _run_checked(self, arrays: Mapping[str, Array], general: bool) -> list[Array]:
+        overridden, compiled = self._optional.intersection(arrays), None
+        while compiled is None:
+            pinned = pinned_values({n: arrays[n] for n in self._pinned_names if n in arrays})
             try:
-                compiled = self._program(
-                    Variant(general, self._optional.intersection(arrays), pinned)
-                )
+                compiled = self._program(Variant(general, overridden, pinned))
             except ModelError as error:
                 if not pinned or isinstance(error, UnsupportedError):
                     raise
                 raise InputError(
                     f"with these values of {_quoted(self._pinned_names)}: {error}"
                 ) from None
-            try:
-                if compiled is not None:
-                    return compiled.executable.run([arrays[info.name] for info in compiled.inputs])
-            except AssumptionError as error:
-                if error.is_about_names:
-                    self._complain(str(error))
-                general = True
+        return compiled.executable.run([arrays[info.name] for info in compiled.inputs])
 
     def _checked(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         if unknown := [name for name in feed if name not in self._declared]:
@@ -196,13 +191,16 @@ class Model:
             for name, given in feed.items()
         }
 
-    def _complain(self, message: str) -> None:
+    def _note_broken(self, assumption: AssumptionError) -> None:
+        """Only the names of axes are the caller's concern."""
+        if not assumption.is_about_names:
+            return
         if self._options.strict:
-            raise InputError(message) from None
+            raise InputError(str(assumption)) from None
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"{message}; compiling a second program that ignores the names", stacklevel=5
+                f"{assumption}; compiling a second program that ignores the names", stacklevel=4
             )
 
     def _program(self, variant: Variant) -> _Compiled | None:
@@ -232,7 +230,7 @@ class Model:
 def supply_of(source: Any, target: str | Backend, options: Options) -> Supply:
     if isinstance(source, Supply):
         return source
-    backend = backend_for(target) if isinstance(target, str) else target
+    backend = target if isinstance(target, Backend) else backend_for(target)
     if isinstance(source, Source):
         return Supply(lambda: source, options, backend)
     if isinstance(source, str | os.PathLike) and is_container(source):

@@ -23,6 +23,10 @@ class Interface:
     output_names: tuple[str, ...]
     description: dict[str, Any]  # what an ONNX file says about itself
 
+    @property
+    def required(self) -> list[TensorInfo]:
+        return [info for info in self.declared if info.name not in self.optional]
+
 
 class Supplied(NamedTuple):
     outline: Outline

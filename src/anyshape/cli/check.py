@@ -12,7 +12,7 @@ import typer
 import anyshape
 from anyshape.cli import feeds, options
 from anyshape.cli.measuring import interpreted, relative_error
-from anyshape.cli.reporting import finite, print_json, print_table
+from anyshape.cli.reporting import finite, print_json, print_table, say
 
 if TYPE_CHECKING:
     import onnx
@@ -37,9 +37,9 @@ def check(
     from anyshape.frontends.onnx import OnnxSource
 
     wanted = feeds.parse_sizes(sizes)
+    opened = OnnxSource(source)
     model = anyshape.compile(source, target=target, threads=threads)
     call = feeds.prepare(files, model.inputs, wanted, seed)
-    opened = OnnxSource(source)
     with call.advising():
         errors = _errors(model, opened, call.feed)
     agrees = max(errors.values()) <= tolerance
@@ -50,7 +50,7 @@ def check(
     else:
         print_table(["output", "relative error"], errors.items())
         if culprit:
-            print("\nThe first difference is at {node}, in '{tensor}'.".format(**culprit))
+            say("\nThe first difference is at {node}, in {tensor!r}.".format(**culprit))
         else:
             print(f"\nThe native code {'agrees' if agrees else 'differs'} at {tolerance:g}.")
     raise typer.Exit(0 if agrees else 1)
@@ -73,14 +73,15 @@ def _first_difference(
     from anyshape.frontends.onnx import OnnxSource
     from anyshape.frontends.onnx.ordering import describe, in_run_order
 
-    whole = onnx.load(source.path) if source.path else source.load()
+    _, graph, weights = source.archive()  # so that no part copies the weights
+    whole = onnx.ModelProto.FromString(graph)
     nodes = in_run_order(whole.graph.node, ())
 
     @functools.cache
     def wrong_tensor(last: int) -> str | None:
-        part = _beginning(whole, nodes, last)
+        part = OnnxSource(_beginning(whole, nodes, last), weights.__getitem__)
         model = anyshape.compile(part, target=target, threads=threads)
-        errors = _errors(model, OnnxSource(part), feed)
+        errors = _errors(model, part, feed)
         return next((name for name, error in reversed(errors.items()) if error > tolerance), None)
 
     first = bisect.bisect(range(len(nodes)), False, key=lambda last: bool(wrong_tensor(last)))

@@ -9,8 +9,8 @@ from typing import Annotated
 from rich import filesize
 from typer import Option
 
-from anyshape.cli import options
-from anyshape.cli.reporting import print_json
+from anyshape.cli import feeds, options
+from anyshape.cli.reporting import print_json, say
 from anyshape.errors import Error
 
 Shapes = Annotated[
@@ -45,34 +45,31 @@ def compile(
     from anyshape.api.saved import save
     from anyshape.api.variants import Options
 
-    if output.exists() and Path(source).exists() and output.samefile(source):
-        raise Error(f"'{output}' is the model itself: choose another file to write")
+    options.check_output(output, source)
+    is_ascend = target.startswith("ascend")
+    if (inputs or sizes) and not is_ascend:
+        raise Error("--input and --size are for the self-check of an Ascend target")
     began = time.perf_counter()
     supply = open_supply(source, target, Options.of(_parse_shapes(shapes or []), strict))
-    if target.startswith("ascend"):
+    if is_ascend:
         from anyshape.api.ascend import export
-        from anyshape.cli.feeds import parse_sizes, prepare
 
-        interface = supply.interface
-        required = [each for each in interface.declared if each.name not in interface.optional]
-        call = prepare(inputs, required, parse_sizes(sizes), seed=0)
+        call = feeds.prepare(inputs, supply.interface.required, feeds.parse_sizes(sizes), seed=0)
         with call.advising():
             kernels = export(supply, output, call.feed)
         if as_json:
             print_json({"output": str(output), "target": target, "kernels": kernels})
         else:
-            print(f"Wrote {kernels} kernels for {target} to {output}.")
-            print(f"Check them on the NPU with: python {output / 'self_check.py'}")
+            say(f"Wrote {kernels} kernels for {target} to {output}.")
+            say(f"Check them on the NPU with: python {output / 'self_check.py'}")
         return
-    if inputs or sizes:
-        raise Error("--input and --size are for the self-check of an Ascend target")
     saving = save(supply, output)
     seconds, size = time.perf_counter() - began, output.stat().st_size
     if as_json:
         report = {"output": str(output), "target": target, "bytes": size, **saving._asdict()}
         print_json(report | {"compile_seconds": seconds})
         return
-    print(f"Wrote {output} ({filesize.decimal(size)}) for {target} in {seconds:.2f} s.")
+    say(f"Wrote {output} ({filesize.decimal(size)}) for {target} in {seconds:.2f} s.")
     if not saving.programs:
         print("It holds no compiled code: loading it compiles its graph.")
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -56,7 +58,7 @@ def _read_files(items: Sequence[str], inputs: Sequence[TensorInfo]) -> Feed:
     """Each item is an .npz file, NAME=FILE.npy or, for a model with one input, FILE.npy."""
     feed: Feed = {}
     for item in items:
-        name, _, path = ("", "", item) if item.endswith(".npz") else item.rpartition("=")
+        name, path = ("", item) if item.endswith(".npz") else _name_and_path(item)
         found = _read(path)
         if isinstance(found, dict):
             feed.update(found)
@@ -68,14 +70,23 @@ def _read_files(items: Sequence[str], inputs: Sequence[TensorInfo]) -> Feed:
     return feed
 
 
+def _name_and_path(item: str) -> tuple[str, str]:
+    """Either may have a `=` in it, so the file that exists decides."""
+    cuts = [(item[:at], item[at + 1 :]) for at, sign in enumerate(item) if sign == "="]
+    ways = [*reversed(cuts), ("", item)]
+    return next((way for way in ways if os.path.exists(way[1])), ways[0])
+
+
 def _read(path: str) -> Array | Feed:
     try:
         with open(path, "rb") as file:
             found = np.load(file, allow_pickle=False)
-            return found if isinstance(found, np.ndarray) else dict(found)
+            if isinstance(found, np.ndarray):
+                return found
+            return {name: np.asarray(member) for name, member in found.items()}
     except OSError as error:
         raise InputError(f"cannot read '{path}': {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile):
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
         raise InputError(f"'{path}' is not an .npy or .npz file of numbers") from None
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 import anyshape
 from anyshape.cli.feeds import Feed
+from anyshape.errors import printable
 from anyshape.graph import Array
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ _FEWEST_CALLS = 3
 
 
 def compile_timed(source: Any, target: str, threads: int | None) -> tuple[Model, float]:
-    """Also an exported program gives a model of flat arrays, as the commands expect."""
+    """The model takes and gives arrays by name, even if it is an exported program."""
     from anyshape.api.entry import open_supply, thread_count
     from anyshape.api.variants import Options
 
@@ -45,7 +46,7 @@ def compilation_report(model: Model, seconds: float) -> dict[str, Any]:
 def compilation_summary(model: Model, seconds: float) -> str:
     stats = model.stats
     times = "once" if stats.compilations == 1 else f"{stats.compilations} times"
-    fallbacks = f"; NumPy runs {', '.join(stats.fallbacks)}" if stats.fallbacks else ""
+    fallbacks = f"; NumPy runs {printable(', '.join(stats.fallbacks))}" if stats.fallbacks else ""
     how = {"loaded": "Loaded", "cached": f"Compiled {times}, from the cache,"}
     start = how.get(stats.origin, f"Compiled {times},")
     return f"{start} in {seconds:.2f} s. Kernels: {stats.kernels}{fallbacks}."

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
+
+from anyshape.errors import Error
 
 Source = Annotated[
     str,
@@ -34,3 +37,8 @@ Target = Annotated[
 ]
 OutputFile = Annotated[Path | None, Option("--output", "-o", help="Write the result to this file.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, for programs to read.")]
+
+
+def check_output(output: Path | None, source: str) -> None:
+    if output and os.path.exists(output) and os.path.exists(source) and output.samefile(source):
+        raise Error(f"'{output}' is the model itself: choose another file to write")

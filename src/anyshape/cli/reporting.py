@@ -27,6 +27,11 @@ def _tell(kind: str, message: object) -> None:
     print(f"{kind}: {printable(' '.join(str(message).split()))}", file=sys.stderr)
 
 
+def say(text: str) -> None:
+    """Names from a model, and paths, may hold anything."""
+    print(*map(printable, text.split("\n")), sep="\n")
+
+
 def warn(message: object, *_: object) -> None:
     _tell("warning", message)
 

@@ -28,6 +28,7 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Compile a model and run it once. -o saves the outputs as .npz, or a single one as .npy."""
+    options.check_output(output, source)
     wanted = feeds.parse_sizes(sizes)
     model, seconds = compile_timed(source, target, threads)
     call = feeds.prepare(files, model.inputs, wanted, seed)

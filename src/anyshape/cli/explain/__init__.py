@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from anyshape.cli import feeds, options
-from anyshape.cli.reporting import print_json, warn
+from anyshape.cli.reporting import print_json, say, warn
 from anyshape.errors import Error, InputError
 
 Stage = Annotated[
@@ -16,7 +16,7 @@ Stage = Annotated[
     Option(
         "--ir",
         metavar="STAGE",
-        help="Print only this stage: imported, a pass, kernels, host, llvm or assembly.",
+        help="Print only this stage: imported, a pass, kernels, host, llvm, assembly or triton.",
     ),
 ]
 
@@ -40,17 +40,16 @@ def explain(
 
     if stage and html:
         raise Error("--ir prints one stage and --html writes a page: give one of them")
+    options.check_output(html, source)
     wanted = feeds.parse_sizes(sizes)
     supply = open_supply(source, target, Options())
-    interface = supply.interface
-    inputs = [info for info in interface.declared if info.name not in interface.optional]
-    call = feeds.prepare(files, inputs, wanted, seed)
+    call = feeds.prepare(files, supply.interface.required, wanted, seed)
     if stage:
         listing = stages.listing_at(stage, examination.module_for(supply, call), supply.backend)
         if as_json:
             print_json({"stage": stage, "ir": listing})
         else:
-            print(listing)
+            say(listing)
         return
     found = None
     if profile and examination.can_profile(supply.backend):
@@ -67,6 +66,6 @@ def explain(
     if as_json:
         print_json(explanation)
     elif html:
-        print(f"Wrote {html}.")
+        say(f"Wrote {html}.")
     else:
         text.print_explanation(explanation)

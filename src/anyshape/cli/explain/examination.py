@@ -7,13 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from anyshape import dims, progress
 from anyshape.api.backend import Backend
 from anyshape.api.cpu import CpuBackend
 from anyshape.api.supply import Supply
-from anyshape.api.variants import Variant, convert
+from anyshape.api.variants import Variant, convert, pinned_values
 from anyshape.backends.cpu.limits import Limits
 from anyshape.cli.feeds import Call
 from anyshape.cli.profiling import ProfiledModel
@@ -21,6 +19,7 @@ from anyshape.dims import Size, Symbol
 from anyshape.frontends.source import NeedsValuesError
 from anyshape.graph import Module
 from anyshape.host.program import Compute, Program, all_steps
+from anyshape.runtime.arguments import as_input
 from anyshape.target import building_for
 
 
@@ -73,9 +72,8 @@ def module_for(supply: Supply, call: Call) -> Module:
             with progress.stage("Reading the graph"), building_for(supply.backend.target.device):
                 return convert(supply.source, supply.options, variant)
         except NeedsValuesError as error:
-            arrays = {n: np.asarray(call.feed[n], declared[n].dtype) for n in error.names}
-            more = ((name, array.shape, array.tobytes()) for name, array in arrays.items())
-            variant = variant._replace(pinned=(*variant.pinned, *more))
+            arrays = {n: as_input(n, call.feed[n], *declared[n][1:]) for n in error.names}
+            variant = variant._replace(pinned=variant.pinned + pinned_values(arrays))
 
 
 def lowered(supply: Supply, call: Call) -> Examination:
