@@ -73,9 +73,8 @@ GIVEN = {
     "reference.md": reference,
     "saved-models.md": one_input,
 }
-# By a word in them: examples that are no programs, or that other tests run.
+# By a word in them: examples that other tests run.
 ELSEWHERE = {
-    "softmax(gelu(": "a formula",
     "@step(": "tests/fuzz/families",
     "hf://": "tests/api/test_minilm.py",
     "init_process_group": "tests/moe/test_parallel.py",

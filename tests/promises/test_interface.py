@@ -21,3 +21,10 @@ def test_the_reference_lists_every_name_and_option():
     wanted |= {word for line in command_lines() for word in line.split()[1:] if word[0] == "-"}
     wanted |= {f"anyshape {line.split()[1]}" for line in command_lines()}
     assert not {name for name in wanted if not re.search(rf"(?<![\w-]){name}\b", text)}
+
+
+def test_some_page_names_each_member():
+    pages = "".join(page.read_text() for page in DOCS.glob("*.md"))
+    code = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", pages))))
+    members = [line.partition("(")[0] for line in python_lines()]
+    assert [member for member in members if member.rpartition(".")[2] not in code] == []

@@ -1,0 +1,55 @@
+"""docs/architecture.md shows the tree, the passes and the listings as they are."""
+
+import re
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from cli.commands import invoke
+from serving.models import parse
+
+import anyshape
+from anyshape.passes.pipeline import _passes
+from anyshape.target import host_target
+
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs" / "architecture.md").read_text()
+
+
+def first_cells(header):
+    rows = PAGE.partition(f"\n| {header} |")[2].partition("\n\n")[0].splitlines()[2:]
+    return [row.split("|")[1].strip() for row in rows]
+
+
+def test_the_layout_is_the_tree_in_the_order_of_imports():
+    listed = [name for cell in first_cells("Part") for name in re.findall(r"`(\w+)", cell)]
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    layers = reversed(contracts["contracts"][0]["layers"])
+    assert listed == [name for layer in layers for name in layer.split(" | ")]
+    found = {path.stem for path in Path(anyshape.__file__).parent.iterdir()}
+    assert set(listed) == found - {"__init__", "__pycache__", "py"}
+
+
+def test_the_passes_are_in_their_order():
+    assert first_cells("Pass") == list(_passes(host_target()))
+
+
+def without_numbering(line):
+    """Of values, cells and axes, and without comments."""
+    return re.sub(r"(%|\bc|\bi)\d+", r"\1", line.partition("#")[0].strip())
+
+
+@pytest.mark.parametrize("stage", ["imported", "pack-products", "kernels", "host"])
+def test_each_listing_is_an_excerpt_of_the_real_one(stage, tmp_path):
+    model = parse(re.search(r"```onnx\n(.*?)```", PAGE, re.DOTALL)[1])
+    for name, shape in {"w": (64, 64), "bias": 64}.items():
+        weight = np.random.default_rng(0).random(shape, np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+    onnx.save(model, path := tmp_path / "example.onnx")
+    listing = invoke(["explain", str(path), "--target", "cpu:haswell", "--ir", stage]).stdout
+    remaining = map(without_numbering, listing.splitlines())
+    shown = re.search(rf"```\n# --ir {stage}\n(.*?)```", PAGE, re.DOTALL)[1]
+    for line in map(without_numbering, shown.splitlines()):
+        assert line in ("", "...") or line in remaining
