@@ -8,6 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import numpy as np
+
 from anyshape.backends.native.assembler import assemble
 from anyshape.backends.native.llvm import F32, I64, PTR, VOID, Module
 from anyshape.runtime.loader import Library
@@ -15,9 +17,10 @@ from anyshape.runtime.memory import allocate
 from anyshape.target import Target
 
 _CHAINS = 12  # enough independent sums to keep every unit busy
-_ROUNDS = 4_000_000
+_ROUNDS = 400_000  # about a millisecond
 _BYTES = 512 << 20  # more than any cache
-_TRIES = 5
+_BYTES_PER_CALL = 16 << 20
+_SECONDS, _WINDOW_SECONDS = 1.0, 0.05
 
 
 class Limits(NamedTuple):
@@ -32,20 +35,39 @@ def measure_limits(target: Target, threads: int) -> Limits:
     multiply, read = (prototype(library.address(name)) for name in ("multiply", "read"))
     share = _BYTES // threads // 4096 * 4096
 
-    def best(run: Callable[[int], None]) -> float:
-        times = []
-        with ThreadPoolExecutor(threads) as pool:
-            for _ in range(_TRIES):
-                began = time.perf_counter()
-                list(pool.map(run, range(block.address, block.address + threads * share, share)))
-                times.append(time.perf_counter() - began)
-        return min(times)
+    piece = min(share, _BYTES_PER_CALL)
 
-    operations = 2 * _ROUNDS * _CHAINS * target.lanes(4) * threads
-    return Limits(
-        operations / best(lambda start: multiply(start, _ROUNDS)) / 1e9,
-        share * threads / best(lambda start: read(start, share // 4)) / 1e9,
+    def read_on(thread: int, call: int) -> None:
+        read(block.address + thread * share + call % (share // piece) * piece, piece // 4)
+
+    rounds = _best_rate(
+        threads, lambda thread, _: multiply(block.address + thread * share, _ROUNDS)
     )
+    operations = 2 * _ROUNDS * _CHAINS * target.lanes(4)
+    return Limits(rounds * operations / 1e9, _best_rate(threads, read_on) * piece / 1e9)
+
+
+def _best_rate(threads: int, work: Callable[[int, int], None]) -> float:
+    """Calls a second by all threads together, in their best short stretch.
+
+    A new thread may share a core with another for a while, and other programs come and go.
+    """
+    end = time.perf_counter() + _SECONDS
+
+    def moments(thread: int) -> list[float]:
+        times = [time.perf_counter()]
+        while times[-1] < end:
+            work(thread, len(times))
+            times.append(time.perf_counter())
+        return times
+
+    starts = end - _SECONDS + np.arange(0, _SECONDS - _WINDOW_SECONDS, _WINDOW_SECONDS / 4)
+    with ThreadPoolExecutor(threads) as pool:
+        calls = sum(
+            np.diff(np.interp([starts, starts + _WINDOW_SECONDS], times, range(len(times))), axis=0)
+            for times in pool.map(moments, range(threads))
+        )
+    return float(np.max(calls)) / _WINDOW_SECONDS
 
 
 def _probes(target: Target) -> str:
