@@ -41,6 +41,45 @@ def test_activations_and_reductions():
     check(compute, (randn(3, 5),), (randn(6, 19),))
 
 
+def test_bits_of_sizes():
+    def compute(x):
+        n, m = x.shape
+        numbers = n & 3, n | 1, n & m, n >> 1, n << 2, 1000 >> n
+        return *(x + k for k in numbers), F.pad(x, (0, -m & 7)), x.new_ones((n + 3) & -4)
+
+    check(compute, (randn(5, 6),), (randn(10, 7),))
+    check(lambda x: x * 2 if x.shape[0] & 1 else x, (randn(5),), (randn(6),), compilations=2)
+
+
+def test_options_computed_from_sizes():
+    def compute(x):
+        n = x.shape[0]
+        whole = torch.arange(0.5, n / 2, 1.5, dtype=torch.int64)
+        return F.softplus(x, n / 2), F.elu(x, 1 / n), whole, torch.searchsorted(x.sort()[0], n / 9)
+
+    check(compute, (randn(5),), (randn(12),))
+    for refused in (lambda x: x.norm(x.shape[0]), lambda x: x + round(x.shape[0] / 3, 1)):
+        with pytest.raises(anyshape.ModelError, match="varies"):
+            anyshape.compile(Function(refused), (randn(5),))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float64, 1e-12)])
+def test_tails_and_exact_exponents(dtype, tolerance):
+    def compute(x, powers):
+        return x.erfc().log(), powers.log2().floor(), powers.log2().ceil(), x.log2()
+
+    x, powers = torch.linspace(-3, 9, 241, dtype=dtype), 2 ** torch.arange(-60, 60).to(dtype)
+    check(compute, (x, powers), tolerance=tolerance)
+
+
+def test_a_slice_may_start_where_data_says():
+    def compute(x):
+        n = (x[:, 0] > 0).sum().item()
+        return x[n:], x[:, -n:], x.narrow(0, n // 2, 2)
+
+    check(compute, (randn(5, 6),), (randn(9, 4),), (-randn(4, 3).abs(),))
+
+
 def test_views_and_writes_to_them():
     def compute(x):
         y = x.clone()
@@ -104,6 +143,26 @@ def test_windows_norms_and_resizing():
     check(Function(compute, layers=layers), (randn(2, 4, 9, 12),), (randn(1, 4, 14, 7),))
 
 
+def test_scales_that_torch_ignores():
+    def compute(x):
+        resize = F.interpolate
+        return [
+            resize(x, None, (1.05, 2.1)), resize(x, None, (2.1, 30.0)), resize(x[0], None, 1.05),
+            resize(x, None, (1.05, 3.0), "bilinear"), resize(x, None, 1.05, "bicubic"),
+            resize(x, None, 1.05, "bicubic", antialias=True),
+        ]  # fmt: skip
+
+    check(compute, (randn(2, 2, 5, 6),), (randn(2, 2, 23, 11),))
+
+
+def test_ties_of_a_reflected_grid():
+    def compute(x, grid):
+        return [F.grid_sample(x, grid, "nearest", "reflection", align) for align in (False, True)]
+
+    steps = torch.arange(-16, 17) / 4
+    check(compute, (randn(1, 2, 4, 5), torch.cartesian_prod(steps, steps).view(1, 33, 33, 2)))
+
+
 def test_complex_numbers_and_fourier_transforms():
     def compute(self, x):
         turned = torch.view_as_complex(x.reshape(x.shape[0], -1, 2)) * self.turns
@@ -112,6 +171,8 @@ def test_complex_numbers_and_fourier_transforms():
             torch.view_as_real(turned), (turned.conj() / (turned + 2)).imag, spectrum.abs(),
             torch.fft.irfft(spectrum[:, :3] * 2, 5), torch.fft.ifft(turned, dim=0).real,
             torch.stft(x, 4, 2, window=torch.kaiser_window(4), return_complex=True).abs(),
+            torch.view_as_real(2 - torch.exp(1j * x)), torch.add(x * 1j, x, alpha=2j).imag,
+            (x * 1j).bool(),
         ]  # fmt: skip
 
     module = Function(compute, turns=torch.polar(torch.ones(4), randn(4)))

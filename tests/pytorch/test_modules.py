@@ -159,6 +159,20 @@ def test_a_write_that_depends_on_strides_is_refused():
         model(randn(2, 4).t(), y)
 
 
+@pytest.mark.parametrize("compute", [lambda x: x.unsqueeze_(0) * 2, lambda x: x.t_() * 2])
+def test_an_input_cannot_change_its_shape(compute):
+    with pytest.raises(anyshape.ModelError, match="changes the shape of input 'args_0' in place"):
+        anyshape.compile(Function(compute), (torch.ones(3, 3),))
+
+
+def test_arrays_are_written_and_read_in_any_layout():
+    model = anyshape.compile(Function(lambda x, y: x.add_(y)), (torch.ones(3), torch.ones(3)))
+    x, y = torch.zeros(6).numpy(), torch.arange(3.0).numpy()
+    for given in (y[::-1], y.astype(">f4")):
+        model(x[::2], given)
+    assert x.tolist() == [2, 0, 2, 0, 2, 0]
+
+
 def test_the_module_runs_once_for_a_size_of_one():
     calls = []
     module = Function(lambda x: calls.append(x.shape) or x + 1)

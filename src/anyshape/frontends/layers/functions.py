@@ -6,12 +6,17 @@ import functools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
+from anyshape.frontends.layers.formula import Formula
 from anyshape.graph import Value
 from anyshape.graph.dtypes import is_float
 from anyshape.primitives import GraphBuilder
 
 # Up to here, repeated multiplication stays within a few units in the last place.
 _LARGEST_UNROLLED_POWER = 8
+# From here on, the continued fraction of erfc converges in so many terms, by the bytes of a float.
+_ERFC_TAIL, _ERFC_TERMS = 2, {4: 14, 8: 56}
 
 
 def logistic(b: GraphBuilder, x: Value) -> Value:
@@ -58,6 +63,23 @@ def mish(b: GraphBuilder, x: Value) -> Value:
 def log_softmax(b: GraphBuilder, x: Value, axes: Sequence[int]) -> Value:
     shifted = b.sub(x, b.reduce("max_number", x, axes))
     return b.sub(shifted, b.log_of_total(shifted, b.apply("exp", shifted), axes))
+
+
+def log2(b: GraphBuilder, x: Value) -> Value:
+    """Exact for powers of two, since the result is often rounded down to an exponent."""
+    rough = b.div(b.apply("log", x), math.log(2))
+    bits = b.bitcast(x, np.dtype(f"i{x.dtype.itemsize}"))
+    fraction = b.apply("bit_and", bits, 2 ** np.finfo(x.dtype).nmant - 1)
+    return b.where(b.apply("eq", fraction, 0), b.apply("round", rough), rough)
+
+
+def erfc(b: GraphBuilder, tensor: Value) -> Value:
+    """`1 - erf(x)` would cancel to 0 in the tail, so that is Laplace's continued fraction."""
+    x = denominator = Formula(b, tensor)
+    for term in range(_ERFC_TERMS[tensor.dtype.itemsize], 0, -1):
+        denominator = x + term / 2 / denominator
+    tail = (-x * x).apply("exp") / (denominator * math.sqrt(math.pi))
+    return (x < _ERFC_TAIL).choose(1 - x.apply("erf"), tail).value
 
 
 def small_power(b: GraphBuilder, x: Value, exponent: float) -> Value | None:

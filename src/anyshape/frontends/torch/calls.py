@@ -58,7 +58,7 @@ class Call:
         """torch lets a scalar have the axis 0."""
         return x if x.rank else self.b.reshape(x, (1,))
 
-    def fixed(self, number: Any, what: str) -> Any:
+    def fixed(self, number: Number, what: str) -> float:
         if not isinstance(number, int | float):
             self.unsupported(f"{what} that varies from call to call")
         return number

@@ -1,16 +1,18 @@
-"""What `forward` does to its own module while it is traced."""
+"""What `forward` does to its own module, and to its inputs, while it is traced."""
 
 from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
+from anyshape.errors import UnsupportedError
+from anyshape.frontends.torch.capture.graphs import hint
 from anyshape.frontends.torch.watch.attributes import (
     Table,
     are_same,
@@ -87,3 +89,20 @@ def assignments_as_writes(module: torch.nn.Module) -> Iterator[None]:
 
 def _has_type_of(x: torch.Tensor, other: torch.Tensor) -> bool:
     return x.dtype == other.dtype and statically_known_true(sym_eq(x.shape, other.shape))
+
+
+@contextlib.contextmanager
+def refusing_new_shapes(leaves: Sequence[Any], paths: Sequence[str]) -> Iterator[None]:
+    """torch's tracer would fail later, with an error that does not tell why."""
+
+    def layout(x: Any) -> list[int | None]:
+        return list(map(hint, (*x.shape, *x.stride()))) if torch.is_tensor(x) else []
+
+    before = list(map(layout, leaves))
+    yield
+    for x, path, old in zip(leaves, paths, before, strict=True):
+        if layout(x) != old:
+            raise UnsupportedError(
+                f"forward changes the shape of input {path!r} in place: "
+                "write x = x.unsqueeze(0) for x.unsqueeze_(0), and so on"
+            )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,27 +15,20 @@ from anyshape.frontends.torch.capture.graphs import GraphWriter, memory_order
 from anyshape.frontends.torch.capture.structure import NUMBERS
 from anyshape.frontends.torch.program import VERSION, Program
 
+# Makes one result, of the outputs that are left.
+_Result = Callable[[Iterator[torch.Tensor]], Any]
+
 
 @dataclass(frozen=True)
 class Fragment:
     program: Program
     weights: dict[str, torch.Tensor]
     places: list[int]  # of the arguments that are the program's inputs
-    # For each result: the order of its axes, the type of a number, or `(constant,)`.
-    returned: list[Any]
+    returned: list[_Result]
 
     def results(self, outputs: Sequence[torch.Tensor]) -> list[Any]:
-        """With the strides that PyTorch would give, on which a later `view` may rely."""
         remaining = iter(outputs)
-        results = []
-        for how in self.returned:
-            if isinstance(how, tuple):
-                results.append(how[0])
-            elif isinstance(how, type):
-                results.append(how(next(remaining).item()))
-            else:
-                results.append(next(remaining).permute(how).detach() if how else next(remaining))
-        return results
+        return [result(remaining) for result in self.returned]
 
 
 def capture_fragment(module: fx.GraphModule, constants: Mapping[int, torch.Tensor]) -> Fragment:
@@ -67,21 +60,25 @@ def capture_fragment(module: fx.GraphModule, constants: Mapping[int, torch.Tenso
             for axis, size in enumerate(getattr(traced, "shape", ())):
                 if isinstance(size, torch.SymInt):
                     axes.setdefault(size.node.expr, (node, axis))
-    returned: list[Any] = []
-    for result in writer.write_calls():
-        if not isinstance(result, fx.Node):
-            returned.append((result,))
-        elif torch.is_tensor(traced := result.meta["val"]):
-            order = memory_order(traced)
-            writer.graph["results"].append(writer.permuted(result, order))
-            returned.append(
-                [order.index(a) for a in sorted(order)] if order != sorted(order) else []
-            )
-        else:
-            writer.graph["results"].append(writer.encode(result))
-            returned.append(NUMBERS.get(type(traced), type(traced)))
+    returned = [_write_result(writer, result) for result in writer.write_calls()]
     outputs = [f"output.{place}" for place in range(len(writer.graph["results"]))]
     program = Program(
         version=VERSION, inputs=dimensions.inputs, guards=[], graph=writer.graph, outputs=outputs
     )
     return Fragment(program, weights, places, returned)
+
+
+def _write_result(writer: GraphWriter, result: Any) -> _Result:
+    """A tensor gets the strides that PyTorch would give, on which a later `view` may rely."""
+    if not isinstance(result, fx.Node):
+        return lambda _: result
+    if not torch.is_tensor(traced := result.meta["val"]):
+        writer.graph["results"].append(writer.encode(result))
+        kind = NUMBERS.get(type(traced), type(traced))
+        return lambda outputs: kind(next(outputs).item())
+    order = memory_order(traced)
+    writer.graph["results"].append(writer.permuted(result, order))
+    if order == sorted(order):
+        return next
+    back = [order.index(axis) for axis in sorted(order)]
+    return lambda outputs: next(outputs).permute(back).detach()

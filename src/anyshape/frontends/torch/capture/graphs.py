@@ -45,6 +45,8 @@ _PRIMS = {
     "view_of": "alias", "convert_element_type": "_to_copy", "sum": "sum.dim_IntList",
 }  # fmt: skip
 _ASSERTIONS = ("_assert_scalar", "_assert_async", "sym_constrain_range")
+_ON_NUMBERS = ("number.", *_ASSERTIONS)
+_OFFSET = torch.ops.aten.sym_storage_offset.default
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = (
     *(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__)),
@@ -98,11 +100,24 @@ def user_line(trace: str) -> str:
 
 def live_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
     """The calls that a result, an assertion or a write depends on, in order."""
-    needed: set[fx.Node] = set()
+    needed, about_offsets = set[fx.Node](), _about_offsets(module)
     for node in reversed(module.graph.nodes):
-        if node in needed or node.op == "output" or _has_effect(node):
+        is_root = node.op == "output" or (_has_effect(node) and node not in about_offsets)
+        if is_root or node in needed:
             needed.update([node, *node.all_input_nodes])
     return (node for node in module.graph.nodes if node in needed and node.op == "call_function")
+
+
+def _about_offsets(module: fx.GraphModule) -> set[fx.Node]:
+    """Where data decides the start of a slice, torch asserts things of its place in memory."""
+    found: set[fx.Node] = set()
+    for node in module.graph.find_nodes(op="call_function", target=_OFFSET):
+        waiting = [node]
+        while waiting:
+            found.add(number := waiting.pop())
+            users = (user for user in number.users if user not in found)
+            waiting += [u for u in users if operator_name(u.target).startswith(_ON_NUMBERS)]
+    return found
 
 
 def _has_effect(node: fx.Node) -> bool:
@@ -230,6 +245,10 @@ class GraphWriter:
             return list(map(self.encode, value))
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": str(value)}
+        if isinstance(value, complex):
+            numbers = self.encode([value.real, value.imag])
+            parts = [self.add("scalar_tensor", [number], ["float64"]) for number in numbers]
+            return self.add("complex", parts, ["complex128"])
         if value is None or isinstance(value, int | float | str | dict):
             return value
         return str(value)  # no operator that has a lowering takes such an argument

@@ -80,6 +80,7 @@ class _Tracing:
             explaining(type(module).__name__),  # here, or torch would print the graph so far
             effects.attributes_restored(module, warns=True),
             effects.assignments_as_writes(module),
+            effects.refusing_new_shapes(leaves, self._example.paths),
             intercepts.comparisons_noted(self._comparisons),
             self._calls,
         ):

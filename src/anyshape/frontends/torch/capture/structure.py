@@ -126,9 +126,13 @@ def from_spec(spec: Any, path: str, leaf: Callable[[str], Tree]) -> Tree:
 
 
 def _tensor(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return as_tensor(np.require(value, requirements=["C_CONTIGUOUS", "WRITEABLE"]))
-    return value
+    """An array is copied only if torch cannot view it, so that the module's writes reach it."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if not value.dtype.isnative:
+        value = value.astype(value.dtype.newbyteorder("="))
+    is_plain = all(stride >= 0 and stride % value.itemsize == 0 for stride in value.strides)
+    return as_tensor(np.require(value, requirements="AW") if is_plain else value.copy())
 
 
 class _UnlikeError(Exception):

@@ -15,6 +15,7 @@ from anyshape.frontends.layers.fourier import transform
 from anyshape.frontends.torch.calls import LOWERINGS, Call, lowers
 from anyshape.frontends.torch.operators.pointwise import angle, hypotenuse
 from anyshape.graph import Value
+from anyshape.graph.dtypes import BOOL
 
 # These only move or add up the elements of their first argument, so each part goes alone.
 _LINEAR = frozenset(
@@ -57,6 +58,8 @@ def lower_complex(c: Call, args: Sequence[Any]) -> Any:
     )
     if isinstance(real, list):
         return list(map(Complex, real, imaginary))
+    if c.dtype == BOOL:
+        return c.b.apply("or", real, imaginary)
     return real if is_real else Complex(real, imaginary)
 
 
@@ -107,9 +110,15 @@ def _magnitude(c: Call, z: Complex) -> Value:
     return hypotenuse(c, z.real, z.imaginary)
 
 
+def _exponential(c: Call, z: Complex) -> Complex:
+    return from_polar(c, c.b.apply("exp", z.real), z.imaginary)
+
+
 def _add(c: Call, z: Any, w: Any, alpha: Any) -> Complex:
-    pairs = zip(_parts(c, z), _parts(c, w), strict=True)
-    return Complex(*(LOWERINGS[c.op](c, x.value, y.value, alpha) for x, y in pairs))
+    if c.op.startswith("rsub"):
+        z, w = w, z
+    (p, q), (r, s) = _parts(c, z), _parts(c, w if alpha == 1 else _multiply(c, w, alpha))
+    return _joined(p + r, q + s) if c.op.startswith("add") else _joined(p - r, q - s)
 
 
 def _multiply(c: Call, z: Any, w: Any) -> Complex:
@@ -151,6 +160,6 @@ def fourier(c: Call, x: Complex | Value, axes: Sequence[int], scaling: int, opti
 _OWN: dict[str, Callable[..., Any]] = {
     "view_as_complex": from_pairs, "view_as_real": to_pairs, "complex": from_parts,
     "polar": from_polar, "_conj": conjugate, "_conj_physical": conjugate, "angle": phase,
-    "abs": _magnitude, "add": _add, "sub": _add, "mul": _multiply, "div": _divide,
-    "_fft_r2c": fourier, "_fft_c2c": fourier, "_fft_c2r": fourier,
+    "abs": _magnitude, "exp": _exponential, "add": _add, "sub": _add, "rsub": _add,
+    "mul": _multiply, "div": _divide, "_fft_r2c": fourier, "_fft_c2c": fourier, "_fft_c2r": fourier,
 }  # fmt: skip

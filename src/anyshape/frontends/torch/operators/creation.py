@@ -7,8 +7,8 @@ from typing import Any
 
 from anyshape import dims
 from anyshape.dims import Size, le, ne
-from anyshape.frontends.torch.calls import Call, Number, Operand, Real, lowers
-from anyshape.frontends.torch.operators.sizes import whole
+from anyshape.frontends.torch.calls import Call, Number, Operand, lowers
+from anyshape.frontends.torch.operators.sizes import any_real, to_int, whole
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT64, INT64, is_float
 
@@ -62,7 +62,9 @@ def count_to(c: Call, end: Number) -> Value:
 @lowers("arange.start arange.start_step")
 def count_between(c: Call, start: Any, end: Any, step: Any = 1) -> Value:
     b = c.b
-    if any(isinstance(number, float | Real) for number in (start, end, step)):
+    if c.dtype == INT64:  # for this dtype alone, torch truncates the bounds before it counts
+        start, end, step = (to_int(c, number) for number in (start, end, step))
+    if any_real(start, end, step):
         first, last, stride = (c.tensor(number, FLOAT64) for number in (start, end, step))
         count = whole(c, b.apply("ceil", b.div(b.sub(last, first), stride)))
         c.facts.require(le(0, count), "a range must step toward its end")

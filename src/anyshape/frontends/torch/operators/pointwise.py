@@ -23,10 +23,10 @@ _BITWISE = {"and": "and", "or": "or", "xor": "ne"}
 _FORMULAS: dict[str, Callable[[GraphBuilder, Value], Value]] = {
     "reciprocal": lambda b, x: b.div(1, x),
     "rsqrt": lambda b, x: b.div(1, b.apply("sqrt", x)),
-    "log2": lambda b, x: b.div(b.apply("log", x), math.log(2)),
+    "log2": functions.log2,
     "log10": lambda b, x: b.div(b.apply("log", x), math.log(10)),
     "exp2": lambda b, x: b.apply("pow", 2, x),
-    "erfc": lambda b, x: b.sub(1, b.apply("erf", x)),
+    "erfc": functions.erfc,
     "relu": lambda b, x: b.apply("max", x, 0),
     "relu6": lambda b, x: b.apply("min", b.apply("max", x, 0), 6),
     "sigmoid": functions.logistic,
@@ -71,7 +71,8 @@ def hypotenuse(c: Call, x: Value, y: Value) -> Value:
     p, q = (abs(Formula(c.b, c.wide(side))) for side in (x, y))
     longer = p.max(q)
     ratio = p.apply("eq", q).choose(1, p.min(q) / longer)
-    return (longer * (1 + ratio * ratio).apply("sqrt")).value
+    is_infinite = p.apply("eq", math.inf) | q.apply("eq", math.inf)  # even beside a NaN
+    return is_infinite.choose(math.inf, longer * (1 + ratio * ratio).apply("sqrt")).value
 
 
 @lowers("trunc")
@@ -110,9 +111,8 @@ def divide(c: Call, x: Operand, y: Operand, mode: str | None = None) -> Value:
 @lowers("floor_divide floor_divide.Scalar")
 def floor_divide(c: Call, x: Operand, y: Operand) -> Value:
     b, top, bottom = c.b, c.wide(x), c.wide(y)
-    exact = b.div(b.sub(top, remainder(c, x, y)), bottom)
     if not is_float(c.dtype):
-        return exact
+        return b.div(b.sub(top, b.apply("mod", top, bottom)), bottom)
     # As in Python, 1 // 0.1 is 9: the rounded quotient would give 10.
     rest = Formula(b, b.apply("rem", top, bottom))
     moves = rest.apply("ne", 0) & (rest < 0).apply("ne", b.apply("lt", bottom, 0))
@@ -241,19 +241,18 @@ def leaky_relu(c: Call, x: Value, slope: Operand) -> Value:
 
 
 @lowers("elu")
-def elu(c: Call, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
-    b, x = c.b, c.wide(x)
-    below = functions.elu(b, b.mul(x, abs(input_scale)), alpha)
-    if input_scale < 0:
-        below = b.mul(b.apply("expm1", b.mul(x, input_scale)), alpha)
-    return b.mul(below if input_scale == 1 else b.where(b.apply("lt", x, 0), below, x), scale)
+def elu(c: Call, tensor: Value, alpha: Number, scale: Number, input_scale: Number) -> Value:
+    x = Formula(c.b, c.wide(tensor))
+    below = ((x * c.wide(input_scale)).apply("exp") - 1) * c.wide(alpha)
+    return ((x < 0).choose(below, x) * c.wide(scale)).value
 
 
 @lowers("softplus")
-def softplus(c: Call, x: Value, beta: float, threshold: float) -> Value:
-    b, x = c.b, c.wide(x)
-    scaled = b.mul(x, beta)
-    return b.where(b.apply("lt", threshold, scaled), x, b.div(functions.softplus(b, scaled), beta))
+def softplus(c: Call, x: Value, beta: Number, threshold: Number) -> Value:
+    b, x, sharpness = c.b, c.wide(x), c.wide(beta)
+    scaled = b.mul(x, sharpness)
+    soft = b.div(functions.softplus(b, scaled), sharpness)
+    return b.where(b.apply("lt", c.wide(threshold), scaled), x, soft)
 
 
 @lowers("dropout feature_dropout alpha_dropout feature_alpha_dropout")

@@ -12,7 +12,7 @@ from anyshape.dims import Size, le, product
 from anyshape.frontends.layers import functions
 from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.layers.indexing import position_of_extreme, take_along
-from anyshape.frontends.torch.calls import Call, Number, lowers, promoted
+from anyshape.frontends.torch.calls import Call, Number, Operand, lowers, promoted
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL, INT64
 from anyshape.primitives import GraphBuilder, build_loop
@@ -88,9 +88,9 @@ def _norm(b: GraphBuilder, x: Value, order: float, axes: Sequence[int]) -> Value
 
 
 @lowers("linalg_vector_norm")
-def vector_norm(c: Call, x: Value, order: float, dim: Axes, keepdim: bool) -> Value:
-    axes = _axes(c, x, dim)
-    return _kept(c, _norm(c.b, c.wide(x), order, axes), axes, keepdim)
+def vector_norm(c: Call, x: Value, order: Number, dim: Axes, keepdim: bool) -> Value:
+    axes, power = _axes(c, x, dim), c.fixed(order, "an order")
+    return _kept(c, _norm(c.b, c.wide(x), power, axes), axes, keepdim)
 
 
 @lowers("_cdist_forward cdist")
@@ -181,15 +181,15 @@ def median(c: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> 
     return results[0] if dim is None else results
 
 
-@lowers("searchsorted.Tensor")
+@lowers("searchsorted.Tensor searchsorted.Scalar")
 def search(
-    c: Call, ordered: Value, x: Value, _int32: bool, right: bool, side: str | None, sorter: Any
+    c: Call, ordered: Value, x: Operand, _int32: bool, right: bool, side: str | None, sorter: Any
 ) -> Value:
     """A binary search, in as many steps as the longest sequence could need."""
     b, dtype, length = c.b, promoted(ordered, x), ordered.shape[-1]
     if sorter is not None:
         ordered = take_along(b, ordered, sorter, ordered.rank - 1)
-    padded, x = b.pad(b.cast(ordered, dtype), -1, 1, 0), b.cast(x, dtype)
+    padded, x = b.pad(b.cast(ordered, dtype), -1, 1, 0), c.tensor(x, dtype)
 
     def halve(
         r: GraphBuilder, _: Size, states: list[Value]

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from anyshape import dims
-from anyshape.dims import Size, le
+from anyshape.dims import Condition, Size, eq, le
 from anyshape.frontends.layers import resampling
 from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.torch.calls import Call, Number, lowers
 from anyshape.frontends.torch.operators.sizes import whole
 from anyshape.graph import DType, Value
-from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT64, is_float, widened
+from anyshape.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, is_float, widened
 
 _NEAREST = [
     f"{kind}{rank}d"
@@ -23,6 +23,7 @@ _SMOOTH = (
     "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d",
     "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa",
 )  # fmt: skip
+_SMALL_IMAGE = 128  # the height and the width together
 
 
 @lowers(*(f"{name} {name}.vec" for name in (*_NEAREST, *_SMOOTH)))
@@ -37,7 +38,7 @@ def resize(c: Call, x: Value, counts: Sequence[Size] | None, *options: Any) -> V
         y = b.cast(y, widened(x.dtype) if is_float(x.dtype) else FLOAT32)
     for axis, (length, count, scale) in enumerate(zip(lengths, counts, scales, strict=True), 2):
         if is_nearest:
-            y = _nearest(c, y, order.index(axis), count, scale)
+            y = _nearest(c, y, order.index(axis), count, scale, dims.total(counts))
         elif not (c.facts.same(length, count) and scale in (None, 1)):
             y = _smooth(c, y, order.index(axis), count, scale, aligned)
     if not is_float(x.dtype) and not is_nearest:
@@ -60,14 +61,26 @@ def _step(c: Call, length: Size, count: Size, scale: Number | None, dtype: DType
     return (1 / Formula(c.b, c.tensor(scale, FLOAT64))).to(dtype)
 
 
-def _nearest(c: Call, x: Value, axis: int, count: Size, scale: Number | None) -> Value:
+def _holds(c: Call, condition: Condition) -> Formula:
+    return Formula(c.b, c.tensor(c.facts.simplify(condition.truth), BOOL))
+
+
+def _nearest(
+    c: Call, x: Value, axis: int, count: Size, scale: Number | None, sum_of_counts: Size
+) -> Value:
     b, length = c.b, c.b.shape_of(x)[axis]
     times = dims.exact_quotient(c.facts.simplify(count), length)
     # Only the reciprocal of a power of two is exact, so other factors may round to a neighbour.
     if isinstance(times, int) and times.bit_count() == 1 and scale in (None, times):
         return resampling.repeat_elements(b, x, axis, times)
     target = Formula(b, b.iota(count)).to(FLOAT32) + (0.5 if "exact" in c.op else 0)
-    source = (target * _step(c, length, count, scale, FLOAT32)).to(INT64).min(length - 1)
+    step = _step(c, length, count, scale, FLOAT32)
+    if scale is not None and c.op.startswith("upsample_nearest2d"):
+        # torch's kernel for small images ignores the scale of an axis that stays or doubles.
+        is_small = _holds(c, le(sum_of_counts, _SMALL_IMAGE))
+        for factor in (1, 2):
+            step = (is_small & _holds(c, eq(count, factor * length))).choose(1 / factor, step)
+    source = (target * step).to(INT64).min(length - 1)
     return b.gather(x, source.stored().value, axis)
 
 
@@ -81,6 +94,9 @@ def _smooth(
         step = Formula(b, b.sizes(count)).apply("eq", 1).choose(0, spread)
     else:
         step = _step(c, length, count, scale, x.dtype)
+        if scale is not None and (antialias or "linear" in c.op):
+            # These copy an axis that keeps its length, whatever the scale.
+            step = _holds(c, eq(count, length)).choose(1, step)
     source = step * target if aligned and not antialias else step * (target + 0.5) - 0.5
     cubic = (-0.5 if antialias else -0.75) if "cubic" in c.op else None
     sharpness = (1 / step).min(1) if antialias else None
@@ -90,4 +106,10 @@ def _smooth(
 @lowers("grid_sampler grid_sampler_2d grid_sampler_3d")
 def sample(c: Call, x: Value, grid: Value, mode: int, padding: int, aligned: bool) -> Value:
     modes, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
+    if (modes[mode], paddings[padding]) == ("nearest", "reflection"):
+        # torch reflects a point before it rounds it, which decides where a tie goes.
+        points = Formula(c.b, grid).to(widened(grid.dtype))
+        reflected = 1 - abs(abs(points + 1).apply("rem", 4) - 2)
+        grid = (abs(points) <= 1).choose(points, reflected).value
+        return resampling.sample_grid(c.b, x, grid, "nearest", "border", aligned)
     return resampling.sample_grid(c.b, x, grid, modes[mode], paddings[padding], aligned)

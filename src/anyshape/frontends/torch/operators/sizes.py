@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +10,6 @@ from anyshape import dims
 from anyshape.dims import Facts, Size, eq, le, lt, ne, product
 from anyshape.frontends.layers import functions
 from anyshape.frontends.layers.float_sizes import truncated
-from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.torch.calls import Call, Number, Real, lowers
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL, FLOAT64, INT64, is_float
@@ -19,12 +17,15 @@ from anyshape.graph.dtypes import BOOL, FLOAT64, INT64, is_float
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg,
     "floordiv": dims.floordiv, "mod": dims.remainder, "max": dims.maximum, "min": dims.minimum,
-    "abs": lambda a: dims.maximum(a, -a),
-    "and": operator.mul, "or": dims.maximum, "not": lambda a: 1 - a,
+    "abs": lambda a: dims.maximum(a, -a), "not": lambda a: 1 - a,
 }  # fmt: skip
+_ON_TRUTHS: dict[str, Callable[[Size, Size], Size]] = {
+    "and": operator.mul,
+    "or": dims.maximum,
+    "xor": lambda a, b: ne(a, b).truth,
+}
 _RELATIONS = {"eq": eq, "ne": ne, "lt": lt, "le": le}
 _MIRRORED = {"gt": "lt", "ge": "le"}
-_ROUNDINGS = ("floor", "ceil", "round", "trunc", "int")
 
 
 def _named(*names: str) -> str:
@@ -35,7 +36,7 @@ def _function(c: Call) -> str:
     return c.op.removeprefix("number.")
 
 
-def _any_real(*numbers: Number) -> bool:
+def any_real(*numbers: Number) -> bool:
     return any(isinstance(number, float | Real) for number in numbers)
 
 
@@ -51,7 +52,7 @@ def require(facts: Facts, truth: Number, reason: str) -> None:
 @lowers(_named(*_ON_SIZES))
 def arithmetic(c: Call, *numbers: Any) -> Number:
     function = _function(c)
-    if not _any_real(*numbers):
+    if not any_real(*numbers):
         if function in ("floordiv", "mod"):
             c.facts.require(ne(numbers[1], 0), "an integer is divided by zero")
         return c.facts.simplify(dims.without_remainders(_ON_SIZES[function](*numbers)))
@@ -62,12 +63,37 @@ def arithmetic(c: Call, *numbers: Any) -> Number:
     return Real(_on_reals(c, function, *numbers))
 
 
+@lowers(_named(*_ON_TRUTHS))
+def bitwise(c: Call, left: Size, right: Size) -> Size:
+    """Python's `&`, `|` and `^`, which join conditions as well as integers."""
+    function, ranges = _function(c), map(c.facts.interval, (left, right))
+    if all(low >= 0 and high <= 1 for low, high in ranges):
+        return c.facts.simplify(_ON_TRUTHS[function](left, right))
+    # The masks that test and round a size leave an expression: `n & 7` and `n & -8`.
+    for size, mask in ((left, right), (right, left)):
+        if function == "and" and isinstance(mask, int):
+            if mask >= 0 and (mask + 1).bit_count() == 1:
+                return c.facts.simplify(dims.remainder(size, mask + 1))
+            if mask < 0 and mask.bit_count() == 1:
+                return c.facts.simplify(-mask * dims.floordiv(size, -mask))
+    return c.b.item(c.b.apply(f"bit_{function}", left, right))
+
+
+@lowers(_named("lshift", "rshift"))
+def shift(c: Call, size: Size, count: Size) -> Size:
+    c.facts.require(le(0, count), "a shift cannot be negative")
+    is_left = _function(c) == "lshift"
+    if isinstance(count, int):
+        return size * (1 << count) if is_left else c.facts.simplify(dims.floordiv(size, 1 << count))
+    return c.b.item(c.b.apply("shift_left" if is_left else "shift_right", size, count))
+
+
 @lowers(_named(*_RELATIONS, *_MIRRORED))
 def comparison(c: Call, left: Any, right: Any) -> Size:
     function = _function(c)
     if function in _MIRRORED:
         function, left, right = _MIRRORED[function], right, left
-    if _any_real(left, right):
+    if any_real(left, right):
         return c.b.item(_on_reals(c, function, left, right))
     condition = _RELATIONS[function](left, right)
     verdict = c.facts.prove(condition)
@@ -81,22 +107,17 @@ def quotient(c: Call, left: Number, right: Number) -> Real:
 
 @lowers(_named("pow"))
 def power(c: Call, base: Any, exponent: Number) -> Number:
-    if isinstance(exponent, int) and exponent >= 0 and not _any_real(base):
+    if isinstance(exponent, int) and exponent >= 0 and not any_real(base):
         return product([base] * exponent)
     result = _on_reals(c, "pow", base, exponent)
-    is_whole = not _any_real(base, exponent) and not isinstance(exponent, int)
+    is_whole = not any_real(base, exponent) and not isinstance(exponent, int)
     return c.b.item(c.b.cast(result, INT64)) if is_whole else Real(result)
 
 
 @lowers(_named("sqrt", "log2"))
 def real_function(c: Call, number: Number) -> Real:
-    if _function(c) == "sqrt":
-        return Real(_on_reals(c, "sqrt", number))
-    # The quotient of two logarithms may just miss a whole number.
-    rough = Formula(c.b, _on_reals(c, "log", number)) / math.log(2)
-    whole = rough.apply("round")
-    is_exact = Formula(c.b, c.b.apply("pow", 2, whole.value)).apply("eq", c.tensor(number, FLOAT64))
-    return Real(is_exact.choose(whole, rough).value)
+    x = c.tensor(number, FLOAT64)
+    return Real(c.b.apply("sqrt", x) if _function(c) == "sqrt" else functions.log2(c.b, x))
 
 
 @lowers(_named("float"))
@@ -104,12 +125,16 @@ def to_float(c: Call, number: Number) -> Real:
     return Real(c.tensor(number, FLOAT64))
 
 
-@lowers(_named(*_ROUNDINGS))
-def to_integer(c: Call, number: Number) -> Number:
-    if not _any_real(number):
-        return number
-    real, function = c.tensor(number, FLOAT64), _function(c)
-    return whole(c, real if function in ("trunc", "int") else c.b.apply(function, real))
+@lowers(_named("trunc", "int"))
+def to_int(c: Call, number: Number) -> Number:
+    return whole(c, c.tensor(number, FLOAT64)) if any_real(number) else number
+
+
+@lowers(_named("floor", "ceil", "round"))
+def rounded(c: Call, number: Number, digits: int | None = None) -> Number:
+    if digits is not None:
+        c.unsupported("rounding a number that varies to decimal places")
+    return whole(c, _on_reals(c, _function(c), number)) if any_real(number) else number
 
 
 def whole(c: Call, real: Value) -> Size:
@@ -119,7 +144,7 @@ def whole(c: Call, real: Value) -> Size:
 
 @lowers(_named("ite"))
 def choice(c: Call, test: Size, then: Any, otherwise: Any) -> Number:
-    if not _any_real(then, otherwise):
+    if not any_real(then, otherwise):
         return dims.if_zero(test, otherwise, then)
     arms = (c.tensor(arm, FLOAT64) for arm in (then, otherwise))
     return Real(c.b.where(c.tensor(test, BOOL), *arms))
