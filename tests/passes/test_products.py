@@ -116,6 +116,17 @@ def test_weights_are_narrowed_only_if_every_one_is_exact(target, dtype, last):
     native.check([ids])
 
 
+@pytest.mark.parametrize("target", RUNNABLE[:2])
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_narrow_weights_give_a_row_the_same_sums_in_short_and_tall_blocks(target, dtype):
+    table = (RNG.standard_normal((1700, 50)) / 40).astype(dtype).astype(np.float32)
+    native = Native(lambda b, x: b.matmul(x, b.constant(table)), ("m", 1700), target=target)
+    assert products(native.program)[0].panels.buffer.dtype == dtype
+    (x,) = native.inputs(m=601)
+    native.check([x])
+    assert np.array_equal(native.run([x])[0][:7], native.run([x[:7]])[0])
+
+
 def test_siblings_become_one_product_but_one_with_an_activation():
     def build(b, x):
         q, k, v, gate = (b.matmul(x, weights(b, 24, n)) for n in (16, 20, 33, 40))
@@ -146,11 +157,13 @@ def test_winograd_convolution_on_either_side_of_its_tiles():
         native.check(n=n, h=h, w=w, tolerance=1e-4)
 
 
-def test_large_filters_use_winograd_only_on_enough_tiles():
-    native = Native(*convolution(144, 128))
-    assert sorted(kernel.inner for kernel in products(native.program)) == [144, 9 * 144]
+@pytest.mark.parametrize(("channels", "outputs", "step"), [(144, 128, 4), (272, 250, 2)])
+def test_large_filters_use_winograd_only_on_enough_tiles(channels, outputs, step):
+    native = Native(*convolution(channels, outputs))
+    points = {kernel.inner: [a.extent for a in kernel.batch] for kernel in products(native.program)}
+    assert points == {channels: [(step + 2) ** 2], 9 * channels: []}
     assert any(isinstance(step, Branch) for step in native.program.main)
-    for h, w in ((4, 20), (4, 21), (11, 13)):
+    for h, w in ((step, 5 * step), (step, 5 * step + 1), (11, 13)):
         native.check(n=1, h=h, w=w, tolerance=1e-4)
 
 

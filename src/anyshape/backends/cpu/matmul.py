@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.block_codes import DIRECT_ROWS, CodedPanel
@@ -23,6 +23,10 @@ from anyshape.loops.access import is_plain, linear_in
 from anyshape.loops.kernels import BlockCodes
 from anyshape.loops.terms import walk
 from anyshape.tiling.matmul import MatmulPlan, plan_matmul, tile_of_width
+
+# From this many row tiles on, 16-bit weights are widened once and not by each tile, since most
+# CPUs convert on the units that multiply. AMD's Zen has units to spare, and is faster without.
+_WORTH_WIDENING = 16
 
 # Emits the product of one tile: (its number, its rows, the left operand, where the sums go).
 _Multiply = Callable[[Value, Value, Matrix, Value], None]
@@ -92,7 +96,7 @@ def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel, plan: Matmu
         multiply = (
             _coded_block(task, micro, b, terms, kernel.codes, plan.block_inner)
             if kernel.codes
-            else _plain_block(task, micro, b, terms)
+            else _plain_block(task, micro, b, terms, plan.block_inner)
         )
         with row_tiles(fn, top, bottom, micro.tile.rows) as (number, first, end):
             rows = Matrix(fn.at(a.pointer, first * a.stride + k, a_element), a.stride)
@@ -108,16 +112,46 @@ def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel, plan: Matmu
                 emit_nest(task, sizes, kernel.epilogue, spans)
 
 
-def _plain_block(task: Task, micro: MicroKernel, panel: Value, terms: _Terms) -> _Multiply:
+def _plain_block(
+    task: Task, micro: MicroKernel, panel: Value, terms: _Terms, most: Size
+) -> _Multiply:
     fn, width, element = task.fn, micro.tile.width, scalars.memory_type(micro.right)
-    right = Matrix(fn.at(panel, terms.first * width, element), width)
+    stored = fn.at(panel, terms.first * width, element)
     tiles, size = ceil_div(terms.rows, micro.tile.rows), terms.count * width
-    step = ceil_div(fn.constant(LINE_BYTES, I64), tiles)
 
+    def reading(kernel: MicroKernel, right: Value) -> _Multiply:
+        step = ceil_div(
+            fn.constant(LINE_BYTES * element.bytes // kernel.right.itemsize, I64), tiles
+        )
+
+        def multiply(number: Value, rows: Value, left: Matrix, sums: Value) -> None:
+            # Each row tile prefetches its share of the next block of the panels.
+            ahead = Prefetch(fn.at(stored, size + number * size / tiles, element), step)
+            kernel.call(
+                rows,
+                terms.count,
+                left,
+                Matrix(right, width),
+                Matrix(sums, width),
+                terms.first,
+                ahead,
+            )
+
+        return multiply
+
+    if not micro.widens or task.target.cpu.startswith("znver"):
+        return reading(micro, stored)
+    widened, is_tall = task.scratch(most * width * micro.element.bytes), tiles >= _WORTH_WIDENING
+    with fn.when(is_tall):
+        micro.widen(stored, size, widened)
+    wide = reading(replace(micro, right=micro.dtype), widened)
+    return _one_of(is_tall, wide, reading(micro, stored))
+
+
+def _one_of(test: Value, then: _Multiply, otherwise: _Multiply) -> _Multiply:
     def multiply(number: Value, rows: Value, left: Matrix, sums: Value) -> None:
-        # Each row tile prefetches its share of the next block of the panels.
-        ahead = Prefetch(fn.at(right.pointer, size + number * size / tiles, element), step)
-        micro.call(rows, terms.count, left, right, Matrix(sums, width), terms.first, ahead)
+        for holds in test.fn.either(test):
+            (then if holds else otherwise)(number, rows, left, sums)
 
     return multiply
 
@@ -131,15 +165,14 @@ def _coded_block(
     with fn.when(~is_direct):
         coded.decode(words, terms.count, decoded)
 
-    def multiply(number: Value, rows: Value, left: Matrix, sums: Value) -> None:
-        for directly in fn.either(is_direct):
-            if directly:
-                coded.multiply(rows, terms.count, left, words, sums, terms.first)
-            else:
-                right = Matrix(decoded, width)
-                micro.call(rows, terms.count, left, right, Matrix(sums, width), terms.first)
+    def directly(_: Value, rows: Value, left: Matrix, sums: Value) -> None:
+        coded.multiply(rows, terms.count, left, words, sums, terms.first)
 
-    return multiply
+    def from_cache(_: Value, rows: Value, left: Matrix, sums: Value) -> None:
+        right = Matrix(decoded, width)
+        micro.call(rows, terms.count, left, right, Matrix(sums, width), terms.first)
+
+    return _one_of(is_direct, directly, from_cache)
 
 
 def _prefetch_epilogue(kernel: MatmulKernel, task: Task, rows: Span, left: Value) -> None:

@@ -58,6 +58,22 @@ class MicroKernel:
     def group(self) -> int:
         return terms_per_step(self.right.itemsize)
 
+    @property
+    def widens(self) -> bool:
+        return self.group == 1 and self.right != self.dtype
+
+    def widen(self, source: Value, count: Value, target: Value) -> None:
+        """Emits a call that converts `count` numbers, whole rows of a panel, to `dtype`."""
+        name = f"widen_{self.right}_{self.tile.width}"
+        count.fn.call_routine(name, VOID, [source, count, target], self._emit_widening)
+
+    def _emit_widening(self, fn: Function) -> None:
+        source, count, target = fn.parameters
+        with fn.loop(0, count, self.tile.width) as first:
+            row = self._load_right(fn.at(source, first, scalars.memory_type(self.right)))
+            for n, vector in enumerate(row):
+                fn.store(fn.at(target, first + n * self.tile.lanes, self.element), vector)
+
     def call(
         self,
         rows: Value,
