@@ -2,7 +2,9 @@
 """Compare the first call at a shape with later calls at that shape, on random shapes.
 
 Each engine has its own process, and first answers the model's stored feeds once, as in the race.
-Then it gets its share of 200 new shapes, and runs each four times.
+Then it gets its share of 200 new shapes, a few at a time, and runs through each few four times.
+So the first call at a shape and its repeats all follow a call at another shape, and find the
+processor's caches alike.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from race import open_model
+from race import Feed, open_model
 from zoo_feeds import FeedMaker
 
 TEXT = {"batch": (1, 4), "seq": (2, 200)}
@@ -32,26 +34,38 @@ RANGES = {
     "sage": {"nodes": (10, 8000), "edges": (10, 20000)},
     "smollm": DECODER,
 }
-SHAPES, REPEATS = 200, 3
+SHAPES, REPEATS, AT_A_TIME = 200, 3, 4
+
+
+def random_sizes(name: str, count: int) -> list[dict[str, int]]:
+    rng, found = np.random.default_rng(0), []
+    while len(found) < count:
+        sizes = {
+            size: int(rng.integers(low, high + 1)) for size, (low, high) in RANGES[name].items()
+        }
+        if sizes not in found:
+            found.append(sizes)
+    return found
 
 
 def first_over_repeated(engine: str, folder: Path, count: int) -> list[float]:
     run, make = open_model(engine, str(folder / "model.onnx")), FeedMaker(folder)
     for path in sorted(folder.glob("feeds/*.npz")):
-        run(dict(np.load(path)))
-    rng, seen, ratios = np.random.default_rng(0), [], []
-    while len(ratios) < count:
-        ranges = RANGES[folder.name].items()
-        sizes = {name: int(rng.integers(low, high + 1)) for name, (low, high) in ranges}
-        if sizes not in seen:
-            seen.append(sizes)
-            feed, times = make(sizes), []
-            for _ in range(1 + REPEATS):
-                fresh = {name: x.copy() for name, x in feed.items()}  # as warm each time
-                began = time.perf_counter()
-                run(fresh)
-                times.append(time.perf_counter() - began)
-            ratios.append(times[0] / statistics.median(times[1:]))
+        run(feed := dict(np.load(path)))
+
+    def seconds(feed: Feed) -> float:
+        fresh = {name: x.copy() for name, x in feed.items()}  # as warm each time
+        began = time.perf_counter()
+        run(fresh)
+        return time.perf_counter() - began
+
+    ratios, shapes = [], random_sizes(folder.name, count)
+    for start in range(0, count, AT_A_TIME):
+        feeds = [make(sizes) for sizes in shapes[start : start + AT_A_TIME]]
+        run(feed)  # making feeds has emptied the caches
+        first, *later = ([seconds(feed) for feed in feeds] for _ in range(1 + REPEATS))
+        ratios += list(first / np.median(later, axis=0))
+        feed = feeds[-1]
     return ratios
 
 

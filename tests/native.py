@@ -76,7 +76,7 @@ class Native:
             mock.patch.object(memory, "allocate", fenced_block),
             mock.patch.object(memory.Recycler, "take", lambda _, size: None),
             mock.patch.object(executable, "SMALL_OUTPUT_BYTES", 0),
-            mock.patch.object(executable, "HEADROOM", 0),
+            mock.patch.object(memory, "capacity_for", lambda size, is_output: size),
         ):
             return self.executable.run([fenced(array) for array in arrays])
 

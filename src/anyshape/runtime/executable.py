@@ -32,8 +32,6 @@ _INPUTS_OFFSET = 8 * int(Header.END)
 _NO_BLOCK = Block(0, np.empty(0, np.uint8))
 # Up to this size, copying a result out is cheaper than handing its block over.
 SMALL_OUTPUT_BYTES = 16 * 1024
-# Arenas grow by this much more than is asked, so that a growing sequence rarely moves them.
-HEADROOM = 0.125
 
 
 class Executable:
@@ -207,7 +205,7 @@ class _Context:
         if not keep and before in self._blocks:  # the two need not fit side by side
             self.release(slot)
         block = self.recycler.take(size) if is_output else None
-        block = block or self._allocate(size, 0 if is_output else HEADROOM)
+        block = block or self._allocate(size, memory.capacity_for(size, is_output))
         old = self._blocks.get(before)
         if old and keep:
             block.array[:keep] = old.array[:keep]
@@ -216,9 +214,9 @@ class _Context:
         if old:
             del self._blocks[before]
 
-    def _allocate(self, size: int, headroom: float) -> Block:
+    def _allocate(self, size: int, wanted: int) -> Block:
         held = sum(block.array.size for block in self._blocks.values())
-        for capacity in (size + int(size * headroom), size):
+        for capacity in (wanted, size):
             with contextlib.suppress(MemoryError):
                 require_room(capacity, held)
                 block = memory.allocate(capacity)

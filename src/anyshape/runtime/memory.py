@@ -18,6 +18,7 @@ from anyshape.runtime.image import Array
 
 _HUGE_PAGE = 2 << 20
 _RECYCLED_PER_OUTPUT = 8
+_LARGEST_ROUNDED = 256 << 20
 
 
 class Block(NamedTuple):
@@ -40,6 +41,16 @@ def allocate(size: int) -> Block:
         raw, alignment = np.frombuffer(region, np.uint8), _HUGE_PAGE
     start = -raw.ctypes.data % alignment
     return Block(raw.ctypes.data + start, raw[start : start + size])
+
+
+def capacity_for(size: int, is_output: bool) -> int:
+    """More than is asked, so that a growing sequence rarely needs fresh pages.
+
+    Outputs come in powers of two, since one that is dropped should fit the next shape.
+    """
+    if not is_output:
+        return size + size // 8
+    return size if size > _LARGEST_ROUNDED else 1 << (size - 1).bit_length()
 
 
 def aligned_copy(array: Array) -> Block:
