@@ -4,6 +4,7 @@ import numpy as np
 from native import Native, module_of
 
 from anyshape.api.cuda import CudaBackend
+from anyshape.kit.operator import attribute_values, reference_results
 from anyshape.primitives import interpret
 
 # Relative and absolute, by the width of the float. bfloat16 has its own.
@@ -51,14 +52,13 @@ def call_operator(gpu, operator, **arguments):
 
 def check_operator(gpu, operator, tolerance=None, **example):
     definition, arguments = operator.definition, operator.arguments(**example)
-    inputs, given = arguments[: len(definition.inputs)], arguments[len(definition.inputs) :]
-    attributes = {a.name: a.parse(x) for a, x in zip(definition.attributes, given, strict=True)}
-    expected = definition.reference(*inputs, **attributes)
-    both = call_operator(gpu, operator, **example), expected
-    parts = [
-        definition.defined(ys if isinstance(ys, tuple | list) else [ys], *inputs, **attributes)
-        for ys in both
-    ]
+    inputs = arguments[: len(definition.inputs)]
+    attributes = attribute_values(definition, arguments)
+    both = (
+        call_operator(gpu, operator, **example),
+        reference_results(definition, inputs, attributes),
+    )
+    parts = [definition.defined(results, *inputs, **attributes) for results in both]
     note = str({name: getattr(x, "shape", x) for name, x in example.items()})
     for name, got, want in zip(definition.outputs, *parts, strict=True):
         assert_close(got, want, tolerance, f"{name} of {note}")

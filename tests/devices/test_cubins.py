@@ -81,7 +81,7 @@ def test_operators_compile(triton, name):
     operator = getattr(ops, name)
     definition, arguments = operator.definition, operator.arguments(**CALLS[name])
     inputs = [x if x is None else (x.dtype, x.ndim) for x in arguments[: len(definition.inputs)]]
-    signature, _ = direct.with_attributes(definition, inputs, arguments)
+    signature = (*inputs, *direct.split_attributes(definition, arguments)[0])
     with building_for(BACKEND.device):
         assert build(direct.module_for(definition, signature))
 

@@ -11,6 +11,7 @@ from anyshape.errors import Error
 from anyshape.graph import Array
 from anyshape.graph.dtypes import is_float
 from anyshape.kit import direct
+from anyshape.kit.operator import attribute_values, reference_results
 from anyshape.kit.registration import Registered
 from anyshape.tiling.targets import Target
 
@@ -37,12 +38,9 @@ def check(
 
 def compare(operator: Registered, example: dict[str, Any], target: Target | None = None) -> None:
     definition, arguments = operator.definition, operator.arguments(**example)
-    inputs, given = arguments[: len(definition.inputs)], arguments[len(definition.inputs) :]
-    attributes = {a.name: a.parse(x) for a, x in zip(definition.attributes, given, strict=True)}
-    expected = definition.reference(*inputs, **attributes)
-    expected = [
-        np.asarray(y) for y in (expected if isinstance(expected, tuple | list) else [expected])
-    ]
+    inputs = arguments[: len(definition.inputs)]
+    attributes = attribute_values(definition, arguments)
+    expected = reference_results(definition, inputs, attributes)
     call = ", ".join(
         f"{k}={v.dtype}{list(v.shape)}" if hasattr(v, "shape") else f"{k}={v}"
         for k, v in example.items()

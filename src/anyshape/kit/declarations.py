@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from anyshape.dims import Condition, Size, Symbol
 from anyshape.errors import InputError, ModelError
 from anyshape.primitives import GraphBuilder
@@ -51,9 +53,11 @@ class Attribute:
             if self.kind is list:
                 return tuple(map(operator.index, given))
             if self.kind is str:
-                return given.decode()
+                return str(given) if isinstance(given, str) else given.decode()
+            if self.kind is bool and isinstance(given, np.bool_):
+                return bool(given)
             return float(given) if self.kind is float else self.kind(operator.index(given))
-        except (TypeError, ValueError, AttributeError):
+        except (TypeError, ValueError, AttributeError, OverflowError):
             kind = "a list of integers" if self.kind is list else f"of type {self.kind.__name__}"
             raise InputError(f"attribute {self.name} must be {kind}, not {given!r}") from None
 

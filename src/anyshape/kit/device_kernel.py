@@ -155,9 +155,14 @@ class DeviceKernel:
             tuple(self._routines),
             self.reports_late,
         )
-        sizes, workspaces = tuple(a.size for a in listing.sizes), tuple(self._workspaces.values())
-        reads = len(self._operands)
         op = WrittenKernel(
-            tuple(self.types), (), kernel, listing.buffers, workspaces, sizes, reads, reference
+            types=tuple(self.types),
+            learned=(),
+            kernel=kernel,
+            buffers=listing.buffers,
+            workspace_bytes=tuple(self._workspaces.values()),
+            sizes=tuple(atom.size for atom in listing.sizes),
+            reads=len(self._operands),
+            reference=reference,
         )
         return self._call.builder.emit_control(op, *self._operands, *reference_operands)

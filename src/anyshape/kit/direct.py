@@ -13,9 +13,8 @@ from anyshape.dims import Facts, symbol
 from anyshape.errors import InputError, ModelError, UnsupportedError
 from anyshape.graph import Array, DType, Module, TensorType
 from anyshape.graph.dtypes import INT64
-from anyshape.kit.declarations import Attribute
-from anyshape.kit.nesting import planning_for
-from anyshape.kit.operator import Operator, expand
+from anyshape.kit.expansion import expand, planning_for
+from anyshape.kit.operator import Operator
 from anyshape.primitives import GraphBuilder
 from anyshape.runtime.arguments import as_array, dense
 from anyshape.runtime.executable import Executable
@@ -34,9 +33,7 @@ _VARIES = ...  # in a signature, for an attribute that the program takes as an i
 Signature = tuple[Any, ...]
 
 
-def module_for(
-    definition: Operator, signature: Signature, target: Target | None = None, checked: bool = False
-) -> Module:
+def module_for(definition: Operator, signature: Signature) -> Module:
     """Its inputs are the tensors that are present, then the attributes that vary."""
     b = GraphBuilder(Facts(optimistic=False))
     b.facts.origin = definition.name
@@ -48,13 +45,11 @@ def module_for(
             types[name] = TensorType(INT64, ())
             entry = b.item(b.input(types[name], name))
         elif entry is not None and declared in definition.inputs:
-            types[name] = TensorType(
-                entry[0], tuple(symbol(f"{name}_{axis}") for axis in range(entry[1]))
-            )
+            dtype, rank = entry
+            types[name] = TensorType(dtype, tuple(symbol(f"{name}_{axis}") for axis in range(rank)))
             entry = b.input(types[name], name)
         arguments[name] = entry
-    with planning_for(target, checked):
-        graph = b.finish(expand(definition, b, arguments, target, checked))
+    graph = b.finish(expand(definition, b, arguments))
     return Module(graph, tuple(types), tuple(types.values()), definition.outputs)
 
 
@@ -62,9 +57,9 @@ def module_for(
 def _compiled(
     definition: Operator, signature: Signature, target: Target | None, checked: bool
 ) -> Executable:
-    with without_collections():
+    with without_collections(), planning_for(target, checked):
         try:
-            module = module_for(definition, _parsed(definition, signature), target, checked)
+            module = module_for(definition, signature)
         except ModelError as error:
             raise InputError(str(error)) from None
         return load_program(host_program(module, host_target()), host_target(), default_threads())
@@ -87,30 +82,25 @@ def run(
             given = _dense(declared.name, given)
         arrays.append(given)
         signature.append((given.dtype, given.ndim))
-    key, numbers = with_attributes(definition, signature, arguments)
+    attributes, numbers = split_attributes(definition, arguments)
     arrays += [np.array(number, INT64) for number in numbers]
-    return _compiled(definition, key, target, checked).run(arrays)
+    return _compiled(definition, (*signature, *attributes), target, checked).run(arrays)
 
 
-def with_attributes(
-    definition: Operator, signature: list[Any], arguments: Sequence[Any]
-) -> tuple[Signature, list[int]]:
-    """The whole signature, given that of the inputs; and the attributes that vary."""
-    signature += arguments[len(signature) :]
-    numbers = []
-    for position, attribute in _unhashed(definition):
-        value = signature[position] = attribute.parse(signature[position])
+def split_attributes(definition: Operator, arguments: Sequence[Any]) -> tuple[Signature, list[int]]:
+    """The attributes' part of a call's signature, and the numbers of those that vary."""
+    signature, numbers = [], []
+    for position, attribute in enumerate(definition.attributes, len(definition.inputs)):
+        value = arguments[position]
+        if type(value) is not attribute.kind or attribute.kind is list:
+            value = attribute.parse(value)
         if attribute.varies and value is not None:
             if not -(2**63) <= value < 2**63:
                 raise InputError(f"attribute {attribute.name} does not fit in 64 bits")
             numbers.append(value)
-            signature[position] = _VARIES
-    key = tuple(signature)
-    try:
-        hash(key)
-    except TypeError:  # some attribute may not be hashable until it is parsed
-        key = _parsed(definition, key)
-    return key, numbers
+            value = _VARIES
+        signature.append(value)
+    return tuple(signature), numbers
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
@@ -120,25 +110,12 @@ def compiled_for_gpu(definition: Operator, signature: Signature, gpu: Gpu) -> Cu
     backend = CudaBackend("cuda", gpu)
     with without_collections(), building_for(backend.device):
         try:
-            program = backend.lower(module_for(definition, _parsed(definition, signature)))
+            program = backend.lower(module_for(definition, signature))
         except ModelError as error:
             raise InputError(str(error)) from None
         if program.layout.fallbacks:
             raise UnsupportedError(f"{definition.name} has no body, so it runs only on the CPU")
         return backend.load(backend.build(program), 1)
-
-
-@functools.cache
-def _unhashed(definition: Operator) -> list[tuple[int, Attribute]]:
-    """The attributes that each call must look at, with their positions. The rest are a key."""
-    placed = enumerate(definition.attributes, len(definition.inputs))
-    return [(position, a) for position, a in placed if a.varies or a.kind is list]
-
-
-def _parsed(definition: Operator, signature: Sequence[Any]) -> Signature:
-    first = len(definition.inputs)
-    attributes = zip(definition.attributes, signature[first:], strict=True)
-    return (*signature[:first], *(x if x is _VARIES else a.parse(x) for a, x in attributes))
 
 
 def _dense(name: str, given: Any) -> Array:

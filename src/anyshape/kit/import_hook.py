@@ -11,7 +11,7 @@ from typing import Any
 
 
 def after_import(name: str, action: Callable[[], None]) -> None:
-    if name in sys.modules:
+    if sys.modules.get(name):
         action()
         return
     if _watcher not in sys.meta_path:

@@ -12,14 +12,17 @@ import numpy as np
 from anyshape import dims
 from anyshape.dims import Condition, Facts, Size
 from anyshape.errors import Error
-from anyshape.graph import TensorType, Value
+from anyshape.graph import Array, TensorType, Value
 from anyshape.graph.dtypes import INT64
 from anyshape.kit.scalars import Memory, Number, Scalar
 from anyshape.loops import Axis, Buffer, Failure, Nest, Store, TermBuilder
 from anyshape.loops.broadcasts import broadcast_scalars
 from anyshape.loops.functions import REDUCTIONS, identity_of
+from anyshape.loops.listing import listing_of
 from anyshape.loops.statements import Bind, For, OnlyIf, Phase, Prefetch, Statement, TaskKernel
 from anyshape.loops.verifier import verify_terms
+from anyshape.primitives import GraphBuilder
+from anyshape.primitives.control import WrittenKernel
 from anyshape.tiling.targets import Target
 
 _MUCH_WORK = 1 << 40
@@ -91,9 +94,8 @@ class Kernel:
             f"the kernel touches element {{value}} of {memory._buffer.name}, which has {{limit}}"
         )
         checked = terms.checked(given._term, ok, Failure(self._facts.origin, reason, ()), count, ())
-        return terms.indirect(terms.apply("select", ok, checked, terms.index(0)), count), (
-            count - 1,
-        )
+        safe = terms.apply("select", ok, checked, terms.index(0))
+        return terms.indirect(safe, count), (count - 1,)
 
     def _load(self, memory: Memory, offset: Size) -> Scalar:
         return Scalar(self._terms, self._terms.load(memory._buffer, *self._place(memory, offset)))
@@ -186,7 +188,7 @@ class Kernel:
         task, self._locals = self._terms.axis(count, {Axis.over(count, 0)}), []
         with self._block() as body:
             yield task.size
-        sizes = [count * buffer.dtype.itemsize for buffer, count in self._locals if count != 1]
+        sizes = [length * buffer.dtype.itemsize for buffer, length in self._locals if length != 1]
         fits = dims.le(dims.minimum(count, 1) * self._target.allocated(*sizes), self._target.budget)
         self._facts.require(fits, f"a task's buffers must fit the budget of {self._target.name}")
         self._phases.append(Phase(task, work, tuple(self._locals), tuple(body)))
@@ -222,11 +224,27 @@ class Kernel:
         if stores:
             self._append(OnlyIf(self._terms.unproved([count - 1]), (Nest(axes, tuple(stores)),)))
 
-    def _finish(self) -> TaskKernel:
+    def _emit(
+        self,
+        b: GraphBuilder,
+        reference: Callable[..., Sequence[Array]],
+        reference_operands: Sequence[Value],
+    ) -> Sequence[Value]:
         kernel = TaskKernel(tuple(self._phases))
         broadcast_scalars(kernel.stores, self._facts)
         verify_terms(kernel.stores, self._facts)
-        return kernel
+        memories = (*self._operands.values(), *self.results, *self._workspaces)
+        op = WrittenKernel(
+            types=tuple(TensorType(result.dtype, result.shape) for result in self.results),
+            learned=(),
+            kernel=kernel,
+            buffers=tuple(memory._buffer for memory in memories),
+            workspace_bytes=tuple(TensorType(w.dtype, w.shape).bytes for w in self._workspaces),
+            sizes=tuple(atom.size for atom in listing_of(kernel).sizes),
+            reads=len(self._operands),
+            reference=reference,
+        )
+        return b.emit_control(op, *self._operands, *reference_operands)
 
 
 def _margin(condition: Condition) -> Size:

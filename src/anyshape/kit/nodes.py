@@ -10,7 +10,8 @@ from anyshape.errors import InputError, ModelError
 from anyshape.frontends.extensions import NodeCall
 from anyshape.graph import Value
 from anyshape.graph.dtypes import is_integer
-from anyshape.kit.operator import Operator, expand
+from anyshape.kit.expansion import expand
+from anyshape.kit.operator import Operator
 from anyshape.primitives import GraphBuilder
 
 
@@ -19,7 +20,7 @@ def expand_node(definition: Operator, b: GraphBuilder, node: NodeCall) -> Sequen
         arguments = _arguments(definition, b, node)
     except InputError as error:  # in a model, a bad argument is the model's fault
         raise ModelError(f"{b.facts.origin}: {error}") from None
-    return expand(definition, b, arguments, node=node)
+    return expand(definition, b, arguments, node)
 
 
 def _arguments(definition: Operator, b: GraphBuilder, node: NodeCall) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from typing import Any
 from anyshape.dims import Facts
 from anyshape.errors import Error, InputError, ModelError
 from anyshape.graph import TensorType
-from anyshape.kit.operator import overrides, validated
+from anyshape.kit.expansion import validated
+from anyshape.kit.operator import attribute_values, overrides
 from anyshape.kit.registration import Registered
 from anyshape.primitives import GraphBuilder
 from anyshape.tiling.stages import Stage
@@ -27,10 +28,8 @@ def plan_for(
         declared.name: None if x is None else b.input(TensorType(x.dtype, tuple(x.shape)))
         for declared, x in zip(definition.inputs, given, strict=False)
     }
-    attributes = zip(definition.attributes, given[len(named) :], strict=True)
-    named.update((attribute.name, attribute.parse(x)) for attribute, x in attributes)
     try:
-        call = validated(definition, b, named)
+        call = validated(definition, b, named | attribute_values(definition, given))
         plan = definition.plan(call, target)
     except ModelError as error:
         raise InputError(str(error)) from None

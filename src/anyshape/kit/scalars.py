@@ -13,12 +13,15 @@ from anyshape.graph import DType
 from anyshape.graph.dtypes import INT64
 from anyshape.loops import Buffer, Term, TermBuilder
 from anyshape.loops.functions import FUNCTIONS
+from anyshape.primitives.base import is_fraction
 
 Number: TypeAlias = "Scalar | Size | float"
 
 
 def _operator(function: str, swapped: bool = False) -> Callable[[Scalar, Number], Scalar]:
     def apply(self: Scalar, other: Number) -> Scalar:
+        if isinstance(other, str | None):
+            return NotImplemented
         left, right = self, self.like(other)
         return right.apply(function, left) if swapped else left.apply(function, right)
 
@@ -57,22 +60,18 @@ class Scalar:
         """Such as `x.apply("exp")`, `x.apply("max", 0)` or `x.apply("eq", y)`."""
         operands = [self, *map(self.like, others)]
         known = FUNCTIONS.get(function)
-        dtypes = {operand.dtype for operand in operands}
-        if (
-            not known
-            or known.arity != len(operands)
-            or len(dtypes) > 1
-            or not known.takes(self.dtype)
-        ):
-            raise Error(
-                f"there is no function {function}({', '.join(str(x.dtype) for x in operands)})"
-            )
+        is_alike = all(operand.dtype == self.dtype for operand in operands)
+        if not (known and known.arity == len(operands) and is_alike and known.takes(self.dtype)):
+            listed = ", ".join(str(operand.dtype) for operand in operands)
+            raise Error(f"there is no function {function}({listed})")
         return Scalar(self._terms, self._terms.apply(function, *(x._term for x in operands)))
 
     def choose(self, then: Number, otherwise: Number) -> Scalar:
         """`then` where this boolean holds. Both are evaluated."""
-        dtype = next((x.dtype for x in (then, otherwise) if isinstance(x, Scalar)), INT64)
-        a, b = (Scalar._of(self._terms, x, dtype) for x in (then, otherwise))
+        dtypes = [x.dtype for x in (then, otherwise) if isinstance(x, Scalar)]
+        if not dtypes and any(map(is_fraction, (then, otherwise))):
+            raise Error(f"{then} and {otherwise} have no dtype: give one through `k.number`")
+        a, b = (Scalar._of(self._terms, x, (*dtypes, INT64)[0]) for x in (then, otherwise))
         if self.dtype != bool or a.dtype != b.dtype:
             raise Error(f"{self.dtype} cannot choose between {a.dtype} and {b.dtype}")
         return Scalar(self._terms, self._terms.apply("select", self._term, a._term, b._term))
@@ -84,6 +83,8 @@ class Scalar:
     __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
     __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
     __and__, __or__ = _operator("and"), _operator("or")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __hash__ = object.__hash__
 
     def __neg__(self) -> Scalar:
         return self.apply("neg")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,7 +16,10 @@ from anyshape.kit.declarations import REQUIRED, Attribute
 from anyshape.kit.operator import Operator, overrides
 from anyshape.kit.torch_shapes import empty_results
 from anyshape.runtime.arguments import numpy_dtype
-from anyshape.runtime.cuda.arrays import torch_on
+from anyshape.runtime.cuda.arrays import Torch, torch_on
+
+if TYPE_CHECKING:
+    from anyshape.runtime.cuda.executable import CudaExecutable
 
 _library: Any = torch.library.Library("anyshape", "FRAGMENT")  # type: ignore[no-untyped-call]
 _MOST_PREPARED = 256
@@ -23,15 +27,14 @@ _KINDS = {int: "int", float: "float", bool: "bool", str: "str", list: "int[]"}
 
 
 def _parameter(attribute: Attribute) -> str:
-    kind = ("SymInt" if attribute.varies else _KINDS[attribute.kind]) + "?" * (
-        attribute.default is None
-    )
-    default = (
-        list(attribute.default)
-        if attribute.kind is list and attribute.default not in (None, REQUIRED)
-        else attribute.default
-    )
-    return f"{kind} {attribute.name}" + ("" if default is REQUIRED else f"={default!r}")
+    kind = "SymInt" if attribute.varies else _KINDS[attribute.kind]
+    if attribute.default is None:
+        return f"{kind}? {attribute.name}=None"
+    default = REQUIRED if attribute.default is REQUIRED else attribute.parse(attribute.default)
+    # A schema has no way to spell infinity or NaN.
+    if default is REQUIRED or (attribute.kind is float and not math.isfinite(default)):
+        return f"{kind} {attribute.name}"
+    return f"{kind} {attribute.name}={list(default) if attribute.kind is list else default!r}"
 
 
 def schema_of(definition: Operator) -> str:
@@ -59,27 +62,24 @@ def _run(definition: Operator, arguments: Sequence[Any]) -> Any:
 
 def _run_on_gpu(definition: Operator, arguments: Sequence[Any]) -> Any:
     """A small call takes the GPU a few microseconds, so all that can be is looked up at once."""
-    count = len(definition.inputs)
-    tensors = arguments[:count]
+    tensors = arguments[: len(definition.inputs)]
     kinds = tuple([None if x is None else (x.dtype, x.ndim, x.device) for x in tensors])
-    try:
-        arrays, executable, numbers = _prepared(definition, kinds, *arguments[count:])
-    except TypeError:  # a list is not hashable
-        pairs = zip(definition.attributes, arguments[count:], strict=True)
-        arrays, executable, numbers = _prepared(definition, kinds, *(a.parse(x) for a, x in pairs))
+    attributes, numbers = direct.split_attributes(definition, arguments)
+    arrays, executable = _prepared(definition, kinds, attributes)
     inputs = [arrays.dense(x) for x in tensors if x is not None]
-    return _packed(executable.run_with(arrays, inputs + numbers))
+    return _packed(executable.run_with(arrays, [*inputs, *numbers]))
 
 
-@functools.lru_cache(_MOST_PREPARED, typed=True)
-def _prepared(definition: Operator, kinds: tuple[Any, ...], *attributes: Any) -> tuple[Any, ...]:
+@functools.lru_cache(_MOST_PREPARED)
+def _prepared(
+    definition: Operator, kinds: tuple[Any, ...], attributes: direct.Signature
+) -> tuple[Torch, CudaExecutable]:
     devices = {kind[2] for kind in kinds if kind}
     if len(devices) > 1:
         listed = " and ".join(sorted(map(str, devices)))
         raise InputError(f"{definition.name}: the inputs must be on one device, not on {listed}")
     arrays, signature = torch_on(devices.pop()), [k and (numpy_dtype(k[0]), k[1]) for k in kinds]
-    key, numbers = direct.with_attributes(definition, signature, [*kinds, *attributes])
-    return arrays, direct.compiled_for_gpu(definition, key, arrays.gpu), numbers
+    return arrays, direct.compiled_for_gpu(definition, (*signature, *attributes), arrays.gpu)
 
 
 @functools.cache

@@ -13,7 +13,8 @@ from anyshape.dims import Atom, Call, Facts, Size, Symbol
 from anyshape.errors import InputError, ModelError
 from anyshape.frontends.torch.capture.tensors import torch_dtype
 from anyshape.graph import TensorType
-from anyshape.kit.operator import Operator, result_types, validated
+from anyshape.kit.expansion import result_types, validated
+from anyshape.kit.operator import Operator
 from anyshape.primitives import GraphBuilder
 from anyshape.runtime.arguments import numpy_dtype
 
@@ -37,12 +38,11 @@ def empty_results(definition: Operator, arguments: Sequence[Any]) -> list[torch.
     b.facts.origin = definition.name
     named: dict[str, Any] = {}
     for declared, tensor in zip(definition.inputs, arguments, strict=False):
-        shape = tuple(map(sizes.ours, getattr(tensor, "shape", ())))
-        named[declared.name] = (
-            None
-            if tensor is None
-            else b.input(TensorType(numpy_dtype(tensor.dtype), shape), declared.name)
-        )
+        named[declared.name] = None
+        if tensor is not None:
+            shape = tuple(map(sizes.ours, tensor.shape))
+            kind = TensorType(numpy_dtype(tensor.dtype), shape)
+            named[declared.name] = b.input(kind, declared.name)
     for attribute, given in zip(definition.attributes, arguments[len(named) :], strict=True):
         is_symbolic = attribute.varies and isinstance(given, torch.SymInt)
         named[attribute.name] = (
@@ -50,9 +50,7 @@ def empty_results(definition: Operator, arguments: Sequence[Any]) -> list[torch.
         )
     try:
         call = validated(definition, b, named)
-        types = result_types(definition, call) or [
-            value.type for value in definition.body(call) or ()
-        ]
+        types = result_types(definition, call) or [y.type for y in definition.body(call) or ()]
     except ModelError as error:
         raise InputError(str(error)) from None
     device = next(x.device for x in arguments if isinstance(x, torch.Tensor))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
+import numpy as np
+
 from anyshape.dims import Facts, Shape, Size, eq
 from anyshape.errors import ModelError
 from anyshape.graph import Array, Op, TensorType
@@ -103,6 +105,11 @@ def require_same_dtype(facts: Facts, operands: Sequence[TensorType]) -> None:
     dtypes = list(dict.fromkeys(operand.dtype for operand in operands))
     if len(dtypes) > 1:
         expect(False, facts, f"operands must have one dtype, not {' and '.join(map(str, dtypes))}")
+
+
+def is_fraction(number: object) -> bool:
+    """Whether it is a float that no integer equals, as an infinity is too."""
+    return isinstance(number, float | np.floating) and not float(number).is_integer()
 
 
 def numbers(sizes: Sequence[Size]) -> tuple[int, ...]:

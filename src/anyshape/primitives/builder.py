@@ -14,7 +14,7 @@ from anyshape.dims import Expr, Facts, Shape, Size, le
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.graph import Array, DType, Value
 from anyshape.graph.dtypes import BOOL, INT32, INT64, is_float, widened
-from anyshape.primitives.base import DataError, Fusible, expect, numbers, replaced
+from anyshape.primitives.base import DataError, Fusible, expect, is_fraction, numbers, replaced
 from anyshape.primitives.control import Item
 from anyshape.primitives.emitter import Emitter
 from anyshape.primitives.indexing import Gather, Scatter, Take, valid_positions
@@ -129,7 +129,11 @@ class GraphBuilder(Emitter):
     def apply(self, function: str, *operands: Operand) -> Value:
         """One of `loops.functions.FUNCTIONS`."""
         typed = operands[1:] if function == "select" else operands
-        dtype = next((x.dtype for x in typed if isinstance(x, Value)), INT64)
+        dtype = next((x.dtype for x in typed if isinstance(x, Value)), None)
+        if dtype is None:
+            reason = f"{function} needs a tensor, to tell the dtype of a fraction"
+            expect(not any(map(is_fraction, typed)), self.facts, reason)
+            dtype = INT64
         tensors = [self.scalar(operand, dtype) for operand in operands]
         return self.emit(Elementwise(function), *self.broadcast_together(tensors))
 
