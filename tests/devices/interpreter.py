@@ -1,6 +1,7 @@
 """Runs a routine's source in Triton's interpreter, on addresses, with that interpreter mended.
 
-Its bfloat16 arithmetic is wrong, it has no libdevice, and 3.6 cannot loop with NumPy 2.4.
+Its bfloat16 arithmetic is wrong, and it has no libdevice. 3.6 cannot loop with NumPy 2.4, and its
+plain maximum and minimum keep a NaN, which a GPU's skip.
 Triton is patched only during a launch, so `TRITON_INTERPRET` need not be set for the process.
 """
 
@@ -49,6 +50,8 @@ def _mend():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     kind.cast_impl, kind.create_dot, kind.create_splat = cast_impl, create_dot, create_splat
+    kind.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    kind.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
     kind.get_bf16 = lambda self, x: cast_impl(self, self.get_fp32(x), tl.bfloat16)
     interpreter._patch_lang_tensor = patch_lang_tensor
     # It only feeds assertions that are off, and takes half the time.

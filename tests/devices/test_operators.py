@@ -92,6 +92,13 @@ def test_routing_is_exact_in_every_mode(gpu, seed, modes):
         )
 
 
+@pytest.mark.parametrize(("quant_mode", "scale"), [(0, np.float32([2])), (1, None)])
+def test_routing_quantises_nan_to_zero(gpu, quant_mode, scale):
+    x, ids = np.float32([[np.nan, 1, -2], [np.inf, 1, -np.inf]]), np.zeros((2, 1), np.int32)
+    modes = {"scale": scale, "offset": scale, "quant_mode": quant_mode, "expert_num": 1}
+    check_operator(gpu, ops.moe_init_routing, tolerance=0, x=x, expert_idx=ids, **modes)
+
+
 def test_routing_among_many_experts(gpu):
     rng = np.random.default_rng(0)
     for tokens in (2, 8192 if gpu.is_real else 0):

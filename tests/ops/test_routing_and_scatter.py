@@ -111,3 +111,17 @@ def test_scatter_mean_sums_in_order_on_any_number_of_cores(dtype):
             ops.scatter_mean.definition, [src, index, out, 1, None], kit.Target.named("cpu", cores)
         )
         assert np.array_equal(result, expected)
+
+
+def test_nan_is_quantised_to_zero_and_leaves_the_scale_alone():
+    x, ids = np.float32([[np.nan, 1, -127], [np.inf, 1, 2]]), np.zeros((2, 1), np.int32)
+    call = {"x": x, "expert_idx": ids, "expert_num": 1, "quant_mode": 1}
+    rows, _, _, scales = ops.moe_init_routing(**call)
+    assert (rows.tolist(), scales.tolist()) == ([[0, 1, -127], [0, 0, 0]], [1, np.inf])
+    compare(ops.moe_init_routing, call)
+
+
+@pytest.mark.parametrize(("targets", "bad"), [(5, -1), (1, -1), (5, 5)])
+def test_counting_names_the_bad_index(targets, bad):
+    with pytest.raises(ValueError, match=f"index {bad} is out of range"):
+        ops.scatter_count(np.zeros(targets), np.array([0, bad]), 0)

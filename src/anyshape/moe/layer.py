@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from anyshape.errors import InputError, ModelError, UnsupportedError
 from anyshape.frontends.torch.capture.tensors import as_array
 from anyshape.frontends.torch.watch.weights import WeightWatch
-from anyshape.moe.program import compile_for_gpu, compile_layer
+from anyshape.moe.program import compile_for_cpu, compile_for_gpu
 from anyshape.runtime.arguments import numpy_dtype
 from anyshape.runtime.cuda.arrays import torch_on
 from anyshape.runtime.pool import default_threads
@@ -197,7 +197,7 @@ class _Compiled:
     def __init__(self, weights: Sequence[Tensor], settings: tuple[int, int, int]) -> None:
         self._key, self._watch = (settings, *map(id, weights)), WeightWatch(weights)
         router, gate_up, down = map(as_array, weights)
-        self._program = compile_layer(router, gate_up, down, *settings)
+        self._program = compile_for_cpu(router, gate_up, down, *settings)
 
     def run(self, tokens: Tensor) -> Tensor:
         return torch.from_numpy(self._program.run([tokens.numpy()])[0])

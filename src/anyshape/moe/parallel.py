@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from anyshape.errors import Error, InputError, ModelError
+from anyshape.errors import InputError, ModelError
 from anyshape.moe.layer import MoELayer
 
 _REFUSED = -1  # in place of a number of tokens
@@ -49,7 +49,7 @@ class ExpertParallel(nn.Module):
                 hidden_states.cpu() if isinstance(hidden_states, Tensor) else hidden_states
             )
             compiled = self.layer._current()
-        except Error:
+        except Exception:
             self._from_all(_REFUSED)  # or the others would wait for this rank
             raise
         counts = [count for (count,) in self._from_all(len(tokens))]

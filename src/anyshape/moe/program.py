@@ -11,7 +11,8 @@ from anyshape.dims import Facts, Size, symbol
 from anyshape.graph import Array, DType, Module, TensorType, Value
 from anyshape.graph.dtypes import FLOAT32
 from anyshape.ops import grouped_matmul, moe_gating_top_k, moe_init_routing, moe_unpermute
-from anyshape.ops.row_blocks import SIZES, cut_into_blocks, map_blocks, member
+from anyshape.ops.routing_modes import COPY, SIZES
+from anyshape.ops.row_blocks import cut_into_blocks, map_blocks, member
 from anyshape.primitives import GraphBuilder
 from anyshape.runtime.cuda.driver import Gpu
 from anyshape.runtime.cuda.executable import CudaExecutable
@@ -21,7 +22,7 @@ from anyshape.target import building_for, host_target
 _MOST_GPU_PROGRAMS = 16
 
 
-def compile_layer(
+def compile_for_cpu(
     router: Array, gate_up: Array, down: Array, top_k: int, start: int, threads: int
 ) -> Executable:
     """From float32 `[tokens, hidden]` to what the experts from `start` on add to each token.
@@ -80,7 +81,7 @@ def _routed(
         active_expert_range=span,
         expert_tokens_num_flag=True,
         expert_tokens_num_type=SIZES,
-        quant_mode=-1,
+        quant_mode=COPY,
     )
     return weights, rows, row_of, counts
 

@@ -18,7 +18,8 @@ from anyshape.graph.dtypes import FLOAT32
 from anyshape.kit import Attribute, Input, Shares, TensorType, eq, le
 from anyshape.kit.device_kernel import DeviceKernel
 from anyshape.ops import on_devices
-from anyshape.ops.row_blocks import PAIRS, cut_into_blocks, groups_of, map_blocks, member
+from anyshape.ops.routing_modes import ENDS, PAIRS, SIZES
+from anyshape.ops.row_blocks import cut_into_blocks, groups_of, map_blocks, member
 from anyshape.ops.unpermute import moe_unpermute
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.regions import build_if
@@ -51,7 +52,7 @@ class GroupedMatmul(kit.Operator):
         need(weight.rank == 3, f"weight must have rank 3, not {weight.rank}")
         need(weight.dtype == x.dtype, f"weight must have the dtype of x, not {weight.dtype}")
         need(eq(weight.shape[1], x.shape[1]), "weight must have a row for each column of x")
-        need(kind in (0, 1, 2), f"group_list_type must be 0, 1 or 2, not {kind}")
+        need(kind in (ENDS, SIZES, PAIRS), f"group_list_type must be 0, 1 or 2, not {kind}")
         need(le(0, call.expert_start), "expert_start cannot be negative")
         what = "a (group, size) pair in each row" if kind == PAIRS else "an entry for each group"
         need(entries.rank == (2 if kind == PAIRS else 1), f"group_list must have {what}")

@@ -12,6 +12,7 @@ from anyshape.kit import Attribute, Input, TensorType, eq, le
 from anyshape.kit.device_kernel import DeviceKernel
 from anyshape.ops import on_devices
 from anyshape.ops.routing_kernel import RoutingPlan, plan_routing, write_routing
+from anyshape.ops.routing_modes import COPY, DYNAMIC, ENDS, PAIRS, SIZES, STATIC, Modes
 from anyshape.ops.routing_reference import defined_parts, route
 
 _MOST_EXPERTS, _MOST_KEY_VALUE_EXPERTS = 10240, 5120
@@ -52,54 +53,39 @@ class MoeInitRouting(kit.Operator):
         )
         choices = {
             "drop_pad_mode": (0, 1),
-            "expert_tokens_num_type": (0, 1, 2),
-            "quant_mode": (-1, 0, 1),
+            "expert_tokens_num_type": (ENDS, SIZES, PAIRS),
+            "quant_mode": (COPY, STATIC, DYNAMIC),
             "row_idx_type": (0, 1),
         }
         for name, allowed in choices.items():
-            need(
-                getattr(call, name) in allowed,
-                f"{name} must be one of {allowed}, not {getattr(call, name)}",
-            )
-        need(x.dtype != _INT8 or call.quant_mode == -1, "int8 x cannot be quantised again")
+            given = getattr(call, name)
+            need(given in allowed, f"{name} must be one of {allowed}, not {given}")
+        need(x.dtype != _INT8 or call.quant_mode == COPY, "int8 x cannot be quantised again")
         need(
             len(call.active_expert_range) in (0, 2), "active_expert_range must have 0 or 2 entries"
         )
         start, end = call.active_expert_range or (0, experts)
         need(0 <= start < end <= experts, f"active_expert_range must be a part of [0, {experts})")
-        few_enough = call.expert_tokens_num_type != 2 or end <= _MOST_KEY_VALUE_EXPERTS
+        few_enough = call.expert_tokens_num_type != PAIRS or end <= _MOST_KEY_VALUE_EXPERTS
         need(
             few_enough,
             f"active_expert_range must end by {_MOST_KEY_VALUE_EXPERTS} for key-value counts",
         )
         if call.drop_pad_mode:
-            need(
-                (start, end) == (0, experts),
-                "active_expert_range must be all experts under drop/pad",
-            )
-            need(le(1, call.expert_capacity), "expert_capacity must be at least 1")
-            need(le(call.expert_capacity, x.shape[0]), "expert_capacity must be at most the tokens")
-            need(
-                le(experts * call.expert_capacity, 2**31 - 1),
-                "expert_capacity gives more rows than int32 can count",
-            )
-            plain = call.expert_tokens_num_type == 1 or not call.expert_tokens_num_flag
-            need(plain, "expert_tokens_num_type must be 1 under drop/pad")
-            need(call.row_idx_type == 0, "row_idx_type must be 0 under drop/pad")
+            _validate_padding(call)
         else:
             need(le(-1, call.active_num), "active_num must be at least -1")
         _validate_scales(call, end - start)
 
     def infer(self, call: kit.Call) -> Sequence[TensorType]:
         hidden, assignments, experts = call.x.shape[1], call.expert_idx.count, call.expert_num
-        start, end = call.active_expert_range or (0, experts)
         rows: tuple[Any, ...] = (experts, call.expert_capacity)
         if not call.drop_pad_mode:
             limited = kit.minimum(kit.maximum(call.active_num, 0), assignments)
             rows = (kit.if_nonnegative(call.active_num - 1, limited, assignments),)
-        counts = (experts, 2) if call.expert_tokens_num_type == 2 else (end - start,)
+        counts = (experts, 2) if call.expert_tokens_num_type == PAIRS else (Modes.of(call).experts,)
         return (
-            TensorType(call.x.dtype if call.quant_mode == -1 else _INT8, (*rows, hidden)),
+            TensorType(call.x.dtype if call.quant_mode == COPY else _INT8, (*rows, hidden)),
             TensorType(_INT32, (assignments,)),
             TensorType(_INT64, counts if call.expert_tokens_num_flag else (0,)),
             TensorType(_FLOAT32, (kit.product(rows),)),
@@ -148,14 +134,25 @@ class MoeInitRouting(kit.Operator):
                 }
 
 
+def _validate_padding(call: kit.Call) -> None:
+    need, modes, capacity = call.require, Modes.of(call), call.expert_capacity
+    takes_all, rows = modes.experts == call.expert_num, call.expert_num * capacity
+    need(takes_all, "active_expert_range must be all experts under drop/pad")
+    need(le(1, capacity), "expert_capacity must be at least 1")
+    need(le(capacity, call.x.shape[0]), "expert_capacity must be at most the tokens")
+    need(le(rows, 2**31 - 1), "expert_capacity gives more rows than int32 can count")
+    need(modes.counts in (SIZES, None), "expert_tokens_num_type must be 1 under drop/pad")
+    need(call.row_idx_type == 0, "row_idx_type must be 0 under drop/pad")
+
+
 def _validate_scales(call: kit.Call, selected: int) -> None:
     need, scale, (tokens, hidden) = call.require, call.scale, call.x.shape
-    if call.quant_mode == 0:
+    if call.quant_mode == STATIC:
         for name, given in (("scale", scale), ("offset", call.offset)):
             message = f"static quantisation needs a float32 {name} of shape [1]"
             need(given is not None and given.rank == 1 and given.dtype == _FLOAT32, message)
             need(eq(given.shape[0], 1), message)
-    elif scale is not None and call.quant_mode == -1:
+    elif scale is not None and call.quant_mode == COPY:
         message = "scale must have one entry for each token"
         need(scale.rank == 1, message)
         need(eq(scale.shape[0], tokens), message)

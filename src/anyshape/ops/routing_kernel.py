@@ -18,6 +18,7 @@ import numpy as np
 from anyshape import kit
 from anyshape.dims import Size
 from anyshape.kit import Memory, Scalar, Shares, eq, le, lt
+from anyshape.ops.routing_modes import COPY, DYNAMIC, ENDS, PAIRS, STATIC, Modes
 
 # A core is launched for no less than this.
 _ASSIGNMENTS_PER_CORE = 4096
@@ -38,22 +39,22 @@ class RoutingPlan:
 
 def plan_routing(call: kit.Call, target: kit.Target) -> RoutingPlan:
     (tokens, hidden), count = call.x.shape, call.expert_idx.count
-    start, end = call.active_expert_range or (0, call.expert_num)
-    element_bytes = call.x.dtype.itemsize if call.quant_mode == -1 else 1
+    experts = Modes.of(call).experts
+    element_bytes = call.x.dtype.itemsize if call.quant_mode == COPY else 1
 
     def cores_for(amount: Size, per_core: int) -> Size:
         return kit.minimum(kit.maximum(kit.floordiv(amount, per_core), 1), target.cores)
 
-    assignments = Shares.of(count, cores_for(count, _ASSIGNMENTS_PER_CORE + end - start))
+    assignments = Shares.of(count, cores_for(count, _ASSIGNMENTS_PER_CORE + experts))
     copying_cores = cores_for(count * hidden * call.x.dtype.itemsize, _BYTES_PER_CORE)
     piece = kit.minimum(kit.maximum(hidden, 1), target.fitting(target.budget // 2, element_bytes))
-    tables = (4 * assignments.cores * (end - start), 4 * (end - start), 4 * count)
+    tables = (4 * assignments.cores * experts, 4 * experts, 4 * count)
     return RoutingPlan(
         assignments,
         Shares.of(kit.minimum(tokens, count), copying_cores),
         Shares.of(call.expert_num * call.drop_pad_mode, copying_cores),
         piece,
-        target.aligned(4 * (end - start)),
+        target.aligned(4 * experts),
         target.aligned(piece * element_bytes),
         target.allocated(*tables) + target.system_workspace_bytes,
     )
@@ -72,9 +73,8 @@ def write_routing(k: kit.Kernel, call: kit.Call, plan: RoutingPlan) -> None:
 class _Routing:
     def __init__(self, k: kit.Kernel, call: kit.Call, plan: RoutingPlan) -> None:
         self.k, self.call, self.plan = k, call, plan
-        span: tuple[int, int] = call.active_expert_range or (0, call.expert_num)
-        self.start, end = span
-        self.experts, self.hidden = end - self.start, call.x.shape[1]
+        self.start, self.experts, self.count_format, self.has_scales = Modes.of(call)
+        self.hidden = call.x.shape[1]
         self.x, self.ids = k.reads(call.x), k.reads(call.expert_idx)
         self.scale = call.scale and k.reads(call.scale)
         self.expanded, self.row_idx, self.counts, self.scales = k.results
@@ -83,7 +83,6 @@ class _Routing:
         self.rows = (
             k.workspace(np.int32, call.expert_idx.count) if call.row_idx_type else self.row_idx
         )
-        self.has_scales = call.quant_mode == 1 or (call.quant_mode == -1 and call.scale is not None)
 
     @contextmanager
     def _selected(self, assignment: Size) -> Iterator[Size]:
@@ -104,8 +103,7 @@ class _Routing:
                 self.table[core, e] = seen[e]
 
     def accumulate(self) -> None:
-        k, call = self.k, self.call
-        kind = call.expert_tokens_num_type if call.expert_tokens_num_flag else None
+        k, call, kind = self.k, self.call, self.count_format
         with k.tasks(1):
             row, pairs = k.local(np.int32), k.local(np.int64)
             row[()] = pairs[()] = 0
@@ -118,17 +116,15 @@ class _Routing:
                     self.table[core, e] = row[()]
                     row[()] += count
                 total = self.totals[e] = row[()] - first
-                if kind == 2:
+                if kind == PAIRS:
                     with k.when(total > 0):
                         pair = k.size(pairs[()])
-                        self.counts[pair, 0], self.counts[pair, 1] = (
-                            e + self.start,
-                            total.to(np.int64),
-                        )
+                        self.counts[pair, 0] = e + self.start
+                        self.counts[pair, 1] = total.to(np.int64)
                         pairs[()] += 1
                 elif kind is not None:
-                    self.counts[e] = (total if kind else row[()]).to(np.int64)
-            if kind == 2:
+                    self.counts[e] = (row[()] if kind == ENDS else total).to(np.int64)
+            if kind == PAIRS:
                 pair = k.size(pairs[()])
                 with k.when(lt(pair, call.expert_num)):
                     self.counts[pair, 0] = self.counts[pair, 1] = 0
@@ -167,7 +163,7 @@ class _Routing:
         with k.tasks(shares.cores, 6 * row_vectors * call.expert_idx.count) as core:
             held = k.local(self.expanded.dtype, self.plan.piece)
             with k.loop(shares.start(core), shares.stop(core)) as token:
-                if call.quant_mode != 1 or self.scale is None:
+                if call.quant_mode != DYNAMIC or self.scale is None:
                     self._shared_by_rows(token, held, None)
                 else:
                     with k.when(eq(self.scale.shape[0], 1)):
@@ -201,7 +197,7 @@ class _Routing:
     ) -> tuple[Callable[[Size], Scalar], Scalar | float]:
         """An element of the token's row by its position, and the row's scale."""
         k, x, scale, mode = self.k, self.x, self.scale, self.call.quant_mode
-        if mode == -1:
+        if mode == COPY:
             return lambda j: x[token, j], scale[token] if scale else 0.0
 
         def saturated(steps: Scalar) -> Scalar:
@@ -211,7 +207,7 @@ class _Routing:
             real = x[token, j].to(np.float32)
             return real if scale_row is None else real * scale[scale_row, j]
 
-        if mode == 0:
+        if mode == STATIC:
             offset = k.reads(self.call.offset)
             return lambda j: saturated(smoothed(j) * scale[0] + offset[0]), 0.0
         largest = k.reduce("max_number", self.hidden, lambda j: abs(smoothed(j)))

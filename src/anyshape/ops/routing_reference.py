@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from anyshape.graph import Array
+from anyshape.ops.routing_modes import COPY, DYNAMIC, ENDS, PAIRS, STATIC
 
 
 def _selection(expert_idx: Array, attributes: dict[str, Any]) -> tuple[Array, Array, int, int]:
@@ -25,29 +26,25 @@ def route(
     order, experts, start, end = _selection(expert_idx, attributes)
     counts = np.bincount(experts - start, minlength=end - start).astype(np.int64)
     rows = np.arange(len(order))
-    shape = [
-        min(attributes["active_num"], expert_idx.size)
-        if attributes["active_num"] > 0
-        else expert_idx.size
-    ]
+    most = attributes["active_num"]
+    shape = [min(most, expert_idx.size) if most > 0 else expert_idx.size]
     if attributes["drop_pad_mode"]:
         shape = [end, attributes["expert_capacity"]]
         place = rows - (np.cumsum(counts) - counts)[experts]
         order, experts, place = (array[place < shape[1]] for array in (order, experts, place))
         rows = experts * shape[1] + place
     row_idx = np.full(expert_idx.size, -1, np.int32)
-    row_idx[rows if attributes["row_idx_type"] else order] = (
-        order if attributes["row_idx_type"] else rows
-    )
+    if attributes["row_idx_type"]:
+        row_idx[rows] = order
+    else:
+        row_idx[order] = rows
 
     total = int(np.prod(shape))
     order, experts, rows = (array[rows < total] for array in (order, experts, rows))
     tokens = order // max(expert_idx.shape[1], 1)
     values, scales = _quantised(x, tokens, experts - start, scale, offset, attributes["quant_mode"])
-    expanded, expanded_scale = (
-        np.zeros((total, x.shape[1]), values.dtype),
-        np.zeros(total, np.float32),
-    )
+    expanded = np.zeros((total, x.shape[1]), values.dtype)
+    expanded_scale = np.zeros(total, np.float32)
     expanded[rows], expanded_scale[rows] = values, scales
     return (
         expanded.reshape(*shape, x.shape[1]),
@@ -60,24 +57,25 @@ def route(
 def _quantised(
     x: Array, tokens: Array, experts: Array, scale: Any, offset: Any, mode: int
 ) -> tuple[Array, Any]:
-    if mode == -1:
+    if mode == COPY:
         return x[tokens], 0 if scale is None else scale[tokens]
     y = x[tokens].astype(np.float32)
-    if mode == 0:
+    if mode == STATIC:
         y, step = y * scale + offset, 0
     else:
         y = y if scale is None else y * scale[experts if len(scale) > 1 else 0]
-        step = np.abs(y).max(1, initial=0) / np.float32(127)
-        y = np.divide(y, step[:, None], out=np.zeros_like(y), where=step[:, None] != 0)
-    return np.clip(np.rint(y), -128, 127).astype(np.int8), step
+        step = np.fmax.reduce(np.abs(y), 1, initial=0) / np.float32(127)
+        with np.errstate(invalid="ignore"):
+            y /= np.where(step > 0, step, np.inf).astype(np.float32)[:, None]
+    return np.clip(np.rint(np.nan_to_num(y)), -128, 127).astype(np.int8), step
 
 
 def _counts(counts: Array, start: int, attributes: dict[str, Any]) -> Array:
     kind = attributes["expert_tokens_num_type"]
     if not attributes["expert_tokens_num_flag"]:
         return counts[:0]
-    if kind < 2:
-        return counts if kind else np.cumsum(counts)
+    if kind != PAIRS:
+        return np.cumsum(counts) if kind == ENDS else counts
     pairs, used = np.zeros((attributes["expert_num"], 2), np.int64), np.flatnonzero(counts)
     pairs[: len(used)] = np.stack([used + start, counts[used]], 1)
     return pairs
@@ -94,9 +92,8 @@ def defined_parts(
     expanded, row_idx, counts, scales = results
     order, experts, _, _ = _selection(expert_idx, attributes)
     filled = slice(None if attributes["drop_pad_mode"] else len(order))
-    has_scales = attributes["quant_mode"] == 1 or (
-        attributes["quant_mode"] == -1 and scale is not None
-    )
+    mode = attributes["quant_mode"]
+    has_scales = mode == DYNAMIC or (mode == COPY and scale is not None)
     return [
         expanded[filled],
         row_idx[: len(order)] if attributes["row_idx_type"] else row_idx,

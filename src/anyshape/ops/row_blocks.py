@@ -18,10 +18,10 @@ from anyshape.errors import InputError
 from anyshape.graph import Array, Value
 from anyshape.graph.dtypes import INT64
 from anyshape.kit import Attribute, Input, Memory, TensorType, lt
+from anyshape.ops.routing_modes import ENDS, PAIRS
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.regions import build_loop
 
-ENDS, SIZES, PAIRS = range(3)  # the values of `group_list_type`
 NEGATIVE_SIZE = "group_list gives a group {value} rows"
 UNKNOWN_GROUP = "group_list names group {value}, which has no weight"
 

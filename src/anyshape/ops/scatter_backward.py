@@ -22,7 +22,6 @@ from anyshape.ops.scatter_layout import (
     positions,
     require_targets,
     resolve_dim,
-    with_length,
 )
 from anyshape.ops.scatter_plan import (
     GradientPlan,
@@ -31,6 +30,7 @@ from anyshape.ops.scatter_plan import (
     gradient_stages,
     plan_gradient,
 )
+from anyshape.primitives.base import numbers, replaced
 
 
 class ScatterMeanGrad(kit.Operator):
@@ -52,7 +52,7 @@ class ScatterMeanGrad(kit.Operator):
         )
 
     def infer(self, call: kit.Call) -> Sequence[TensorType]:
-        shape = with_length(call.grad_out.shape, call.dim % call.index.rank, _layout(call).length)
+        shape = replaced(call.grad_out.shape, call.dim % call.index.rank, _layout(call).length)
         return (TensorType(call.grad_out.dtype, shape),)
 
     def plan(self, call: kit.Call, target: kit.Target) -> GradientPlan:
@@ -86,11 +86,7 @@ class ScatterMeanGrad(kit.Operator):
             ((2, size, 3), (), 1),
             ((size, 2), (8,), 1),
         ):
-            counts = (
-                *index_shape[: dim % len(index_shape)],
-                5,
-                *index_shape[dim % len(index_shape) + 1 :],
-            )
+            counts = numbers(replaced(index_shape, dim % len(index_shape), 5))
             yield {
                 "grad_out": random.standard_normal(counts + tail, np.float32),
                 "index": random.integers(0, 5, index_shape, np.int32),
@@ -111,6 +107,9 @@ class _Gather:
             k.reads, (call.grad_out, call.index, call.count)
         )
         self.wide = widened(self.result.dtype)
+
+    def _target(self, line: Size) -> kit.Scalar:
+        return in_range(self.k, self.index[line], self.layout.targets)
 
     def _quotient(self, row: Size, element: Size = 0) -> kit.Scalar:
         gradient = self.gradient[row * self.layout.tail + element].to(self.wide)
@@ -152,17 +151,13 @@ class _Gather:
                         (a * targets + lowest + j) * after + b
                     )
                 stop = k.size(minimum(end - group * length, length))
-                with k.loop(
-                    kit.maximum(first - group * length, 0), stop, plan.task_indices
-                ) as start:
+                begin = kit.maximum(first - group * length, 0)
+                with k.loop(begin, stop, plan.task_indices) as start:
                     count, line = minimum(plan.task_indices, stop - start), a * length + start
                     with k.vector(count) as j:
-                        indices[j] = in_range(k, self.index[(line + j) * after + b], targets).to(
-                            np.int32
-                        )
-                    with k.vector(
-                        count
-                    ) as j:  # of all the slices, the one that holds a target writes
+                        indices[j] = self._target((line + j) * after + b).to(np.int32)
+                    # Of all the slices, the one that holds a target writes.
+                    with k.vector(count) as j:
                         place = indices[j].to(np.int64) - lowest
                         is_held = (place >= 0) & (place < held)
                         value = resident[group - block, k.offset(is_held.choose(place, 0))]
@@ -179,9 +174,7 @@ class _Gather:
             with k.loop(plan.shares.start(core), end, plan.task_lines) as first:
                 count = minimum(plan.task_lines, end - first)
                 with k.vector(count) as j:
-                    indices[j] = in_range(k, self.index[first + j], self.layout.targets).to(
-                        np.int32
-                    )
+                    indices[j] = self._target(first + j).to(np.int32)
                 with k.loop(0, count) as n:
                     row = k.size(self._row_of(first + n, k.size(indices[n])))
                     with k.when(eq(plan.batches_rows, 1)), k.vector(tail) as j:
@@ -198,12 +191,12 @@ class _Gather:
 
     def by_lines_in_memory(self, plan: LinePlan) -> None:
         """The same shares where the buffer is a cache, through which rows pass by themselves."""
-        k, (_, length, after, tail, targets), dtype = self.k, self.layout, self.result.dtype
+        k, (_, length, after, tail, _), dtype = self.k, self.layout, self.result.dtype
         with k.tasks(plan.shares.cores, plan.shares.units * (floordiv(tail, 4) + 2)) as core:
             first, end = plan.shares.start(core), plan.shares.stop(core)
             if tail != 1:
                 with k.loop(first, end) as line:
-                    row = k.size(self._row_of(line, k.size(in_range(k, self.index[line], targets))))
+                    row = k.size(self._row_of(line, k.size(self._target(line))))
                     with k.vector(tail) as j:
                         self.result[line * tail + j] = self._quotient(row, j).to(dtype)
                 return
@@ -212,7 +205,7 @@ class _Gather:
                 start = k.size(kit.maximum(number * run, first))
                 origin = k.size(self._row_of(start, 0))
                 with k.vector(minimum((number + 1) * run, end) - start) as j:
-                    target = k.offset(in_range(k, self.index[start + j], targets))
+                    target = k.offset(self._target(start + j))
                     row = origin + (target if after == 1 else target * after + j)
                     self.result[start + j] = self._quotient(row).to(dtype)
 

@@ -12,6 +12,7 @@ from anyshape.graph import Array, Value
 from anyshape.graph.dtypes import FLOAT32, INT64
 from anyshape.kit import Attribute, Input
 from anyshape.ops.scatter_layout import INDICES, positions, resolve_dim
+from anyshape.primitives.indexing import NotNegative
 
 
 class ScatterCount(kit.Operator):
@@ -28,8 +29,7 @@ class ScatterCount(kit.Operator):
         b, index = call.builder, call.builder.cast(call.index, INT64)
         dim, shape = call.dim % index.rank, call.like.shape[: index.rank]
         places = [b.iota(size, axis, index.rank) for axis, size in enumerate(index.shape)]
-        # A negative index must be refused, so it is moved to where it cannot count from the end.
-        places[dim] = b.where(b.apply("lt", index, 0), b.sub(index, shape[dim]), index)
+        places[dim] = b.emit(NotNegative(), index)
         counts = b.scatter(b.full(shape, 0, INT64), places, b.full(index.shape, 1, INT64), "add")
         return [b.cast(counts, FLOAT32)]
 

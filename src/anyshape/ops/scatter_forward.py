@@ -24,8 +24,8 @@ from anyshape.ops.scatter_layout import (
     positions,
     require_targets,
     resolve_dim,
-    with_length,
 )
+from anyshape.primitives.base import numbers, replaced
 
 _SHORTEST_SHARED_ROW = 8
 _BATCH, _AHEAD = 1024, 10
@@ -62,7 +62,7 @@ class ScatterMean(kit.Operator):
             require_targets(call, _targets(call))
 
     def infer(self, call: kit.Call) -> Sequence[TensorType]:
-        shape = with_length(call.src.shape, call.dim % call.index.rank, _targets(call))
+        shape = replaced(call.src.shape, call.dim % call.index.rank, _targets(call))
         return (TensorType(call.src.dtype, shape),)
 
     def plan(self, call: kit.Call, target: kit.Target) -> ForwardPlan:
@@ -130,7 +130,7 @@ class ScatterMean(kit.Operator):
         dim %= index.ndim
         if out is None:
             targets = int(index.max(initial=-1)) + 1 if dim_size is None else dim_size
-            out = np.zeros(with_length(src.shape, dim, targets), src.dtype)
+            out = np.zeros(numbers(replaced(src.shape, dim, targets)), src.dtype)
         sums = out.astype(widened(src.dtype))
         counts = np.zeros(out.shape[: index.ndim] + (1,) * (src.ndim - index.ndim), sums.dtype)
         np.add.at(sums, positions(index, dim), src.astype(sums.dtype))

@@ -52,10 +52,6 @@ def resolve_dim(call: kit.Call, values: Any, name: str) -> int:
     return int(dim % rank)
 
 
-def with_length(shape: tuple[Size, ...], dim: int, length: Size) -> tuple[Size, ...]:
-    return (*shape[:dim], length, *shape[dim + 1 :])
-
-
 def require_targets(call: kit.Call, targets: Size) -> None:
     call.require(
         kit.le(kit.minimum(call.index.count, 1), targets), "an index has no target to point at"

@@ -16,7 +16,8 @@ from anyshape.backends.triton.scalars import fold
 from anyshape.backends.triton.values import F32, I32, I64, Value, Variable
 from anyshape.dims import Size
 from anyshape.kit.device_kernel import DeviceKernel, Program
-from anyshape.ops.row_blocks import ENDS, NEGATIVE_SIZE, PAIRS, UNKNOWN_GROUP
+from anyshape.ops.routing_modes import ENDS, PAIRS
+from anyshape.ops.row_blocks import NEGATIVE_SIZE, UNKNOWN_GROUP
 from anyshape.primitives.views import Transpose
 from anyshape.tiling.blocks import SMALLEST_SIDE, ProductBlock, product_blocks
 

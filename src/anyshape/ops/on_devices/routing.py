@@ -21,6 +21,7 @@ from anyshape.backends.triton.scalars import apply, fold
 from anyshape.backends.triton.values import F32, I32, I64, Value, Variable
 from anyshape.dims import Size
 from anyshape.kit.device_kernel import DeviceKernel, Program
+from anyshape.ops.routing_modes import COPY, DYNAMIC, ENDS, PAIRS, STATIC, Modes
 
 _SMALL = 1024  # assignments
 _LAST_KEY = 2**31 - 1
@@ -43,14 +44,12 @@ def write_routing(k: DeviceKernel, call: kit.Call) -> None:
 class _Routing:
     def __init__(self, k: DeviceKernel, call: kit.Call) -> None:
         self.k, self.call = k, call
-        span: tuple[int, int] = call.active_expert_range or (0, call.expert_num)
-        self.start, end = span
-        self.experts, self.assignments = end - self.start, call.expert_idx.count
+        self.start, self.experts, self.count_format, self.has_scales = Modes.of(call)
+        self.assignments = call.expert_idx.count
         self.x, self.ids = k.reads(call.x), k.reads(call.expert_idx)
         self.scale = call.scale and k.reads(call.scale)
-        self.offset = k.reads(call.offset) if call.quant_mode == 0 else None
+        self.offset = k.reads(call.offset) if call.quant_mode == STATIC else None
         self.expanded, self.row_idx, self.counts, self.scales = k.results
-        self.has_scales = call.quant_mode == 1 or (call.quant_mode == -1 and call.scale is not None)
         self.chunk = 128 if k.device.is_gpu else 32  # its square must fit
         self.chunks = kit.ceildiv(self.assignments, self.chunk)
         self.ranks = k.workspace(np.int32, self.assignments)
@@ -89,8 +88,7 @@ class _Routing:
             self._write_counts(p, lambda expert, there: p.load(self.totals, expert, there))
 
     def _write_counts(self, p: Program, total_of: Callable[[Value, Value], Value]) -> None:
-        call = self.call
-        kind = call.expert_tokens_num_type if call.expert_tokens_num_flag else None
+        call, kind = self.call, self.count_format
         rows, pairs = (Variable(p.fn.constant(0, I32)) for _ in range(2))
         with p.steps(p.long(self.experts), self.k.lanes(self.experts, 256, 128), 0) as step:
             expert, is_there = step
@@ -98,15 +96,15 @@ class _Routing:
             end = p.running_sum(total, 0) + rows.get()
             rows.set(rows.get() + fold("sum", total, whole=True))
             p.store(self.firsts, expert, end - total, is_there)
-            if kind == 2:
+            if kind == PAIRS:
                 is_used = total > 0
                 pair = (p.running_sum(is_used.to(I32), 0) + pairs.get() - 1).to(I64)
                 p.store(self.counts, pair * 2, expert + self.start, is_used)
                 p.store(self.counts, pair * 2 + 1, total, is_used)
                 pairs.set(pairs.get() + fold("sum", is_used.to(I32), whole=True))
             elif kind is not None:
-                p.store(self.counts, expert, total if kind else end, is_there)
-        if kind == 2:
+                p.store(self.counts, expert, end if kind == ENDS else total, is_there)
+        if kind == PAIRS:
             with p.fn.when(pairs.get() < call.expert_num):
                 for field in range(2):
                     p.store(self.counts, pairs.get() * 2 + field, 0)
@@ -140,7 +138,7 @@ class _Routing:
         call, hidden = self.call, self.call.x.shape[1]
         rank = 2 if self.k.device.is_gpu else 1  # an NPU moves one row at a time
         scalings: list[tuple[bool, list[Size]]] = [(False, [])]
-        if call.quant_mode == 1 and call.scale is not None:
+        if call.quant_mode == DYNAMIC and call.scale is not None:
             scalings = [(False, [1 - call.scale.shape[0]]), (True, [call.scale.shape[0] - 2])]
         for multiple, is_aligned in self.k.alignments(self.expanded.dtype.itemsize, hidden):
             for by_expert, is_scaled_so in scalings:
@@ -151,29 +149,29 @@ class _Routing:
         call, (tokens, width) = self.call, self.call.expert_idx.shape
         height = self.k.lanes(width, 8, 1) if p.writer.rank == 2 else 1
         lanes = self.k.lanes(
-            call.x.shape[1], 512 if by_expert else 2048, 64 if call.quant_mode == -1 else 256
+            call.x.shape[1], 512 if by_expert else 2048, 64 if call.quant_mode == COPY else 256
         )
         # A dynamic scale needs the whole row. Even a row of nothing has an index to write.
-        pieces = 1 if call.quant_mode == 1 else kit.maximum(kit.ceildiv(call.x.shape[1], lanes), 1)
-        with p.grid(tokens, kit.ceildiv(width, height), pieces) as (token, group, piece):
+        pieces = 0 if call.quant_mode == DYNAMIC else kit.ceildiv(call.x.shape[1], lanes)
+        groups = kit.ceildiv(width, height)
+        with p.grid(tokens, groups, kit.maximum(pieces, 1)) as (token, group, piece):
             choice = p.line(height, 0) + group * height
             assignment, is_there = token * p.long(width) + choice, choice < p.long(width)
             expert = self._expert(p, assignment, is_there)
-            row = (self._row_by_counting if is_small else self._row_from_tables)(
-                p, assignment, expert
-            )
+            row_of = self._row_by_counting if is_small else self._row_from_tables
+            row = row_of(p, assignment, expert)
             has_room = (row >= 0) & (row < p.long(self.k.types[3].shape[0]))
 
             def element(column: Value, is_inside: Value) -> Value:
                 given = p.load(self.x, token * hidden + column, is_inside)
-                if call.quant_mode != 1 or self.scale is None:
-                    return given if call.quant_mode == -1 else given.to(F32)
+                if call.quant_mode != DYNAMIC or self.scale is None:
+                    return given if call.quant_mode == COPY else given.to(F32)
                 if by_expert:
                     column, is_inside = expert.to(I64) * hidden + column, has_room & is_inside
                 return given.to(F32) * p.load(self.scale, column, is_inside)
 
             step = None
-            if call.quant_mode == 1:
+            if call.quant_mode == DYNAMIC:
                 step = _step(p, hidden, lanes, expert.shape if by_expert else (), element)
             with _columns(p, hidden, lanes, piece if step is None else None) as (column, is_inside):
                 value = self._quantised(p, element(column, is_inside), step)
@@ -198,16 +196,13 @@ class _Routing:
         else:
             return value
         clipped = p.fn.map("tl.minimum", p.fn.map("tl.maximum", value, -128), 127)
-        return apply("round", clipped)
+        return p.fn.where(value.eq(value), apply("round", clipped), 0)  # the clip drops NaN
 
     def pad(self) -> None:
         capacity, hidden = self.call.expert_capacity, self.call.x.shape[1]
         with self.k.routine("route_pad", 1) as p, p.grid(self.experts, capacity) as (expert, place):
-            row, is_empty = (
-                expert * p.long(capacity) + place,
-                place >= p.load(self.totals, expert).to(I64),
-            )
-            with p.fn.when(is_empty):
+            row = expert * p.long(capacity) + place
+            with p.fn.when(place >= p.load(self.totals, expert).to(I64)):
                 with p.steps(p.long(hidden), self.k.lanes(hidden, 1024, 32)) as (column, is_inside):
                     p.store(self.expanded, row * p.long(hidden) + column, 0, is_inside)
                 if self.has_scales:

@@ -64,17 +64,14 @@ def write_gradient(k: DeviceKernel, call: kit.Call, layout: Layout) -> None:
     gradient, index, count = map(k.reads, (call.grad_out, call.index, call.count))
     failure, wide = k.failure(OUT_OF_RANGE), register_type(gradient.dtype)
     for tile in _tiles(k, layout.tail):
-        pieces = kit.maximum(
-            kit.ceildiv(layout.tail, tile.columns), 1
-        )  # indices are checked anyway
+        # Even the indices of rows of nothing are checked.
+        pieces = kit.maximum(kit.ceildiv(layout.tail, tile.columns), 1)
         with (
             k.routine("scatter_gradient", 1 + (tile.rows > 1), tile.when) as p,
             p.grid(kit.ceildiv(layout.indices, tile.rows), pieces) as (group, piece),
         ):
-            entry, tail = (
-                p.line(tile.rows, 0) + group * tile.rows,
-                p.long(layout.tail, tile.multiple),
-            )
+            entry = p.line(tile.rows, 0) + group * tile.rows
+            tail = p.long(layout.tail, tile.multiple)
             row, _ = _target_row(p, layout, index, entry, failure)
             is_there = entry < p.long(layout.indices)
             column = p.line(tile.columns) + piece * tile.columns
@@ -130,19 +127,15 @@ class _Mean:
         return apply("div", sums, sums.fn.map("tl.maximum", count, 1).to(self.type))
 
     def sum_lists(self, tile: _Tile) -> None:
-        groups, pieces = (
-            kit.ceildiv(self.rows, tile.rows),
-            kit.ceildiv(self.layout.tail, tile.columns),
-        )
+        groups = kit.ceildiv(self.rows, tile.rows)
+        pieces = kit.ceildiv(self.layout.tail, tile.columns)
         with (
             self.k.routine("scatter_sum", 2, tile.when) as p,
             p.grid(groups, pieces) as (group, piece),
         ):
             fn, room, tail = p.fn, p.long(self.room), p.long(self.layout.tail, tile.multiple)
-            row, column = (
-                p.line(tile.rows, 0) + group * tile.rows,
-                p.line(tile.columns) + piece * tile.columns,
-            )
+            row = p.line(tile.rows, 0) + group * tile.rows
+            column = p.line(tile.columns) + piece * tile.columns
             is_row = row < p.long(self.rows)
             count, is_inside = p.load(self.counts, row, is_row), is_row & (column < tail)
             listed = fn.map("tl.minimum", count, room.to(I32))

@@ -1,0 +1,24 @@
+"""What the attributes of a call of routing ask for."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from anyshape import kit
+
+COPY, STATIC, DYNAMIC = -1, 0, 1  # the values of `quant_mode`
+ENDS, SIZES, PAIRS = range(3)  # those of `expert_tokens_num_type`, and of `group_list_type`
+
+
+class Modes(NamedTuple):
+    start: int  # the first expert that is selected
+    experts: int  # how many are
+    counts: int | None  # their format, if they are wanted
+    has_scales: bool
+
+    @classmethod
+    def of(cls, call: kit.Call) -> Modes:
+        start, end = call.active_expert_range or (0, call.expert_num)
+        counts = call.expert_tokens_num_type if call.expert_tokens_num_flag else None
+        copies_scales = call.quant_mode == COPY and call.scale is not None
+        return cls(start, end - start, counts, call.quant_mode == DYNAMIC or copies_scales)
