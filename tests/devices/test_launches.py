@@ -14,7 +14,7 @@ from devices.checks import OnGpu, assert_close
 import anyshape
 from anyshape.api.torch_backend import backend
 from anyshape.backends.triton import cubins
-from anyshape.runtime.cuda import driver, graphs
+from anyshape.runtime.cuda import driver, graphs, lanes
 
 # Three kernels, with two tensors between them.
 CHAIN = """
@@ -25,6 +25,9 @@ CHAIN = """
     }
 """
 LOOK_UP = "g (int64[n] ids) => (float[n, 4] y) { y = Gather(w, ids) }"
+TWO_RESULTS = """
+    g (int64[n] ids) => (float[n, 4] a, float[n, 4] y) { a = Gather(w, ids) y = MatMul(a, w) }
+"""
 WEIGHTS = np.arange(16, dtype=np.float32).reshape(4, 4) % 3
 
 
@@ -194,6 +197,30 @@ def test_the_drivers_errors_are_worded(stand_in):
     with pytest.raises(anyshape.InputError, match="1,600 bytes, more than the GPU has free"):
         model(rows(100))
     assert_close(model(rows(2))["y"], rows(2) @ WEIGHTS @ WEIGHTS @ WEIGHTS)
+
+
+def test_an_interrupt_beside_a_bad_index_is_raised_and_leaves_nothing_behind(stand_in):
+    model, arrays = compiled(TWO_RESULTS), stand_in.arrays
+    enough_for_one = [arrays.allocate(32), KeyboardInterrupt]
+    while_allocating = arrays, "allocate", mock.Mock(side_effect=enough_for_one)
+    while_reporting = lanes.Lane, "_error", mock.Mock(side_effect=KeyboardInterrupt)
+    for interrupted in (while_allocating, while_reporting):
+        with mock.patch.object(*interrupted), pytest.raises(KeyboardInterrupt):
+            model(stand_in.tensor(np.array([0, 9])))
+    assert_close(stand_in.numpy(model(stand_in.tensor(np.array([1, 2])))["a"]), WEIGHTS[1:3])
+
+
+def test_a_written_input_may_not_overlap_another(gpu):
+    class Accumulate(torch.nn.Module):
+        def forward(self, x, total):
+            return total.add_(x) * 2
+
+    memory = torch.ones(12, device=gpu.device)
+    model = anyshape.compile(Accumulate(), (memory[:4].clone(), memory[:4].clone()), target="cuda")
+    refused = pytest.raises(anyshape.InputError, match="cannot share memory")
+    with mock.patch.object(torch.Tensor, "is_cpu", False), refused:
+        model(memory[:4], memory[3:7])
+    assert gpu.numpy(model(memory[:4], memory[4:8])).tolist() == [4] * 4
 
 
 def test_a_call_can_be_captured(stand_in):

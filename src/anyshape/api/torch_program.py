@@ -56,9 +56,19 @@ class TracedProgram:
     def _refuse_overlap(self, inputs: Sequence[Any], place: int) -> None:
         written = inputs[place]
         for other, x in enumerate(inputs):
-            is_comparable = other != place and torch.is_tensor(x) and x.is_cpu and written.is_cpu
-            if is_comparable and np.may_share_memory(as_array(x), as_array(written)):
+            if other != place and torch.is_tensor(x) and _may_overlap(x, written):
                 raise InputError(
                     f"input {self._names[place]!r} is written, "
                     f"so it cannot share memory with {self._names[other]!r}"
                 )
+
+
+def _may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the spans from their first to their last bytes meet, on any device."""
+
+    def end(x: torch.Tensor) -> int:
+        last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+        return x.data_ptr() + (last + 1) * x.element_size()
+
+    is_possible = a.device == b.device and a.numel() > 0 and b.numel() > 0
+    return is_possible and a.data_ptr() < end(b) and b.data_ptr() < end(a)

@@ -13,25 +13,22 @@ from dataclasses import dataclass
 from anyshape.backends.triton import scalars
 from anyshape.backends.triton.indices import Run
 from anyshape.backends.triton.points import Accumulator, Point, Tile
-from anyshape.backends.triton.products import dot, operand
-from anyshape.backends.triton.routines import Routine, Scene, Writer, fitted
+from anyshape.backends.triton.products import dot, operand, side_for
+from anyshape.backends.triton.routines import Routine, Scene, Writer
 from anyshape.backends.triton.softmax import Softmax, find_softmax
 from anyshape.backends.triton.values import Value, Variable
 from anyshape.loops import Load
 from anyshape.loops.block_kernels import BlockAttentionKernel
 from anyshape.loops.terms import axes_of
-from anyshape.tiling.blocks import SMALLEST_SIDE, attention_block
+from anyshape.tiling.blocks import attention_block
 
 
 def attention_routines(kernel: BlockAttentionKernel, scene: Scene) -> Iterator[Routine]:
-    axes = kernel.row, kernel.key, kernel.depth, kernel.column
     element_bytes = max(hook.stores[0].dtype.itemsize for hook in (kernel.q, kernel.v))
     widest = max(scene.most([kernel.depth]), scene.most([kernel.column]))
     block = attention_block(scene.device, element_bytes, widest)
-    rows, keys, depth, columns = (
-        fitted(scene.most([axis]), side, SMALLEST_SIDE)
-        for axis, side in zip(axes, (block.rows, block.keys, block.width, block.width), strict=True)
-    )
+    rows, keys = side_for(scene, kernel.row, block.rows), side_for(scene, kernel.key, block.keys)
+    depth, columns = (side_for(scene, axis, block.width) for axis in (kernel.depth, kernel.column))
     writer = Writer(scene, "attention", 2)
     tiles = Tile(kernel.batch), Tile([kernel.column], columns, 1), Tile([kernel.row], rows)
     with Point(writer, keys, keys).tiled(*tiles) as point:

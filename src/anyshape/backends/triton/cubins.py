@@ -76,9 +76,10 @@ def _run_workers(jobs: Sequence[tuple[str, str]]) -> list[bytes]:
                     workers.append(
                         subprocess.Popen(command, env=environment, stdout=log, stderr=log)
                     )
-                if any(worker.wait() for worker in workers):
+                if status := next(filter(None, (worker.wait() for worker in workers)), 0):
                     report = (folder / "log").read_text(errors="replace")[-_LONGEST_REPORT:]
-                    raise Error(f"Triton could not compile a kernel:\n{report}")
+                    ending = f"its process ended with status {status}"  # all there is, if killed
+                    raise Error(f"Triton could not compile a kernel:\n{report or ending}")
             finally:
                 for worker in workers:
                     worker.kill()

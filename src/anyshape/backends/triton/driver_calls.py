@@ -87,13 +87,14 @@ def _emit_wait(fn: Function) -> None:
 
 
 def _emit_collect(fn: Function, statuses: int) -> None:
-    """The earliest kernel that has failed gives the status."""
+    """The earliest kernel that has failed gives the status, unless Python has an error to raise."""
     frame = Cells(fn.parameters[0])
     failures = Cells(Driver(frame).queue.pointer_in(Queue.FAILURES))
     with fn.loop(0, statuses) as n:
         status = statuses - 1 - n
         with fn.when(failures[status * 2].ne(0)):
-            frame[Header.STATUS] = status
+            with fn.when(frame[Header.STATUS].ne(Status.PYTHON_ERROR)):
+                frame[Header.STATUS] = status
             frame[Header.LIMIT] = failures[status * 2] - 1
             frame[Header.VALUE] = failures[status * 2 + 1]
             failures[status * 2] = 0

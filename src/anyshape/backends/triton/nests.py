@@ -52,10 +52,7 @@ def _pointwise(nest: Nest, scene: Scene, blocks: NestBlocks) -> Routine:
         tiles = [*outer, Tile(axes[-1:], columns, int(outer[-1].lanes > 1))]
     elif split:  # a square, so that both the loads and the stores touch whole lines
         side = fitted(math.isqrt(blocks.elements), blocks.elements)
-        rows, columns = (
-            fitted(scene.most(axes[:split]), side),
-            fitted(scene.most(axes[split:]), side),
-        )
+        rows, columns = (fitted(scene.most(part), side) for part in (axes[:split], axes[split:]))
         tiles = [Tile(axes[:split], rows), Tile(axes[split:], columns, 1)]
     else:
         tiles = _tiles(scene, axes, blocks.elements)

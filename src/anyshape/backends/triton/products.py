@@ -18,6 +18,11 @@ from anyshape.tiling.blocks import SMALLEST_SIDE, VECTOR_BYTES, ProductBlock, pr
 _BAND = 8
 
 
+def side_for(scene: Scene, axis: Axis, longest: int) -> int:
+    """The side of a block that the matrix units take, no longer than `axis` needs."""
+    return fitted(scene.most([axis]), longest, SMALLEST_SIDE)
+
+
 def operand(point: Point, hook: Nest, summed: Axis) -> Value:
     """A hook's block as the matrix units take it: zero beyond the end of the axis `summed`."""
     (store,), (term,) = hook.stores, hook.stores[0].operands
@@ -54,12 +59,8 @@ def matmul_routines(kernel: BlockMatmulKernel, scene: Scene) -> Iterator[Routine
     if not doubtful or (scene.device.is_gpu and len(atoms) == len(doubtful)):
         rest = total(mod(length, multiple) for length in doubtful)
         for block, when in _choices(kernel, scene, product_blocks(scene.device, element_bytes)):
-            yield _routine(
-                kernel,
-                Writer(scene, "matmul", 2, dict.fromkeys(atoms, multiple)),
-                block,
-                [-rest, *when],
-            )
+            writer = Writer(scene, "matmul", 2, dict.fromkeys(atoms, multiple))
+            yield _routine(kernel, writer, block, [-rest, *when])
         is_odd = [rest - 1]
     if doubtful:
         blocks = product_blocks(scene.device, element_bytes, is_aligned=False)
@@ -72,14 +73,11 @@ def _choices(
 ) -> Iterator[tuple[ProductBlock, list[Size]]]:
     """The largest block that still gives the cores enough programs is the one launched."""
     earlier: list[Size] = []
+    height, width = scene.count([kernel.row]), scene.count([kernel.column])
     for choice in choices:
-        rows, columns, inner = (
-            fitted(scene.most([axis]), side, SMALLEST_SIDE)
-            for axis, side in zip(
-                (kernel.row, kernel.column, kernel.inner), choice[:3], strict=True
-            )
-        )
-        height, width = scene.count([kernel.row]), scene.count([kernel.column])
+        rows = side_for(scene, kernel.row, choice.rows)
+        columns = side_for(scene, kernel.column, choice.columns)
+        inner = side_for(scene, kernel.inner, choice.inner)
         programs = scene.count(kernel.batch) * ceildiv(height, rows) * ceildiv(width, columns)
         # Not negative if there are enough programs, and their rows are not mostly padding.
         margin = minimum(programs - choice.fewest_programs, height - rows // 2 - 1)

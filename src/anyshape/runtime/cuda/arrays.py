@@ -134,11 +134,8 @@ class Torch(Library):
         return self.dense(array)
 
     def dense(self, tensor: Any) -> OnDevice:
-        if (
-            (address := tensor.data_ptr()) % _ALIGNMENT
-            or tensor.is_neg()
-            or not tensor.is_contiguous()
-        ):
+        address = tensor.data_ptr()
+        if address % _ALIGNMENT or tensor.is_neg() or not tensor.is_contiguous():
             tensor = tensor.detach().clone(memory_format=self._torch.contiguous_format)
             address = tensor.data_ptr()
         return OnDevice(tensor, address, tensor.shape, self)

@@ -111,9 +111,7 @@ class Driver:
         if number is None:
             current = c_int()
             number = 0 if self.function("cuCtxGetDevice")(byref(current)) else current.value
-        if number not in self._gpus:
-            self._gpus[number] = Gpu(self, number)
-        return self._gpus[number]
+        return self._gpus.get(number) or self._gpus.setdefault(number, Gpu(self, number))
 
 
 @functools.cache

@@ -104,7 +104,8 @@ class CudaExecutable:
         try:
             return lane.run(inputs)
         finally:
-            self._idle.setdefault(key, []).append(lane)
+            if lane.is_reusable:
+                self._idle.setdefault(key, []).append(lane)
 
     def _captured(self, inputs: Sequence[Argument], arrays: Library, stream: int) -> list[Any]:
         """The caller's graph keeps the addresses, so all memory must come from its pool."""
@@ -118,7 +119,7 @@ class CudaExecutable:
                 "this call cannot be captured in a CUDA graph: it copies between the host and "
                 "the GPU, for an input or for a size that depends on data"
             )
-        return Lane(self._loaded, arrays, stream, self._unwatched, is_captured=True).run(inputs)
+        return Lane(self._loaded, arrays, stream, self._unwatched).run(inputs)
 
 
 def _adopted(given: Argument, by: Library) -> Argument:

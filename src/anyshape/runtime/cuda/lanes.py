@@ -24,7 +24,7 @@ from anyshape.runtime.image import Array, Port
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 
 # Memory that stays grows by this much more than is asked, so that it rarely grows again.
-HEADROOM = 0.25
+_HEADROOM = 0.25
 _LARGEST_REQUEST = 2**52
 _INPUTS_OFFSET = 8 * int(Header.END)
 
@@ -50,13 +50,10 @@ class Loaded:
 
 
 class Lane:
+    """For a call that is being captured, kernels write their failures to `unwatched`."""
+
     def __init__(
-        self,
-        loaded: Loaded,
-        arrays: Library,
-        stream: int,
-        failures: MappedMemory | None = None,
-        is_captured: bool = False,
+        self, loaded: Loaded, arrays: Library, stream: int, unwatched: MappedMemory | None = None
     ) -> None:
         image, gpu = loaded.image, loaded.gpu
         self._loaded, self._arrays, self._stream = loaded, arrays, stream
@@ -73,17 +70,22 @@ class Lane:
         queue[Queue.FUNCTIONS] = ctypes.addressof(loaded.functions)
         queue[Queue.RECORDS] = ctypes.addressof(self._records)
         queue[Queue.DRIVER :] = [gpu.driver.address(name) for name in NATIVE_CALLS]
-        if not is_captured:
-            self._failures = failures = MappedMemory(gpu, loaded.failure_bytes)
-            queue[Queue.FAILURES] = failures.address
+        self._failures = unwatched or MappedMemory(gpu, loaded.failure_bytes)
+        queue[Queue.FAILURES_ON_DEVICE] = self._failures.on_device
+        if not unwatched:
+            queue[Queue.FAILURES] = self._failures.address
             queue[Queue.WAITS] = image.must_wait or not arrays.has_device_arrays
-        queue[Queue.FAILURES_ON_DEVICE] = failures.on_device if failures else 0
         self._frame[QUEUE] = ctypes.addressof(queue)
         self._callback = Callback(self._frame, self)
 
     @property
     def arena_bytes(self) -> int:
         return sum(self._frame[slot + 1] for slot in self._loaded.image.layout.arenas)
+
+    @property
+    def is_reusable(self) -> bool:
+        """Not if an interrupt came between a failure and its report."""
+        return not self._frame[Header.STATUS]
 
     def init(self) -> None:
         if self._loaded.init(self._address, None):
@@ -188,7 +190,7 @@ class Lane:
     def _stage(self, number: int, array: Array) -> int:
         if number not in self._staged or self._staged[number][2] < array.nbytes:
             self._staged.pop(number, None)
-            self._staged[number] = self._allocate(array.nbytes, HEADROOM)
+            self._staged[number] = self._allocate(array.nbytes, _HEADROOM)
         self._upload(self._staged[number][1], array)
         return self._staged[number][1]
 
@@ -210,7 +212,7 @@ class Lane:
             self._owners.pop(before, None)
             frame[slot] = frame[slot + 1] = 0
         leaves = self._arrays.has_device_arrays and slot in self._loaded.output_slots
-        owner, address, capacity = self._allocate(size, 0 if leaves else HEADROOM)
+        owner, address, capacity = self._allocate(size, 0 if leaves else _HEADROOM)
         if keep:
             self._copy("DtoD", address, before, keep)
             del self._owners[before]

@@ -72,9 +72,10 @@ class Model:
         for cell, size in self.program["persistent"]:
             cells[cell] = self._allocate(size)
         self._run(self.program["init"], cells)
-        self._cells = [x if n in self.program["kept"] else 0 for n, x in enumerate(cells)]
+        kept = set(self.program["kept"])
+        self._cells = [x if n in kept else 0 for n, x in enumerate(cells)]
 
-    def __call__(self, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+    def __call__(self, /, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         cells, ports = list(self._cells), self.program["inputs"]
         if inputs.keys() != {port["name"] for port in ports}:
             raise ValueError(f"the inputs are {[port['name'] for port in ports]}, not {[*inputs]}")
