@@ -10,6 +10,7 @@ from unittest import mock
 from anyshape.dims import dense_strides
 from anyshape.graph import Graph, Node
 from anyshape.host import lowering
+from anyshape.host.scope import Scope
 from anyshape.loops import AttentionKernel, LoopKernel, MatmulKernel, Nest
 from anyshape.loops.functions import FUNCTIONS, REDUCTIONS
 from anyshape.loops.schedule import Loop, schedule
@@ -18,6 +19,7 @@ from anyshape.passes.fusion import Fused, FusedGraph
 from anyshape.primitives.base import Primitive
 from anyshape.primitives.pointwise import Elementwise
 from anyshape.primitives.reductions import Reduce
+from anyshape.primitives.tile_transform import TileTransform
 from anyshape.target import resolve_target
 
 _VARIANTS = [
@@ -27,6 +29,7 @@ _VARIANTS = [
     *("attention plain", "attention grouped", "attention skipping"),
     *("loops with siblings", "loops in pieces", "loops ordered", "loops with saved rows"),
     *("a kernel used twice", "a kernel in init", "a scatter in place", "a value stored transposed"),
+    *("an operand overwritten", "tiles of 2 outputs", "tiles of 4 outputs"),
 ]
 # Only the operator kit, a GPU or PyTorch makes these.
 _OUT_OF_REACH = {"WrittenKernel", "BlockMatMul", "NotNegative", "expm1"}
@@ -58,7 +61,16 @@ def recording() -> Iterator[set[str]]:
         reached.update(_parts_of(fused))
         return fused
 
-    with mock.patch.object(pipeline, "stages", stages), mock.patch.object(lowering, "fuse", fuse):
+    def is_temporary(scope, cell, original=Scope.is_temporary):
+        if found := original(scope, cell):
+            reached.add("an operand overwritten")
+        return found
+
+    with (
+        mock.patch.object(pipeline, "stages", stages),
+        mock.patch.object(lowering, "fuse", fuse),
+        mock.patch.object(Scope, "is_temporary", is_temporary),
+    ):
         yield reached
 
 
@@ -82,6 +94,8 @@ def _saves_rows(steps) -> bool:
 def _parts_of(fused: FusedGraph) -> Iterator[str]:
     for node in fused.graph.nodes:
         yield from (type(node.op).__name__, _name(node))
+        if isinstance(node.op, TileTransform) and len(node.op.matrix) < len(node.op.matrix[0]):
+            yield f"tiles of {len(node.op.matrix)} outputs"
     steps = [step for step in fused.steps if isinstance(step, Fused) and step.kernel]
     if len({id(step.kernel) for step in steps}) < len(steps):
         yield "a kernel used twice"

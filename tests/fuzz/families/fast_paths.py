@@ -31,7 +31,7 @@ def large_matrix(g, rows, columns):
 @step()
 def large_weights(g, x):
     depth, width = g.pick((256, 256), (257, 271), (33, 2049), (2101, 40), (4099, 17))
-    rows = g.input((few(g, 3), few(g, 14), fixed(depth))[g.pick(0, 1) :], FLOAT32)
+    rows = g.input((few(g, 3), few(g, g.pick(14, 14, 120)), fixed(depth))[g.pick(0, 1) :], FLOAT32)
     if g.chance(0.5):
         return epilogue(g, g.op("MatMul", rows, large_matrix(g, depth, width)))
     return g.op("MatMul", rows, g.op("Transpose", large_matrix(g, width, depth)))
@@ -81,7 +81,7 @@ def byte_product(g, x):
 @step()
 def wide_convolution(g, x):
     """3x3 filters over many channels, with images on either side of whole tiles."""
-    channels, outputs = g.pick((32, 32), (33, 47), (64, 32), (31, 64), (130, 129))
+    channels, outputs = g.pick((32, 32), (33, 47), (64, 32), (31, 64), (130, 129), (260, 257))
     pads = [g.pick(0, 1, 1, 1, 2) for _ in range(4)]
     sides = (tuple(max(n, 1, 3 - pads[a] - pads[a + 2]) for n in few(g, 13)) for a in range(2))
     batch = tuple(max(n, 1) for n in few(g, 2))
@@ -89,6 +89,21 @@ def wide_convolution(g, x):
     y = g.op("Relu", y) if g.chance(0.5) else y
     filters = g.weights(tuple(map(fixed, (outputs, channels, 3, 3))), FLOAT32, channels**-0.5 / 3)
     return epilogue(g, g.op("Conv", y, filters, g.weights((fixed(outputs),), FLOAT32), pads=pads))
+
+
+@step()
+def residual_stream(g, x):
+    """Each sum may overwrite the last, unless something still needs that."""
+    width = fixed(g.pick(5, 16, 70))
+    states = [g.op("Tanh", g.input((few(g, g.pick(9, 300)), width), FLOAT32))]
+
+    def product(left):
+        return g.op("MatMul", left, g.weights((width, width), FLOAT32, width[0] ** -0.5))
+
+    for _ in range(g.pick(2, 3)):
+        left = g.op("Tanh", product(states[-1])) if g.chance(0.7) else states[-1]
+        states.append(g.op("Add", product(left), g.pick(states[-1], states[-1], *states)))
+    return states[-1]
 
 
 @step(2)
