@@ -110,6 +110,10 @@ class Node:
     results: tuple[Value, ...] = ()
 
     @property
+    def origins(self) -> list[str]:
+        return self.origin.split("\n")
+
+    @property
     def symbols(self) -> set[Symbol]:
         """The symbols that a run must know before this node."""
         found: set[Symbol] = set()

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from anyshape import dims
-from anyshape.dims import Guard, Shape, Size, Symbol
+from anyshape.dims import Guard, Shape
 from anyshape.dims.prover import Interval
 from anyshape.graph import Graph, Module, Node, Value
 from anyshape.host.control_flow import lower_control
+from anyshape.host.inputs import InputAxes, bind_inputs
 from anyshape.host.overwriting import overwritable
-from anyshape.host.program import Launch, Move, Program, Progress, Read, Reserve, Result
+from anyshape.host.program import Launch, Move, Program, Progress, Reserve, Result
 from anyshape.host.scope import Scope
 from anyshape.loops import Buffer, Kernel
 from anyshape.loops.listing import Listing, listing_of
@@ -29,7 +30,8 @@ def lower_module(module: Module, target: Target) -> Program:
     shared = _Shared(target)
     layout = shared.program.layout
     scope = Scope(layout)
-    addresses = _bind_inputs(shared, scope, module)
+    shared.axes_of = bind_inputs(scope, module)
+    addresses = [port.cell for port in layout.inputs]
     outputs = module.graph.outputs
     slots = [scope.new_cells(2 + output.rank) for output in outputs]
     _GraphLowering(shared, scope, module.graph, addresses, slots).run()
@@ -50,47 +52,11 @@ class _Shared:
         self.program = Program(Layout(int(Header.END)))
         self.init = Scope(self.program.layout)
         self.init.open_stage([])
-        self.axes_of: dict[Symbol, list[tuple[str, int]]] = {}
+        self.axes_of: InputAxes = {}
         self.precedents: Precedents = {}
         self.listings: dict[int, tuple[Kernel, Listing]] = {}  # by the identity of the kernel
         self.kernels: dict[str, int] = {}
         self.constants: dict[int, int] = {}
-
-
-def _bind_inputs(shared: _Shared, scope: Scope, module: Module) -> list[int]:
-    ports = scope.layout.inputs
-    for declared in module.input_types:
-        cell = scope.new_cells(1 + len(declared.shape))
-        ports.append(Port(declared.dtype, cell, tuple(range(cell + 1, scope.layout.cells))))
-    agreements: list[tuple[Size, FailureReport]] = []
-    for name, declared, port in zip(module.input_names, module.input_types, ports, strict=True):
-        scope.steps.append(Read(port.cell, port.cell))
-        for axis, (size, cell) in enumerate(zip(declared.shape, port.size_cells, strict=True)):
-            symbol = dims.as_atom(size)
-            if isinstance(symbol, Symbol):
-                shared.axes_of.setdefault(symbol, []).append((name, axis))
-                if not scope.knows(symbol):
-                    scope.bind(symbol, cell)
-                    continue
-            actual = Symbol.named(f"cell {cell}")
-            scope.bind(actual, cell)
-            truth, witness = dims.eq(actual.size, size).truth, Witness("", cell, ((name, axis),))
-            if isinstance(symbol, Symbol):
-                first = Witness("", scope.cell(size), (shared.axes_of[symbol][0],))
-                text = f"the model gives two axes the same name, {symbol}"
-                agreements.append(
-                    (
-                        truth,
-                        FailureReport(f"input {name!r}", text, (first, witness), (), True, True),
-                    )
-                )
-            else:
-                scope.check(
-                    truth, FailureReport(f"input {name!r}", f"expected {declared}", (witness,))
-                )
-    for truth, report in agreements:
-        scope.check(truth, report)
-    return [port.cell for port in ports]
 
 
 def _is_work(member: Value, step: Fused) -> bool:
@@ -127,7 +93,7 @@ class _GraphLowering:
         self.unbounded: dict[Shape, str] = {}
         for node in graph.nodes:
             for result in node.results:
-                self.unbounded.setdefault(result.shape, node.origin)
+                self.unbounded.setdefault(result.shape, node.origins[0])
         self.read_by_main = {
             x
             for step in kernels
@@ -146,7 +112,7 @@ class _GraphLowering:
         self._enter_stage()
         for step in self.fused.steps:
             node = step.roots[0].producer if isinstance(step, Fused) else step
-            self.scope.origin = node.origin.partition("\n")[0] if node else ""
+            self.scope.origin = node.origins[0] if node else ""
             if isinstance(step, Fused):
                 self._launch(step)
             else:
@@ -178,7 +144,7 @@ class _GraphLowering:
                 count = dims.product(shape)
                 if not isinstance(count, int) and count not in seen:
                     seen.add(count)
-                    report = FailureReport(origin.partition("\n")[0], TOO_MANY_ELEMENTS)
+                    report = FailureReport(origin, TOO_MANY_ELEMENTS)
                     scope.check(dims.le(count, MOST_ELEMENTS).truth, report)
 
     def _report(self, guard: Guard) -> FailureReport:
@@ -228,7 +194,8 @@ class _GraphLowering:
         for root in step.roots:
             self.addresses[root] = self._allocate(root, scope)
         if step.kernel is not None:
-            origins = (m.producer.origin for m in step.members if m.producer and _is_work(m, step))
+            nodes = (m.producer for m in step.members if m.producer and _is_work(m, step))
+            origins = (origin for node in nodes for origin in node.origins if origin)
             results = [self._result(x, self.fused.storage.reasons[x]) for x in step.roots]
             self._launch_kernel(
                 step.kernel, scope, lambda x: self.address(step.values[x], scope), origins, results
@@ -263,10 +230,7 @@ class _GraphLowering:
             for f in listing.failures
         ]
         arguments = (*buffers, *sizes, *statuses)
-        number, sources = (
-            shared.kernels[listing.text],
-            tuple(dict.fromkeys("\n".join(origins).splitlines())),
-        )
+        number, sources = shared.kernels[listing.text], tuple(dict.fromkeys(origins))
         scope.steps.append(Launch(number, arguments, sources, tuple(results)))
 
     def _widen_ranges(self, number: int, listing: Listing) -> None:
@@ -298,7 +262,7 @@ class _GraphLowering:
                 scope.steps.append(Reserve(slot, scope.cell(size)))
             places = dict(zip(op.buffers, cells + slots, strict=True))
             results = [self._result(x, "the operator has its own kernel") for x in node.results]
-            self._launch_kernel(op.kernel, scope, places.__getitem__, [node.origin], results)
+            self._launch_kernel(op.kernel, scope, places.__getitem__, node.origins, results)
         else:
             lower_control(node, scope, cells, slots, lower_region)
         for operand in operands:  # they live through all the steps that the node became

@@ -9,7 +9,7 @@ from anyshape.graph import Value
 from anyshape.loops import Axis, Buffer, Kernel, Nest
 from anyshape.loops.block_kernels import BlockAttentionKernel, BlockMatmulKernel
 from anyshape.passes.elements import Elements
-from anyshape.passes.groups import AttentionGroup, MatmulGroup
+from anyshape.passes.template_groups import AttentionGroup, MatmulGroup
 from anyshape.primitives.matmul import BlockMatMul
 from anyshape.target import Target
 

@@ -18,19 +18,13 @@ from anyshape.loops.terms import Checked, postorder, walk
 from anyshape.loops.verifier import verify_terms
 from anyshape.passes.block_groups import BlockAttentionGroup, BlockMatmulGroup
 from anyshape.passes.elements import Elements, MustStoreError
-from anyshape.passes.groups import (
-    AttentionGroup,
-    ConcatGroup,
-    Group,
-    LoopGroup,
-    MatmulGroup,
-    StandaloneGroup,
-)
+from anyshape.passes.groups import ConcatGroup, Group, LoopGroup, StandaloneGroup
 from anyshape.passes.likeness import Lowered, likeness_of
 from anyshape.passes.masks import cheap_masks
 from anyshape.passes.patterns import Patterns
 from anyshape.passes.simplify import unbroadcast
 from anyshape.passes.storage import Storage, behind_reshapes
+from anyshape.passes.template_groups import AttentionGroup, MatmulGroup
 from anyshape.passes.waste import wasted_values
 from anyshape.primitives.base import Fusible, Standalone
 from anyshape.primitives.control import Control
@@ -243,9 +237,9 @@ class _Fuser:
     def _group(self, root: Value) -> Group:
         if isinstance(root.op, Standalone):
             return StandaloneGroup((root,))
-        return self.templates.get(root) or (
-            ConcatGroup if isinstance(root.op, Concat) else LoopGroup
-        )((root,))
+        if isinstance(root.op, Concat):
+            return ConcatGroup((root,))
+        return self.templates.get(root) or LoopGroup((root,))
 
     def _lower(self, group: Group) -> tuple[Fused, list[Value]]:
         """The group's kernel, and the members that had better be stored."""

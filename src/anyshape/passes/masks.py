@@ -38,10 +38,6 @@ def _is_square(x: Value) -> bool:
 def _cost(x: Value) -> int | None:
     if isinstance(x.op, Elementwise):
         return FUNCTIONS[x.op.function].cost
-    return (
-        1
-        if isinstance(x.op, Cast)
-        else 0
-        if isinstance(x.op, Broadcast | Reshape | Slice)
-        else None
-    )
+    if isinstance(x.op, Cast):
+        return 1
+    return 0 if isinstance(x.op, Broadcast | Reshape | Slice) else None

@@ -10,10 +10,8 @@ from typing import NamedTuple
 
 from anyshape.dims import Size, ceildiv, floordiv, maximum, minimum
 from anyshape.target import Target
+from anyshape.tiling.threads import TASKS_PER_THREAD, useful_threads
 
-# Waking a thread costs about as much as this many vector instructions.
-WORK_PER_THREAD = 12_000
-_TASKS_PER_THREAD = 4
 _MOST_TILE_ROWS = 12
 _MOST_BLOCK_ROWS = 288
 _ATTENTION_BLOCK_TILES = 8
@@ -63,10 +61,6 @@ def round_up(size: Size, multiple: int) -> Size:
     return ceildiv(size, multiple) * multiple
 
 
-def useful_threads(work: Size, threads: Size) -> Size:
-    return maximum(minimum(floordiv(work, WORK_PER_THREAD), threads), 1)
-
-
 class MatmulPlan(NamedTuple):
     """A task multiplies one block of rows by one panel, `block_inner` terms at a time."""
 
@@ -104,7 +98,7 @@ def plan_matmul(
     threads = useful_threads(
         batch * (rows + tile.rows) * panels * (inner + 8) * tile.vectors, threads
     )
-    wanted = ceildiv(_TASKS_PER_THREAD * (threads - 1), maximum(batch * panels, 1))
+    wanted = ceildiv(TASKS_PER_THREAD * (threads - 1), maximum(batch * panels, 1))
     blocks = maximum(maximum(ceildiv(rows, most_rows), wanted), 1)
     block_rows = maximum(round_up(ceildiv(rows, blocks), tile.rows), tile.rows)
     return MatmulPlan(

@@ -13,10 +13,10 @@ import math
 
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.accesses import MOST_LANES, lanes_below
+from anyshape.backends.cpu.counting import bind_flat, ceil_div, count_of, row_tiles
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.micro_kernel import Matrix, MicroKernel
 from anyshape.backends.cpu.nests import NestEmitter, Span, emit_nest
-from anyshape.backends.cpu.templates import bind_flat, ceil_div, count_of, row_tiles
 from anyshape.backends.cpu.transposition import transpose_square
 from anyshape.backends.native.cells import Cells
 from anyshape.backends.native.llvm import BIT, F32, I32, I64, Function, Value

@@ -6,18 +6,17 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from anyshape.backends.cpu.counting import ceil_div, count_of
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.nests import NestEmitter, Point, Span, vector_width
-from anyshape.backends.cpu.templates import ceil_div, count_of
 from anyshape.backends.native.llvm import BIT, I64, Value
 from anyshape.dims import atoms_of
 from anyshape.loops import Load, LoopKernel, Nest, Store, Term
 from anyshape.loops.schedule import Loop, Step, nest_loops, own_cost, schedule
 from anyshape.loops.terms import Indirect
 from anyshape.target import Target
-from anyshape.tiling.matmul import useful_threads
+from anyshape.tiling.threads import TASKS_PER_THREAD, useful_threads
 
-_TASKS_PER_THREAD = 4
 _MOST_WORK_LOG2 = 24  # in one task, since a run can only be stopped between tasks
 _OWNED_ROWS_LOG2 = 5  # owned in runs, or prefetchers would keep taking the lines of other threads
 _GOLDEN_FRACTION = 40503  # of 2**16
@@ -39,7 +38,7 @@ def emit_loop_kernel(kernel: LoopKernel, entry: KernelFunction, new_task: NewTas
         work = sizes.named("work", _work(steps, entry))
         threads = sizes(useful_threads(work, entry.threads))
         # Every task runs through all of an ordered axis, so there should be few.
-        each = 1 if nest.ordered else _TASKS_PER_THREAD
+        each = 1 if nest.ordered else TASKS_PER_THREAD
         tasks = fn.select(threads > 1, threads * each, 1)
         if not nest.ordered:
             tasks = fn.max(tasks, sizes(work) >> _MOST_WORK_LOG2)

@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.block_codes import DIRECT_ROWS, CodedPanel
+from anyshape.backends.cpu.counting import bind_flat, ceil_div, count_of, row_tiles
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.micro_kernel import LINE_BYTES, Matrix, MicroKernel, Prefetch
 from anyshape.backends.cpu.nests import Span, emit_nest
-from anyshape.backends.cpu.templates import bind_flat, ceil_div, count_of, row_tiles
 from anyshape.backends.native.llvm import I64, Value
 from anyshape.dims import Size, floordiv
 from anyshape.loops import Load, MatmulKernel, Nest, Store

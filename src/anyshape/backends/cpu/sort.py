@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from anyshape.backends.cpu.counting import bind_flat, ceil_div, count_of
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.nests import emit_nest
-from anyshape.backends.cpu.templates import bind_flat, ceil_div, count_of
 from anyshape.backends.native.cells import Cells
 from anyshape.backends.native.llvm import I64, Function, Value
 from anyshape.loops import SortKernel
-from anyshape.tiling.matmul import useful_threads
+from anyshape.tiling.threads import useful_threads
 
 _WORK_PER_KEY = 50
 _ROWS_PER_TASK = 16

@@ -14,7 +14,7 @@ from anyshape.backends.native.sizes import Sizes
 from anyshape.loops import Nest
 from anyshape.loops.statements import Bind, For, OnlyIf, Prefetch, Statement, TaskKernel
 from anyshape.runtime.abi import Header
-from anyshape.tiling.matmul import useful_threads
+from anyshape.tiling.threads import useful_threads
 
 _MOST_PREFETCHED_BYTES = 1024  # from there on, the hardware has noticed
 
