@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from frontends.text_models import parse, reference_session
+from frontends.text_models import Interpreted, counting, parse, reference_session
 
 import anyshape
 
@@ -86,6 +86,16 @@ def test_random_draws_are_new_in_each_call_and_reported(body, mean, deviation):
     assert not np.array_equal(first, second)
     np.testing.assert_allclose([first.mean(), first.std()], [mean, deviation], rtol=0.05)
     assert model.stats.fallbacks == ["y"]
+
+
+@pytest.mark.parametrize(("opset", "length"), [(23, 1), (23, "m"), (24, 1)])
+def test_an_attention_mask_of_length_one_broadcasts_only_in_opset_23(opset, length):
+    text = f"""g (float[1, 1, n, 2] x, float[n, {length}] mask) => (float[1, 1, n, 2] y, z)
+        {{ y = Attention(x, x, x, mask)  z = Attention(x, x, x) }}"""
+    x = counting(1, 1, 3, 2) / 4
+    masked, plain = Interpreted(parse(text, opset))(x, counting(3, 1))
+    wanted = plain if opset == 23 else np.broadcast_to(x[:, :, :1], x.shape)
+    np.testing.assert_allclose(masked, wanted, rtol=1e-5)
 
 
 def test_a_loop_cannot_collect_tensors_of_different_shapes():

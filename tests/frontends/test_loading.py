@@ -2,6 +2,7 @@
 
 import mmap
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ from frontends.text_models import Interpreted, counting, parse
 import anyshape
 from anyshape import InputError, ModelError
 from anyshape.errors import UnsupportedError
-from anyshape.frontends.onnx import NeedsValuesError, OnnxSource, reference_page
+from anyshape.frontends import model_files
+from anyshape.frontends.onnx import NeedsValuesError, OnnxSource, reference_page, support
 from anyshape.primitives.control import Fallback
 
 WEIGHT = counting(30, 20)
@@ -196,6 +198,44 @@ def test_shapes_that_cannot_be_granted_are_explained(shapes, message):
         { r = Relu(x)  [flatten] y = Reshape(r, s) }""")
     with pytest.raises(ModelError, match=re.escape(message)):
         Interpreted(proto, shapes=shapes)
+
+
+def test_a_model_on_the_hub_brings_the_external_data_of_its_constants(tmp_path, monkeypatch):
+    model = parse("g (float[n, 30] x) => (float[n, 20] y) { w = Constant() y = MatMul(x, w) }")
+    weight = onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(WEIGHT, "w"))
+    model.graph.node[0].attribute.append(weight)
+    hub, cache = tmp_path / "hub", tmp_path / "cache"
+    for folder in (hub, cache):
+        folder.mkdir()
+    onnx.save(model, hub / "m.onnx", save_as_external_data=True, convert_attribute=True)
+
+    def download(address):
+        return Path(shutil.copy(hub / address.rpartition("/")[2], cache))
+
+    monkeypatch.setattr(model_files, "_download", download)
+    x = counting(2, 30)
+    np.testing.assert_allclose(Interpreted("hf://owner/repo/m.onnx")(x)[0], x @ WEIGHT)
+    assert len(list(cache.iterdir())) == 2
+
+
+def test_what_a_later_opset_adds_to_an_operator_is_refused(monkeypatch):
+    monkeypatch.setattr(support, "_KNOWN_OPSET", 17)
+    text = """g (float[n] x) => (float[?] y) <float[1] s = {2}, int64[2] p = {1, 1},
+        int64[1] a = {0}> { r = Resize<antialias = %d>(x, "", s)  y = Pad(r, p%s) }"""
+    assert Interpreted(parse(text % (0, "")))(counting(3))[0].shape == (8,)
+    message = "Pad with input 3, Resize with the attribute 'antialias'"
+    with pytest.raises(UnsupportedError, match=message):
+        Interpreted(parse(text % (1, ', "", a')))
+
+
+def test_operands_of_opset_6_may_lie_along_the_channels():
+    model = parse(
+        """g (float[n, 3, 3] x, float[3] c) => (float[n, 3, 3] y, float[n, 3, 3] z)
+        { y = PRelu(x, c)  z = Pow<broadcast = 1, axis = 1>(x, c) }""",
+        opset=6,
+    )
+    x, c = -counting(2, 3, 3), counting(3)
+    np.testing.assert_allclose(Interpreted(model)(x, c), [x * c[:, None], x ** c[:, None]])
 
 
 def test_the_operator_page_is_current():

@@ -13,11 +13,11 @@ from typing import TypeAlias
 
 from anyshape.dims import Facts, Size, le, symbol, symbols_of
 from anyshape.errors import ModelError, UnsupportedError
+from anyshape.frontends.source import ShapesOption
 from anyshape.graph import DType, TensorType
 
 # A number fixes a size, a name renames it, "1~1024" bounds it, -1 frees it, and None keeps it.
 Dimension: TypeAlias = int | str | None
-ShapesOption: TypeAlias = Mapping[str, Sequence[Dimension]]
 
 _FUNCTION_NAMES = frozenset(["min", "max", "bcast"])
 _RANGE = re.compile(r"(\d{1,64})\s*~\s*(\d{0,64})")

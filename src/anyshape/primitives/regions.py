@@ -15,8 +15,11 @@ from anyshape.primitives.builder import GraphBuilder
 from anyshape.primitives.control import If, Loop
 
 Branch = Callable[[GraphBuilder], Sequence[Value]]
-# (builder, iteration, states) -> (go on?, next states, values to stack)
-Body = Callable[[GraphBuilder, Size, list[Value]], tuple[Value, Sequence[Value], Sequence[Value]]]
+Turn = tuple[Value, Sequence[Value], Sequence[Value]]  # go on?, next states, values to stack
+Body = Callable[[GraphBuilder, Size, list[Value]], Turn]  # of the iteration and the states
+
+# More iterations than any run can finish, and far from overflowing.
+ENDLESS = 2**60
 
 
 class RanksDifferError(UnsupportedError):

@@ -18,6 +18,15 @@ def test_batch_normalization(options):
     check("BatchNormalization", operands, IMAGES, **options)
 
 
+def test_batch_normalization_of_a_vector():
+    operands = [fed("n"), random(1), random(1), random(1), abs(random(1))]
+    check("BatchNormalization", operands, IMAGES)
+
+
+def test_a_mean_of_integers_whose_sum_overflows():
+    check("ReduceMean", [fed("n", "w", dtype=np.int32, make=between(2**30, 2**31 - 1))], IMAGES)
+
+
 def test_instance_normalization():
     check("InstanceNormalization", [IMAGE, random(6), random(6)], IMAGES, epsilon=0.01)
 

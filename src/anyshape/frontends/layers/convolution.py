@@ -6,11 +6,7 @@ from collections.abc import Sequence
 
 from anyshape import dims
 from anyshape.dims import Size, eq, le, product
-from anyshape.frontends.layers.windows import (
-    Sliding,
-    channels_last,
-    patches,
-)
+from anyshape.frontends.layers.windows import Sliding, channels_last, patches
 from anyshape.graph import Value
 from anyshape.graph.dtypes import widened
 from anyshape.primitives import GraphBuilder

@@ -11,6 +11,7 @@ from anyshape.dims import Size
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL, INT64, is_float
 from anyshape.primitives import GraphBuilder, build_loop
+from anyshape.primitives.regions import Turn
 
 
 def coordinates_along(b: GraphBuilder, indices: Value, axis: int) -> list[Value]:
@@ -92,9 +93,7 @@ def _lexicographic_order(b: GraphBuilder, rows: Value) -> Value:
     if width == 1:
         return b.argsort(b.reshape(rows, (length,)), 0)
 
-    def by_column(
-        body: GraphBuilder, iteration: Size, states: list[Value]
-    ) -> tuple[Value, list[Value], list[Value]]:
+    def by_column(body: GraphBuilder, iteration: Size, states: list[Value]) -> Turn:
         (order,) = states
         column = body.squeeze(body.slice(rows, 1, width - 1 - iteration, 1), [1])
         refined = body.gather(order, body.argsort(body.gather(column, order), 0))

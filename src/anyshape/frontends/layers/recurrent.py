@@ -10,6 +10,7 @@ from anyshape.frontends.layers.formula import Formula
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL
 from anyshape.primitives import GraphBuilder, build_loop
+from anyshape.primitives.regions import Turn
 
 Activation = Callable[[Formula], Formula]
 
@@ -88,9 +89,7 @@ def run_steps(
     """The outputs of all steps, then the last states. A sequence idles past its length."""
     steps = inputs.shape[0]
 
-    def body(
-        r: GraphBuilder, turn: Size, carried: list[Value]
-    ) -> tuple[Value, list[Value], list[Value]]:
+    def body(r: GraphBuilder, turn: Size, carried: list[Value]) -> Turn:
         time = steps - 1 - turn if reverse else turn
         before = [Formula(r, state) for state in carried]
         after = step(Formula(r, r.squeeze(r.slice(inputs, 0, time, 1), [0])), before)

@@ -16,10 +16,7 @@ from anyshape.frontends.layers.interpolation import (
     total,
     weighted_corners,
 )
-from anyshape.frontends.layers.windows import (
-    channels_first,
-    channels_last,
-)
+from anyshape.frontends.layers.windows import channels_first, channels_last
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT64, INT64, is_float, widened
 from anyshape.primitives import GraphBuilder
@@ -68,12 +65,6 @@ def resizing_order(x: Value, axes: Collection[int]) -> list[int]:
     """With the channels innermost, each gathered element is a whole vector."""
     interleave = x.rank > 2 and 1 not in axes and dims.estimate(x.shape[1]) >= _ENOUGH_CHANNELS
     return [0, *range(2, x.rank), 1] if interleave else list(range(x.rank))
-
-
-def repeat_elements(b: GraphBuilder, x: Value, axis: int, times: Size) -> Value:
-    length = x.shape[axis]
-    copies = b.broadcast_to(b.unsqueeze(x, [axis + 1]), replaced(x.shape, axis, length, times))
-    return b.reshape(copies, replaced(x.shape, axis, length * times))
 
 
 def whole_size(b: GraphBuilder, real: Formula) -> Size:

@@ -9,11 +9,11 @@ from anyshape import dims
 from anyshape.dims import Facts, Size, eq, le, lt, maximum, minimum, product
 from anyshape.graph import Value
 from anyshape.primitives import GraphBuilder
+from anyshape.primitives.base import replaced
 
 # Exporters write "to the end" as a huge bound. No axis reaches the first; hardly any the second.
 _UNREACHABLE = 2**62
 _HUGE = 10**9
-
 
 AMBIGUOUS = "-1 is ambiguous beside a size of 0"
 
@@ -119,6 +119,12 @@ def missing_size(facts: Facts, source: Sequence[Size], given: Sequence[Size]) ->
         return quotient
     facts.require(le(1, divisor), AMBIGUOUS)
     return facts.simplify(dims.floordiv(count, divisor))
+
+
+def repeat_elements(b: GraphBuilder, x: Value, axis: int, times: Size) -> Value:
+    length = x.shape[axis]
+    copies = b.broadcast_to(b.unsqueeze(x, [axis + 1]), replaced(x.shape, axis, length, times))
+    return b.reshape(copies, replaced(x.shape, axis, length * times))
 
 
 def tiled(b: GraphBuilder, x: Value, repeats: Sequence[Size]) -> Value:

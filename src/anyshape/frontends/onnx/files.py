@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.model_files import ModelFiles
 from anyshape.frontends.onnx import wire
+from anyshape.frontends.onnx.tensors import stored_tensors
 from anyshape.runtime.container import MAGIC, SMALLEST_MAPPED_FILE
 from anyshape.runtime.lookalikes import TELLING_BYTES, what_else
 
 
-def external_files(model: onnx.ModelProto) -> set[str]:
-    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
-    return {str(entry.value) for entry in entries if entry.key == "location"}
+def external_files(model: onnx.ModelProto) -> Iterator[str]:
+    """With repeats. Lazy, since only a model on the Hub needs the walk."""
+    for tensor, _ in stored_tensors(model):
+        yield from (str(entry.value) for entry in tensor.external_data if entry.key == "location")
 
 
 def read_model(files: ModelFiles, maps_weights: bool = False) -> onnx.ModelProto:

@@ -12,10 +12,8 @@ import ml_dtypes
 import numpy as np
 
 from anyshape.graph import Array, DType, Value
-from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, is_float
+from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT8, is_float
 from anyshape.primitives import GraphBuilder
-
-BYTE: DType = np.dtype(np.uint8)
 
 
 def _limits(dtype: DType) -> Any:
@@ -26,17 +24,17 @@ def _limits(dtype: DType) -> Any:
 def _values(dtype: DType) -> Array:
     """What each of the 256 bytes stands for."""
     with np.errstate(invalid="ignore"):
-        return np.arange(256, dtype=BYTE).view(dtype).astype(FLOAT32)
+        return np.arange(256, dtype=UINT8).view(dtype).astype(FLOAT32)
 
 
 def _code(number: float, dtype: DType) -> int:
     with np.errstate(all="ignore"):
-        return int(np.array(number, FLOAT32).astype(dtype).view(BYTE))
+        return int(np.array(number, FLOAT32).astype(dtype).view(UINT8))
 
 
 def decode(b: GraphBuilder, x: Value) -> Value:
     """`x` as float32, which holds every value exactly."""
-    return b.gather(b.constant(_values(x.dtype)), b.cast(b.bitcast(x, BYTE), INT32))
+    return b.gather(b.constant(_values(x.dtype)), b.cast(b.bitcast(x, UINT8), INT32))
 
 
 def encode(
@@ -59,7 +57,7 @@ def encode(
         codes = _power_of_two_codes(b, b.cast(x, FLOAT32), saturate, rounding)
     else:
         codes = _float_codes(b, b.cast(x, FLOAT64), dtype, saturate)
-    return b.bitcast(b.cast(codes, BYTE), dtype)
+    return b.bitcast(b.cast(codes, UINT8), dtype)
 
 
 def _float_codes(b: GraphBuilder, x: Value, dtype: DType, saturate: bool) -> Value:

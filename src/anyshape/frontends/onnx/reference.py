@@ -16,7 +16,7 @@ from anyshape.primitives.base import DataError
 from anyshape.primitives.sources import SMALL_CONSTANT
 
 _BY_DOMAIN = {
-    "": "Col2Im DeformConv Det MaxUnpool TfIdfVectorizer",
+    "": "Det TfIdfVectorizer",
     "ai.onnx.ml": "ArrayFeatureExtractor Binarizer FeatureVectorizer Imputer LabelEncoder "
     "LinearClassifier LinearRegressor Normalizer OneHotEncoder SVMClassifier SVMRegressor Scaler "
     "TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor",

@@ -20,7 +20,8 @@ python -m anyshape.frontends.onnx.reference_page > docs/operators.md
 
 anyshape reads opsets 7 to {newest}, as onnx {version} defines them, with local functions and
 external data. A model with an unsupported operator raises `ModelError`, which names all such
-operators at once.
+operators at once. With a newer onnx its opsets are read too, but a node is refused if it uses an
+attribute or an input that they add to a compiled operator.
 
 | Element types | Support |
 |---|---|
@@ -45,7 +46,7 @@ def _section(title: str, lead: str, operators: Iterable[tuple[str, str]]) -> str
 def render() -> str:
     table = converters()
     schemas = {(schema.domain, schema.name): schema for schema in onnx.defs.get_all_schemas()}
-    fallbacks = reference.OPERATORS.intersection(schemas).difference(table)
+    fallbacks = reference.OPERATORS.intersection(schemas)
     others = set(schemas).difference(table, fallbacks)
     expanded = {key for key in others if functions.has_body(schemas[key])}
     rows = [

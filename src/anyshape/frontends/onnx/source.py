@@ -20,8 +20,8 @@ from anyshape.frontends.onnx.scope import ModelContext, Scope
 from anyshape.frontends.onnx.signature import check_interface, declared_input
 from anyshape.frontends.onnx.support import check_support
 from anyshape.frontends.onnx.tensors import TensorReader
-from anyshape.frontends.signature import ShapesOption, Signature
-from anyshape.frontends.source import Archive
+from anyshape.frontends.signature import Signature
+from anyshape.frontends.source import Archive, ShapesOption
 from anyshape.graph import Array, Module, TensorType, Value
 from anyshape.primitives import GraphBuilder
 

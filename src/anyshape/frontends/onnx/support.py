@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import onnx
 
 from anyshape.errors import ModelError, UnsupportedError
-from anyshape.frontends.onnx.functions import canonical_domain, opset_versions
+from anyshape.frontends.onnx.functions import canonical_domain, find_schema, opset_versions
 from anyshape.frontends.onnx.ordering import describe, subgraphs
+from anyshape.frontends.onnx.registry import find_converter
 
 if TYPE_CHECKING:
     from anyshape.frontends.onnx.scope import ModelContext
 
 _MOST_NODES = 1_000_000
+# The converters were written against this opset. The installed onnx may define later ones.
+_KNOWN_OPSET = 29
 
 
 def check_support(model: ModelContext) -> None:
@@ -54,6 +57,8 @@ class _Survey:
                 raise ModelError("the model does not say which opset it uses: is it cut short?")
             elif not self._model.converter_of(node, opsets.get(domain, 1)):
                 self.missing.add(f"{domain}.{name}" if domain else f"{name} (opset {opsets['']})")
+            elif not domain and opsets[""] > _KNOWN_OPSET:
+                self.missing.update(f"{name} with {new}" for new in _novelties(node, opsets[""]))
             total += 1 + sum(self.count(graph.node, opsets) for graph in subgraphs(node))
         return total
 
@@ -65,3 +70,21 @@ class _Survey:
         if (count := self._counts[id(function)]) is None:
             raise ModelError(f"the function '{function.name}' calls itself")
         return count
+
+
+def _novelties(node: onnx.NodeProto, opset: int) -> Iterator[str]:
+    """What the node uses of a later opset than its converter knows, which would ignore that."""
+    known, current = (find_schema("", node.op_type, version) for version in (_KNOWN_OPSET, opset))
+    if known and current and find_converter("", node.op_type, opset):
+        added = current.attributes.keys() - known.attributes.keys()
+        for attribute in node.attribute:
+            if attribute.name in added:
+                default = current.attributes[attribute.name].default_value
+                if not default.name or _value(attribute) != _value(default):
+                    yield f"the attribute '{attribute.name}'"
+        extra = enumerate(node.input[known.max_input :], known.max_input)
+        yield from (f"input {position}" for position, name in extra if name)
+
+
+def _value(attribute: onnx.AttributeProto) -> object:
+    return attribute.ref_attr_name or onnx.helper.get_attribute_value(attribute)

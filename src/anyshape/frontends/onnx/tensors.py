@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import SparseTensorProto, TensorProto, numpy_helper
+from onnx import NodeProto, SparseTensorProto, TensorProto, numpy_helper
 
 from anyshape.errors import ModelError, UnsupportedError
+from anyshape.frontends.onnx.ordering import subgraphs
 from anyshape.graph import Array, DType
 from anyshape.graph.dtypes import is_computable
 from anyshape.runtime.lookalikes import LFS_POINTER, TELLING_BYTES, what_else
@@ -117,3 +118,36 @@ class TensorReader:
         except (IndexError, ValueError) as error:
             raise ModelError(f"tensor '{tensor.values.name}' cannot be read: {error}") from None
         return dense
+
+
+def stored_tensors(model: onnx.ModelProto) -> Iterator[tuple[TensorProto, bool]]:
+    """Each tensor, and whether it is read by us alone. Fallbacks need their attributes inline."""
+    yield from _tensors_of_graph(model.graph)
+    for function in model.functions:
+        yield from _tensors_of_nodes(function.node)
+        for attribute in function.attribute_proto:
+            yield from ((tensor, False) for tensor in _tensors_of_attribute(attribute))
+
+
+def _tensors_of_graph(graph: onnx.GraphProto) -> Iterator[tuple[TensorProto, bool]]:
+    yield from ((tensor, True) for tensor in graph.initializer)
+    for sparse in graph.sparse_initializer:
+        yield from ((sparse.values, True), (sparse.indices, True))
+    yield from _tensors_of_nodes(graph.node)
+
+
+def _tensors_of_nodes(nodes: Iterable[NodeProto]) -> Iterator[tuple[TensorProto, bool]]:
+    for node in nodes:
+        is_constant = node.op_type == "Constant" and not node.domain
+        for attribute in node.attribute:
+            yield from ((tensor, is_constant) for tensor in _tensors_of_attribute(attribute))
+        for graph in subgraphs(node):
+            yield from _tensors_of_graph(graph)
+
+
+def _tensors_of_attribute(attribute: onnx.AttributeProto) -> Iterator[TensorProto]:
+    yield from attribute.tensors
+    if attribute.HasField("t"):
+        yield attribute.t
+    if attribute.HasField("sparse_tensor"):
+        yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from anyshape.dims import Facts, Size, eq
 from anyshape.errors import ModelError
-from anyshape.frontends.signature import DeclaredInput, ShapesOption, Signature
-from anyshape.frontends.source import Archive
+from anyshape.frontends.signature import DeclaredInput, Signature
+from anyshape.frontends.source import Archive, ShapesOption
 from anyshape.frontends.torch.program import VERSION, Program
 from anyshape.runtime.encoding import dtype_named
 

@@ -37,7 +37,10 @@ def relu(n: NodeContext) -> Value:
 
 @converter("PRelu")
 def prelu(n: NodeContext) -> Value:
-    return functions.leaky_relu(n.b, n[0], n[1])
+    x, slope = n[0], n[1]
+    if n.opset < 7 and slope.rank == 1:  # one for each channel, and not for the last axis
+        slope = n.b.reshape(slope, (*slope.shape, *[1] * (x.rank - 2)))
+    return functions.leaky_relu(n.b, x, slope)
 
 
 @_activation("LeakyRelu")
@@ -125,8 +128,7 @@ def softmax(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
 
 @_activation("LogSoftmax")
 def log_softmax(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
-    axes = _row_axes(n, x)
-    return functions.log_softmax(b, x, axes)
+    return functions.log_softmax(b, x, _row_axes(n, x))
 
 
 @_activation("Hardmax")

@@ -5,13 +5,21 @@ from __future__ import annotations
 import functools
 import math
 
-import numpy as np
+from onnx import TensorProto
 
 from anyshape.frontends.layers import functions
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
-from anyshape.graph.dtypes import FLOAT32, FLOAT64, first_element, is_float, is_integer, widened
+from anyshape.graph.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    first_element,
+    is_float,
+    is_integer,
+    widened,
+)
 
 _SAME_NAME = (
     "Abs Neg Not Sqrt Exp Log Log1p Expm1 Sin Cos Tan Asin Acos Atan "
@@ -42,13 +50,17 @@ def erf(n: NodeContext) -> Value:
     return n.b.cast(n.b.apply("erf", x if is_float(x.dtype) else n.b.cast(x, FLOAT32)), x.dtype)
 
 
-@converter(*_BINARY, *_MIRRORED)
-def binary(n: NodeContext) -> Value:
+def _pair(n: NodeContext) -> tuple[Value, Value]:
     a, b = n[0], n[1]
     if n.has("axis") and n.flag("broadcast"):  # before opset 7, `b` could start at any axis
-        b = n.b.reshape(
-            b, (*b.shape, *[1] * (a.rank - b.rank - n.b.axis(n.integer("axis"), a.rank)))
-        )
+        trailing = a.rank - b.rank - n.b.axis(n.integer("axis"), a.rank)
+        b = n.b.reshape(b, (*b.shape, *[1] * trailing))
+    return a, b
+
+
+@converter(*_BINARY, *_MIRRORED)
+def binary(n: NodeContext) -> Value:
+    a, b = _pair(n)
     if n.op_type in _MIRRORED:
         return n.b.apply(_MIRRORED[n.op_type], b, a)
     return n.b.apply(_BINARY[n.op_type], a, b)
@@ -94,7 +106,7 @@ def modulo(n: NodeContext) -> Value:
 
 @converter("Pow")
 def power(n: NodeContext) -> Value:
-    b, x, exponent = n.b, n[0], n[1]
+    b, (x, exponent) = n.b, _pair(n)
     if exponent.constant is not None and exponent.constant.size == 1:
         base = b.cast(x, widened(x.dtype))
         if result := functions.small_power(b, base, float(first_element(exponent.constant))):
@@ -124,7 +136,7 @@ def clip(n: NodeContext) -> Value:
 
 
 def _as_float(n: NodeContext) -> Value:
-    return n[0] if is_float(n[0].dtype) else n.call("Cast", n[0], to=1)
+    return n[0] if is_float(n[0].dtype) else n.call("Cast", n[0], to=TensorProto.FLOAT)
 
 
 @converter("IsNaN")
@@ -141,4 +153,4 @@ def is_inf(n: NodeContext) -> Value:
         return b.apply("eq", b.apply("abs", x), math.inf)
     if positive or negative:
         return b.apply("eq", x, math.inf if positive else -math.inf)
-    return b.full(x.shape, 0, np.dtype(bool))
+    return b.full(x.shape, 0, BOOL)

@@ -71,13 +71,22 @@ def _bias(n: NodeContext, scores: Formula, past: Size) -> Formula | None:
     if mask := n.optional(3):
         given = Formula(b, mask if mask.rank else b.broadcast_to(mask, [total]))
         given = heads.as_bias(given, scores) if mask.dtype == BOOL else given.to(scores.value.dtype)
-        covered = given.value.shape[-1]
-        if n.facts.assume(eq(covered, total), "an attention mask covers all keys"):
-            terms.append(given)
-        else:
-            n.facts.require(le(covered, total), "the mask cannot be longer than the keys")
-            terms.append(Formula(b, b.pad(given.value, -1, 0, total - covered, -math.inf)))
+        terms.append(Formula(b, _for_all_keys(n, given.value, total)))
     return functools.reduce(operator.add, terms) if terms else None
+
+
+def _for_all_keys(n: NodeContext, bias: Value, total: Size) -> Value:
+    """Keys past the end of a mask are hidden, but in opset 23 a length of 1 broadcasts."""
+    b, (*outer, covered), broadcasts = n.b, bias.shape, n.opset < 24
+    if broadcasts and covered == 1:
+        return bias
+    if n.facts.assume(eq(covered, total), "an attention mask covers all keys"):
+        return bias
+    if broadcasts:
+        covered = dims.if_zero(covered - 1, total, covered)
+        bias = b.broadcast_to(bias, (*outer, covered))
+    n.facts.require(le(covered, total), "the mask cannot be longer than the keys")
+    return b.pad(bias, -1, 0, total - covered, -math.inf)
 
 
 @converter("RotaryEmbedding", since=23)

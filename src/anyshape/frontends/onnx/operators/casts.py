@@ -7,7 +7,7 @@ from anyshape.frontends.onnx import narrow_types
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
-from anyshape.graph.dtypes import BOOL, is_computable, is_float, is_integer
+from anyshape.graph.dtypes import BOOL, UINT8, is_computable, is_float, is_integer
 
 
 @converter("Cast", "CastLike", since=6, limits="no strings")
@@ -28,7 +28,7 @@ def cast(n: NodeContext) -> Value:
 def bit_cast(n: NodeContext) -> Value:
     b, x, dtype = n.b, n[0], n.dtype("to")
     if x.dtype == BOOL:
-        x = b.cast(x, narrow_types.BYTE)
+        x = b.cast(x, UINT8)
     if dtype == BOOL:
-        return b.cast(b.bitcast(x, narrow_types.BYTE), dtype)
+        return b.cast(b.bitcast(x, UINT8), dtype)
     return b.bitcast(x, dtype)

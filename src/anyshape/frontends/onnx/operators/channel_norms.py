@@ -13,7 +13,7 @@ from anyshape.frontends.layers.norms import (
     normalize_groups,
 )
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.registry import Results, converter
+from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import widened
 from anyshape.primitives import GraphBuilder
@@ -41,13 +41,18 @@ def _moments(b: GraphBuilder, x: Formula, *axes: int) -> tuple[Formula, Formula]
 
 
 @converter("BatchNormalization", since=7, limits="training mode only from opset 14")
-def batch_normalization(n: NodeContext) -> Results:
+def batch_normalization(n: NodeContext) -> list[Value]:
+    if n[0].rank == 1:  # a batch with one channel
+        as_matrix = n.with_inputs([n.b.unsqueeze(n[0], [1]), *n.operands[1:]])
+        column, *statistics = batch_normalization(as_matrix)
+        return [n.b.squeeze(column, [1]), *statistics]
     x, epsilon = _input(n), n.real("epsilon", 1e-5)
     scale, bias, mean, variance = (_per_channel(n, position, x) for position in range(1, 5))
     if not n.flag("training_mode"):
         if n.wants(1):
             n.unsupported("a statistic as output without training_mode")
-        return normalize_by_statistics(x, scale, bias, mean, variance, epsilon).to(n[0].dtype).value
+        y = normalize_by_statistics(x, scale, bias, mean, variance, epsilon)
+        return [y.to(n[0].dtype).value]
     seen_mean, seen_variance = _moments(n.b, x, 0, *range(2, n[0].rank))
     y = (x - seen_mean) * (scale * inverse_deviation(seen_variance, epsilon)) + bias
     momentum = n.real("momentum", 0.9)
@@ -55,7 +60,7 @@ def batch_normalization(n: NodeContext) -> Results:
         (old * momentum + new * (1 - momentum)).to(n[3].dtype).reshape(*n[3].shape).value
         for old, new in ((mean, seen_mean), (variance, seen_variance))
     ]
-    return y.to(n[0].dtype).value, *running
+    return [y.to(n[0].dtype).value, *running]
 
 
 @converter("InstanceNormalization")

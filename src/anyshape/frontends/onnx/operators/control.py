@@ -16,12 +16,8 @@ from anyshape.frontends.onnx.tensors import numpy_dtype
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL
 from anyshape.primitives import GraphBuilder, build_if, build_loop
-from anyshape.primitives.regions import Branch
+from anyshape.primitives.regions import ENDLESS, Branch, Turn
 
-Step = tuple[Value, Sequence[Value], Sequence[Value]]
-
-# More iterations than any run can finish, and far from overflowing.
-_ENDLESS = 2**60
 _MOST_UNROLLED = 256
 
 
@@ -52,7 +48,7 @@ def if_(n: NodeContext) -> Sequence[Entry | None]:
 def loop(n: NodeContext) -> Sequence[Entry | None]:
     b, graph, states = n.b, n.graph("body"), n.inputs[2:]
     count, condition = n.optional(0), n.optional(1)
-    limit = b.item(count) if count else _ENDLESS
+    limit = b.item(count) if count else ENDLESS
     if condition:
         limit = n.facts.simplify(dims.if_zero(b.item(condition), 0, limit))
     lists = [i for i, state in enumerate(states) if isinstance(state, TensorList)]
@@ -61,7 +57,7 @@ def loop(n: NodeContext) -> Sequence[Entry | None]:
         return _unrolled(n, n.fixed(limit, "a sequence carried through a number of iterations"))
     others = [i for i in range(len(states)) if i not in lists]
 
-    def step(body: GraphBuilder, iteration: Size, carried: list[Value]) -> Step:
+    def step(body: GraphBuilder, iteration: Size, carried: list[Value]) -> Turn:
         rest = iter(carried)
         given = [state if i in lists else next(rest) for i, state in enumerate(states)]
         results = n.scope.subgraph(
@@ -150,7 +146,7 @@ def batched_scan(n: NodeContext) -> Sequence[Value]:
     operands = [n[position] for position in range(1, len(n.inputs))]
     batch = _common_length(n.b, operands, [0] * len(operands))
 
-    def step(body: GraphBuilder, sample: Size, _: list[Value]) -> Step:
+    def step(body: GraphBuilder, sample: Size, _: list[Value]) -> Turn:
         rows = [body.squeeze(body.slice(x, 0, sample, 1), [0]) for x in operands]
         return body.constant(True), [], _scan(n, body, rows, "directions")
 
@@ -172,7 +168,7 @@ def _scan(n: NodeContext, b: GraphBuilder, operands: list[Value], directions: st
     backward = n.integers(directions, [0] * len(scanned))
     length = _common_length(b, scanned, axes)
 
-    def step(body: GraphBuilder, iteration: Size, carried: list[Value]) -> Step:
+    def step(body: GraphBuilder, iteration: Size, carried: list[Value]) -> Turn:
         elements = [
             body.squeeze(
                 body.slice(x, axis, length - 1 - iteration if back else iteration, 1), [axis]

@@ -12,11 +12,7 @@ from anyshape.frontends.layers.convolution import (
     apply_filters,
     convolve_transposed,
 )
-from anyshape.frontends.layers.windows import (
-    channels_first,
-    channels_last,
-    patches,
-)
+from anyshape.frontends.layers.windows import channels_first, channels_last, patches
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
 from anyshape.frontends.onnx.windows import (

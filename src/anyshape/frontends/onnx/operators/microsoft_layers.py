@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from anyshape.dims import le
 from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.layers.functions import logistic
+from anyshape.frontends.layers.norms import normalize_rows
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.operators.convolution import conv
 from anyshape.frontends.onnx.operators.products import gemm
@@ -27,18 +28,12 @@ def _normalized(
     n: NodeContext, x: Value, axes: Sequence[int], scale: Value, shift: Value | None, epsilon: float
 ) -> tuple[Value, Value, Value]:
     """The result, the mean and the inverse deviation. A simplified norm takes the mean as 0."""
-    b, wide = n.b, widened(x.dtype)
-    centred = Formula(b, x).to(wide)
-    mean = b.mean(centred.value, axes)
-    if "Simplified" in n.op_type:
-        mean = b.full(mean.shape, 0, wide)
-    else:
-        centred = centred - mean
-    variance = Formula(b, b.mean((centred * centred).value, axes))
-    inverse = 1 / (variance + n.real("epsilon", epsilon)).apply("sqrt")
-    y = centred * inverse * b.cast(scale, wide)
-    y = y if shift is None else y + b.cast(shift, wide)
-    return y.to(scale.dtype).value, b.cast(mean, FLOAT32), inverse.to(FLOAT32).value
+    b, centres = n.b, "Simplified" not in n.op_type
+    y, mean, inverse = normalize_rows(b, x, axes, n.real("epsilon", epsilon), centres)
+    y = b.mul(y, b.cast(scale, y.dtype))
+    y = b.add(y, b.cast(shift, y.dtype)) if shift else y
+    mean = mean or b.full(inverse.shape, 0, FLOAT32)
+    return b.cast(y, scale.dtype), b.cast(mean, FLOAT32), b.cast(inverse, FLOAT32)
 
 
 @converter("SimplifiedLayerNormalization")  # onnxruntime puts it in the standard domain

@@ -13,7 +13,6 @@ from anyshape.frontends.onnx.operators.microsoft_attention import attend_packed
 from anyshape.frontends.onnx.operators.microsoft_layers import embed_layer_normalization
 from anyshape.frontends.onnx.operators.pooling import average_pool
 from anyshape.frontends.onnx.operators.quantization import (
-    UINT8,
     along,
     as_number,
     dequantize,
@@ -28,7 +27,7 @@ from anyshape.frontends.onnx.operators.quantization import (
 from anyshape.frontends.onnx.operators.recurrent import lstm
 from anyshape.frontends.onnx.registry import MICROSOFT, Results, converter
 from anyshape.graph import Value
-from anyshape.graph.dtypes import FLOAT32, widened
+from anyshape.graph.dtypes import FLOAT32, UINT8, widened
 from anyshape.loops.kernels import BlockCodes
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.dequantize import Dequantize

@@ -15,10 +15,7 @@ from anyshape.frontends.layers.windows import (
 )
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import Results, converter
-from anyshape.frontends.onnx.windows import (
-    read_windows,
-    spatial_shape,
-)
+from anyshape.frontends.onnx.windows import read_windows, spatial_shape
 from anyshape.graph import Value
 from anyshape.graph.dtypes import widened
 from anyshape.primitives import GraphBuilder
@@ -56,7 +53,7 @@ def _column_major(b: GraphBuilder, flat: Value, lengths: Sequence[Size]) -> Valu
 @converter(
     "AveragePool",
     limits="`count_include_pad` does not count what `ceil_mode` adds past the padding, "
-    "as in onnxruntime; onnx's reference counts it.",
+    "as in onnxruntime and PyTorch; onnx's reference counts it",
 )
 def average_pool(n: NodeContext) -> Value:
     return pool_means(

@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import ml_dtypes
-import numpy as np
 
 from anyshape import dims
 from anyshape.dims import Size, eq
-from anyshape.frontends.layers.convolution import (
-    add_bias,
-)
+from anyshape.frontends.layers.convolution import add_bias
 from anyshape.frontends.layers.formula import Formula
+from anyshape.frontends.layers.slicing import repeat_elements
 from anyshape.frontends.layers.windows import channels_first
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.narrow_types import decode, encode
 from anyshape.frontends.onnx.operators.convolution import convolve
 from anyshape.frontends.onnx.registry import Results, converter
 from anyshape.graph import DType, Value
-from anyshape.graph.dtypes import FLOAT32, INT32, is_computable, is_float, widened
+from anyshape.graph.dtypes import FLOAT32, INT32, UINT8, is_computable, is_float, widened
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import replaced, require_same_shape
-
-UINT8: DType = np.dtype(np.uint8)
 
 
 def as_number(n: NodeContext, x: Value, dtype: DType) -> Formula:
@@ -31,10 +27,9 @@ def as_number(n: NodeContext, x: Value, dtype: DType) -> Formula:
 
 def repeat_blocks(b: GraphBuilder, x: Value, axis: int, block: int, length: Size) -> Value:
     """Each element of `axis` `block` times, cut off at `length`."""
-    count = x.shape[axis]
-    b.facts.require(eq(count, dims.ceildiv(length, block)), "there must be one scale per block")
-    copies = b.broadcast_to(b.unsqueeze(x, [axis + 1]), replaced(x.shape, axis, count, block))
-    return b.slice(b.reshape(copies, replaced(x.shape, axis, count * block)), axis, 0, length)
+    blocks = dims.ceildiv(length, block)
+    b.facts.require(eq(x.shape[axis], blocks), "there must be one scale per block")
+    return b.slice(repeat_elements(b, x, axis, block), axis, 0, length)
 
 
 def _spread(n: NodeContext, parameter: Value) -> Value:

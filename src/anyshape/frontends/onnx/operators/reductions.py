@@ -9,8 +9,8 @@ from anyshape.frontends.layers.functions import log_sum_exp
 from anyshape.frontends.layers.indexing import position_of_extreme, take_along
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
-from anyshape.graph import Value
-from anyshape.graph.dtypes import FLOAT64, is_float, widened
+from anyshape.graph import DType, Value
+from anyshape.graph.dtypes import FLOAT64, INT64, is_float, widened
 from anyshape.primitives import GraphBuilder
 
 _PLAIN = {"ReduceSum": "sum", "ReduceProd": "prod", "ReduceMax": "max", "ReduceMin": "min"}
@@ -24,10 +24,17 @@ def reduction(n: NodeContext) -> Value:
     axes: Sequence[int] = n.known_ints(given, "the axes") if given else n.integers("axes", [])
     if not axes and not n.flag("noop_with_empty_axes"):
         axes = range(x.rank)
-    real = n.op_type in _THROUGH_REALS and not is_float(x.dtype)
-    wide = b.cast(x, FLOAT64 if real else widened(x.dtype))
+    wide = b.cast(x, _working_type(n.op_type, x.dtype))
     result = b.cast(_reduced(b, n.op_type, wide, axes), x.dtype)
     return result if n.flag("keepdims", True) else b.squeeze(result, axes)
+
+
+def _working_type(op_type: str, dtype: DType) -> DType:
+    if is_float(dtype):
+        return widened(dtype)
+    if op_type == "ReduceMean" and dtype.itemsize < 8:  # the sum need not fit where the mean does
+        return INT64
+    return FLOAT64 if op_type in _THROUGH_REALS else dtype
 
 
 def _reduced(b: GraphBuilder, op_type: str, x: Value, axes: Sequence[int]) -> Value:

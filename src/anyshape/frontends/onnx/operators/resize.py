@@ -13,12 +13,8 @@ import numpy as np
 from anyshape import dims
 from anyshape.dims import Size, le
 from anyshape.frontends.layers.formula import Formula
-from anyshape.frontends.layers.resampling import (
-    interpolate,
-    repeat_elements,
-    resizing_order,
-    whole_size,
-)
+from anyshape.frontends.layers.resampling import interpolate, resizing_order, whole_size
+from anyshape.frontends.layers.slicing import repeat_elements
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
@@ -56,7 +52,12 @@ def upsample(n: NodeContext) -> Value:
     return _resize(n, _Method(mode), _by_scales(n, range(n[0].rank), scales))
 
 
-@converter("Resize", since=11)
+@converter(
+    "Resize",
+    since=11,
+    limits="as in onnx's reference, interpolated integers are rounded, and a scale counts even if "
+    "no size changes; onnxruntime truncates, and copies",
+)
 def resize(n: NodeContext) -> Value:
     method = _Method(
         n.choice("mode", "nearest", "linear", "cubic"),

@@ -7,30 +7,20 @@ from collections.abc import Sequence
 
 from anyshape import dims
 from anyshape.dims import Size, eq, le, product
-from anyshape.frontends.layers.convolution import (
-    add_bias,
-    apply_filters,
-)
+from anyshape.frontends.layers.convolution import add_bias, apply_filters
 from anyshape.frontends.layers.formula import Formula
-from anyshape.frontends.layers.interpolation import (
-    Tap,
-    linear_taps,
-    total,
-    weighted_corners,
-)
+from anyshape.frontends.layers.interpolation import Tap, linear_taps, total, weighted_corners
 from anyshape.frontends.layers.resampling import framed, sample_grid
 from anyshape.frontends.layers.windows import channels_first, channels_last
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.operators.convolution import kernel_of
 from anyshape.frontends.onnx.registry import converter
-from anyshape.frontends.onnx.windows import (
-    read_windows,
-    spatial_shape,
-)
+from anyshape.frontends.onnx.windows import read_windows, spatial_shape
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL, INT64, widened
 from anyshape.primitives import GraphBuilder, build_loop
 from anyshape.primitives.base import require_same_shape
+from anyshape.primitives.regions import Turn
 
 
 @converter("GridSample")
@@ -100,9 +90,7 @@ def roi_align(n: NodeContext) -> Value:
     steps = (extents if centred else extents.max(1)) / b.constant(bins, image.dtype)
     regions = owners, starts.value, steps.value
 
-    def one_region(
-        r: GraphBuilder, index: Size, states: list[Value]
-    ) -> tuple[Value, list[Value], list[Value]]:
+    def one_region(r: GraphBuilder, index: Size, states: list[Value]) -> Turn:
         region = [r.slice(tensor, 0, index, 1) for tensor in regions]
         grid = r.items(Formula(r, region[2]).apply("ceil").max(0).to(INT64).value)
         for size in grid:

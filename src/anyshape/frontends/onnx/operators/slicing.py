@@ -12,7 +12,11 @@ from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
 
 
-@converter("Slice")
+@converter(
+    "Slice",
+    limits="with a negative step, an end of INT_MAX gives nothing, as specified; "
+    "onnxruntime goes on to the first element",
+)
 def slice_(n: NodeContext) -> Value:
     b, x = n.b, n[0]
     starts: Sequence[Size] = n.integers("starts") if n.opset < 10 else n.sizes(n[1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from onnx import TensorProto
 
 from anyshape import dims
 from anyshape.frontends.layers.float_sizes import truncated
@@ -65,7 +66,7 @@ def eye_like(n: NodeContext) -> Value:
 @converter("OneHot")
 def one_hot(n: NodeContext) -> Value:
     b = n.b
-    depth = b.item(n.call("Cast", n[1], to=7))
+    depth = b.item(n.call("Cast", n[1], to=TensorProto.INT64))
     n.facts.require(dims.le(1, depth), "the depth must be positive")
     axis = b.axis(n.integer("axis", -1), n[0].rank + 1)
     indices = b.unsqueeze(b.cast(n[0], INT64), [axis])

@@ -11,6 +11,7 @@ from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL, INT64
 from anyshape.primitives import GraphBuilder, build_loop
 from anyshape.primitives.base import require_same_shape
+from anyshape.primitives.regions import Turn
 
 
 @converter("NonMaxSuppression")
@@ -32,9 +33,7 @@ def non_max_suppression(n: NodeContext) -> Value:
     width = order.shape[2]
     edges = [b.gather(edge.value, order, 1, batch_dims=1) for edge in _edges(n, Formula(b, boxes))]
 
-    def pick(
-        r: GraphBuilder, _: Size, states: list[Value]
-    ) -> tuple[Value, list[Value], list[Value]]:
+    def pick(r: GraphBuilder, _: Size, states: list[Value]) -> Turn:
         left, ranks = Formula(r, states[0]), Formula(r, r.iota(width))
         best = left.choose(ranks, width).reduce("min", 2)
         chosen = [r.gather(edge, best.min(width - 1).value, 2, batch_dims=2) for edge in edges]

@@ -132,7 +132,7 @@ def _tensor(value: Any) -> Any:
     if not value.dtype.isnative:
         value = value.astype(value.dtype.newbyteorder("="))
     is_plain = all(stride >= 0 and stride % value.itemsize == 0 for stride in value.strides)
-    return as_tensor(np.require(value, requirements="AW") if is_plain else value.copy())
+    return as_tensor(np.require(value, None, ["A", "W"]) if is_plain else value.copy())
 
 
 class _UnlikeError(Exception):

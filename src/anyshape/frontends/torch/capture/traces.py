@@ -20,11 +20,7 @@ from anyshape.frontends.torch.capture.decomposition import decomposed
 from anyshape.frontends.torch.capture.dimensions import Dimensions
 from anyshape.frontends.torch.capture.graphs import WRAPPED, GraphWriter
 from anyshape.frontends.torch.capture.intercepts import Comparison
-from anyshape.frontends.torch.capture.structure import (
-    NUMBERS,
-    Convention,
-    MismatchError,
-)
+from anyshape.frontends.torch.capture.structure import NUMBERS, Convention, MismatchError
 from anyshape.frontends.torch.capture.tensors import as_array
 from anyshape.frontends.torch.program import VERSION, Program
 

@@ -11,12 +11,9 @@ from anyshape.frontends.torch.calls import Call, lowers
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL
 from anyshape.primitives import GraphBuilder, build_if, build_loop
+from anyshape.primitives.regions import ENDLESS, Turn
 
 Subgraph = Callable[[GraphBuilder, Sequence[Any]], list[Any]]
-Step = tuple[Value, Sequence[Value], Sequence[Value]]
-
-# More iterations than any run can finish, and far from overflowing.
-_ENDLESS = 2**60
 
 
 def _truth(b: GraphBuilder, test: Value | Size) -> Size:
@@ -49,12 +46,12 @@ def cond(
 def while_loop(
     c: Call, test: Subgraph, body: Subgraph, initial: Sequence[Any], others: Sequence[Any]
 ) -> list[Any]:
-    def step(r: GraphBuilder, _: Size, states: list[Value]) -> Step:
+    def step(r: GraphBuilder, _: Size, states: list[Value]) -> Turn:
         updated = body(r, [*_as_traced(r, states, c.dtypes), *others])
         return _as_tensors(r, test(r, [*updated, *others]))[0], _as_tensors(r, updated), []
 
     b = c.b
-    limit = dims.if_zero(_truth(b, test(b, [*initial, *others])[0]), 0, _ENDLESS)
+    limit = dims.if_zero(_truth(b, test(b, [*initial, *others])[0]), 0, ENDLESS)
     return _as_traced(b, build_loop(b, limit, _as_tensors(b, initial), step), c.dtypes)
 
 
@@ -62,7 +59,7 @@ def while_loop(
 def scan(
     c: Call, body: Subgraph, initial: Sequence[Value], rows: Sequence[Value], others: Sequence[Any]
 ) -> list[Value]:
-    def step(r: GraphBuilder, turn: Size, states: list[Value]) -> Step:
+    def step(r: GraphBuilder, turn: Size, states: list[Value]) -> Turn:
         results = body(
             r, [*states, *(r.squeeze(r.slice(x, 0, turn, 1), [0]) for x in rows), *others]
         )

@@ -16,6 +16,7 @@ from anyshape.frontends.torch.calls import Call, Number, Operand, lowers, promot
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL, INT64
 from anyshape.primitives import GraphBuilder, build_loop
+from anyshape.primitives.regions import Turn
 
 Axes = Sequence[int] | int | None
 
@@ -191,9 +192,7 @@ def search(
         ordered = take_along(b, ordered, sorter, ordered.rank - 1)
     padded, x = b.pad(b.cast(ordered, dtype), -1, 1, 0), c.tensor(x, dtype)
 
-    def halve(
-        r: GraphBuilder, _: Size, states: list[Value]
-    ) -> tuple[Value, list[Value], list[Value]]:
+    def halve(r: GraphBuilder, _: Size, states: list[Value]) -> Turn:
         below, step = states
         probe = r.apply("min", r.add(below, step), length)
         seen = r.gather(padded, probe, -1, ordered.rank - 1)

@@ -9,6 +9,7 @@ from anyshape import dims
 from anyshape.dims import Condition, Size, eq, le
 from anyshape.frontends.layers import resampling
 from anyshape.frontends.layers.formula import Formula
+from anyshape.frontends.layers.slicing import repeat_elements
 from anyshape.frontends.torch.calls import Call, Number, lowers
 from anyshape.frontends.torch.operators.sizes import whole
 from anyshape.graph import DType, Value
@@ -72,7 +73,7 @@ def _nearest(
     times = dims.exact_quotient(c.facts.simplify(count), length)
     # Only the reciprocal of a power of two is exact, so other factors may round to a neighbour.
     if isinstance(times, int) and times.bit_count() == 1 and scale in (None, times):
-        return resampling.repeat_elements(b, x, axis, times)
+        return repeat_elements(b, x, axis, times)
     target = Formula(b, b.iota(count)).to(FLOAT32) + (0.5 if "exact" in c.op else 0)
     step = _step(c, length, count, scale, FLOAT32)
     if scale is not None and c.op.startswith("upsample_nearest2d"):
