@@ -5,7 +5,7 @@ Kernels with equal text can share their code: the layers of a model differ only 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from anyshape.dims import Atom, Call, Expr
@@ -28,8 +28,8 @@ def listing_of(kernel: Kernel) -> Listing:
     printer = _Printer(kernel)
     for term in walk(kernel.stores):
         printer.define(term)
-    fields = [f"{name} = {printer.show(value)}" for name, value in vars(kernel).items()]
-    text = "\n".join([type(kernel).__name__, *printer.lines, *fields])
+    parts = [f"{name} = {printer.show(value)}" for name, value in vars(kernel).items()]
+    text = "\n".join([type(kernel).__name__, *printer.lines, *parts])
     return Listing(text, tuple(printer.buffers), tuple(printer.sizes), tuple(printer.failures))
 
 
@@ -44,7 +44,7 @@ class _Printer:
         }
 
     def define(self, term: Term) -> None:
-        parts = [self.show(value) for name, value in vars(term).items() if name != "dtype"]
+        parts = [self.show(getattr(term, f.name)) for f in fields(term) if f.name != "dtype"]
         self._names[term] = f"%{len(self._names)}"
         kind = type(term).__name__
         self.lines.append(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 from anyshape.dims import Size, Symbol, symbols_of
@@ -55,10 +56,12 @@ class Term:
     @property
     def inputs(self) -> tuple[Term, ...]:
         """The operands, and the terms that its index expressions read."""
-        if not self.sizes:
-            return self.operands
+        return (*self.operands, *self._positions)
+
+    @cached_property
+    def _positions(self) -> list[Term]:
         found = {s for size in self.sizes for s in symbols_of(size) if isinstance(s, Indirect)}
-        return (*self.operands, *(s.term for s in sorted(found, key=lambda s: s.order)))
+        return [symbol.term for symbol in sorted(found, key=lambda symbol: symbol.order)]
 
 
 @dataclass(eq=False, repr=False)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Sequence
 
 from anyshape.backends.native.division import floor_divide
 from anyshape.backends.native.llvm import I64, Function, Value
-from anyshape.dims import Atom, Call, Size, Symbol, terms_of
+from anyshape.dims import Atom, Call, Expr, Size, Symbol, as_atom, atoms_of, terms_of
 
 
 class Sizes:
@@ -33,22 +32,22 @@ class Sizes:
         return symbol.size
 
     def __call__(self, size: Size) -> Value:
-        terms = [
-            ([self.atom(atom) for atom in monomial], factor) for monomial, factor in terms_of(size)
-        ]
-        age = {id(value): position for position, value in enumerate(self.values.values())}
-        # Oldest first, so that what a loop does not change is a partial result that LLVM can hoist.
-        terms.sort(key=lambda term: max((age[id(value)] for value in term[0]), default=-1))
+        if not isinstance(size, Expr):
+            return self.fn.constant(size, I64)
+        if (atom := as_atom(size)) is not None:
+            return self.atom(atom)
+        key = size, *(self.atom(atom).ref for atom in atoms_of(size))
+        return self.fn.once(key, lambda: self._polynomial(size))
+
+    def _polynomial(self, size: Size) -> Value:
+        """Oldest first, so that what a loop does not change is a part that LLVM can hoist."""
+        age = {atom: position for position, atom in enumerate(self.values)}.__getitem__
         result = self.fn.constant(0, I64)
-        for values, factor in terms:
-            values.sort(key=lambda value: age[id(value)])
-            term = functools.reduce(
-                lambda a, b: operator.mul(*self.alike([a, b])),
-                values,
-                self.fn.constant(factor, I64),
-            )
-            result, term = self.alike([result, term])
-            result = result + term
+        for atoms, factor in sorted(terms_of(size), key=lambda t: max(map(age, t[0]), default=-1)):
+            term = self.fn.constant(factor, I64)
+            for atom in sorted(atoms, key=age):
+                term = operator.mul(*self.alike([term, self.values[atom]]))
+            result = operator.add(*self.alike([result, term]))
         return result
 
     def alike(self, values: Sequence[Value]) -> list[Value]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from anyshape.backends.native.llvm.values import BIT, Type, Value
 
@@ -44,14 +44,19 @@ def spelled(number: int | float, type: Type) -> str:
     if type.kind == "p":
         return "null"
     if not type.is_float:
-        half = 1 << (type.bits - 1)
-        return str((int(number) + half) % (2 * half) - half)
+        half = 1 << type.bits - 1
+        return str(int(number) if 0 <= number < half else (int(number) + half) % (2 * half) - half)
     if type.bits == 32 and math.isfinite(number):
         try:
             (number,) = struct.unpack("f", struct.pack("f", number))
         except OverflowError:
             number = math.copysign(math.inf, number)
     return "0x" + struct.pack(">d", number).hex().upper()
+
+
+def spelled_vector(numbers: Sequence[int | float], element: Type) -> str:
+    name = str(element)
+    return f"<{', '.join(f'{name} {spelled(number, element)}' for number in numbers)}>"
 
 
 def folded(symbol: str, a: Value, b: Value) -> Value | None:

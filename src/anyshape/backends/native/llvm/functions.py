@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from anyshape.backends.native.llvm.constants import folded, spelled, wrapped
+from anyshape.backends.native.llvm.constants import folded, spelled, spelled_vector, wrapped
 from anyshape.backends.native.llvm.values import (
     BIT,
     I32,
@@ -61,7 +61,8 @@ class Function:
         self._allocations: list[str] = []
         self.lines: list[str] = []
         self._count = 0
-        self._available: dict[str, Value] = {}  # by instruction: what every way here has computed
+        self._available: dict[Hashable, Value] = {}  # what every way to here has computed
+        self._integers: dict[tuple[int, Type], Value] = {}
 
     def __str__(self) -> str:
         linkage = "" if self._exported else "dso_local "
@@ -93,6 +94,12 @@ class Function:
             earlier = self._available[instruction] = self.emit(result, instruction)
         return earlier if earlier.type == result else Value(self, result, earlier.ref)
 
+    def once(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+        """For several pure instructions. `key` must tell all that they depend on."""
+        if key not in self._available:
+            self._available[key] = compute()
+        return self._available[key]
+
     def _forget_since(self, count: int) -> None:
         while len(self._available) > count:
             self._available.popitem()
@@ -100,13 +107,19 @@ class Function:
     # Constants
 
     def constant(self, number: int | float, type: Type) -> Value:
-        number = float(number) if type.is_float else wrapped(int(number), type)
+        if type.is_float:
+            return self._literal(float(number), type)
+        key = int(number), type
+        if key not in self._integers:
+            self._integers[key] = self._literal(wrapped(*key), type)
+        return self._integers[key]
+
+    def _literal(self, number: int | float, type: Type) -> Value:
         text = spelled(number, type)
         return Value(self, type, f"splat ({type.scalar} {text})" if type.lanes else text, number)
 
     def vector(self, numbers: Sequence[int | float], element: Type) -> Value:
-        items = ", ".join(f"{element} {spelled(number, element)}" for number in numbers)
-        return Value(self, element.times(len(numbers)), f"<{items}>")
+        return Value(self, element.times(len(numbers)), spelled_vector(numbers, element))
 
     def address_of(self, name: str) -> Value:
         return Value(self, PTR, f"@{name}")
@@ -184,7 +197,8 @@ class Function:
         one = self.pure(
             value.type.times(1), f"insertelement {value.type.times(1)} poison, {value}, i32 0"
         )
-        return self.shuffle(one, one, [0] * lanes)
+        picks = f"{I32.times(lanes)} zeroinitializer"
+        return self.pure(value.type.times(lanes), f"shufflevector {one}, {one}, {picks}")
 
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
         return self.pure(
