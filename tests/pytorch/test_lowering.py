@@ -179,6 +179,11 @@ def test_complex_numbers_and_fourier_transforms():
     check(module, (randn(3, 8),), (randn(6, 8),))
 
 
+def test_bilinear_layer():
+    module = Function(lambda self, x, y: self.layer(x, y), layer=nn.Bilinear(3, 4, 5))
+    check(module, (randn(2, 6, 3), randn(2, 6, 4)), (randn(7, 3, 3), randn(7, 3, 4)))
+
+
 def test_attention():
     def compute(q, k, mask):
         attend = F.scaled_dot_product_attention

@@ -5,6 +5,7 @@ import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, randn
@@ -171,6 +172,20 @@ def test_arrays_are_written_and_read_in_any_layout():
     for given in (y[::-1], y.astype(">f4")):
         model(x[::2], given)
     assert x.tolist() == [2, 0, 2, 0, 2, 0]
+
+
+def test_numpy_can_compute_with_a_size():
+    def compute(x):
+        return x / np.sqrt(x.shape[1]) + np.log2(x.shape[1] / 2)
+
+    check(compute, *((torch.randn(shape),) for shape in [(2, 4), (5, 4), (5, 9)]), compilations=2)
+    assert not hasattr(torch.SymInt, "sqrt")
+
+
+def test_float_constants_are_told_apart_by_their_bits():
+    calls = [(torch.ones(2), float(text)) for text in ("0.0", "-0.0", "nan", "nan")]
+    model = check(lambda x, number: x / number, *calls, compilations=3)
+    assert len(model._traced) == 3
 
 
 def test_the_module_runs_once_for_a_size_of_one():

@@ -258,7 +258,8 @@ class TorchModel(Model):
     def _compiled(self, trace: Trace) -> Coverage:
         for other in self._programs_in_use():
             weights = [list(map(id, t.weights.values())) for t in (trace, other.trace)]
-            if trace.program == other.trace.program and weights[0] == weights[1]:
+            # As text, in which 0, 0.0 and -0.0 are three arguments.
+            if weights[0] == weights[1] and repr(trace.program) == repr(other.trace.program):
                 model = other.model
                 break
         else:

@@ -22,6 +22,7 @@ from anyshape.graph import Array
 Namespace = dict[str, Any]
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_UFUNCS = ("sqrt", "cbrt", "exp", "log", "log2", "log10", "sin", "cos", "rint")
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
@@ -114,6 +115,24 @@ def comparisons_noted(noted: list[Comparison]) -> Iterator[None]:
     finally:
         for name, method in methods.items():
             setattr(torch.SymInt, f"__{name}__", method)
+
+
+@contextlib.contextmanager
+def numpy_on_sizes() -> Iterator[None]:
+    """`np.sqrt(size)` looks for a method of that name. These fix the size, as `int()` does."""
+
+    def method(function: Any, plain: type) -> Any:
+        return lambda number: function(plain(number))
+
+    kinds = {torch.SymInt: int, torch.SymFloat: float}
+    added = [(kind, name) for kind in kinds for name in _UFUNCS if not hasattr(kind, name)]
+    try:
+        for kind, name in added:
+            setattr(kind, name, method(getattr(np, name), kinds[kind]))
+        yield
+    finally:
+        for kind, name in added:
+            delattr(kind, name)
 
 
 class _Converter(type):

@@ -82,6 +82,7 @@ class _Tracing:
             effects.assignments_as_writes(module),
             effects.refusing_new_shapes(leaves, self._example.paths),
             intercepts.comparisons_noted(self._comparisons),
+            intercepts.numpy_on_sizes(),
             self._calls,
         ):
             outcome, describer = observe(lambda: self._caller(arguments), holders, _is_symbolic)

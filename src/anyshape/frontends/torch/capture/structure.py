@@ -153,7 +153,7 @@ def _match(tree: Tree, value: Any, leaves: list[Any], holders: list[Any]) -> Non
             wanted = "a tensor" if tree.is_tensor else "an integer"
             raise _UnlikeError(f"must be {wanted}, not {type(value).__name__}")
     elif isinstance(tree, Constant):
-        if value is not tree.value and (type(value) is not type(tree.value) or value != tree.value):
+        if value is not tree.value and _differs(value, tree.value):
             raise _UnlikeError(f"was {tree.value!r} when it was traced")
     elif isinstance(tree, Known):
         if value is not holders[tree.number]:
@@ -170,6 +170,13 @@ def _match(tree: Tree, value: Any, leaves: list[Any], holders: list[Any]) -> Non
             except _UnlikeError as error:
                 error.labels.insert(0, _labels(tree.context, len(children))[place])
                 raise
+
+
+def _differs(value: Any, traced: Any) -> bool:
+    if type(value) is not type(traced):
+        return True
+    # A NaN is the same constant as another NaN, but -0.0 is not 0.0.
+    return value.hex() != traced.hex() if type(value) is float else bool(value != traced)
 
 
 def _children(tree: Container, value: Any) -> list[Any]:

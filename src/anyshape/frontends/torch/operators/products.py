@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from string import ascii_lowercase
 from typing import Any
 
 from anyshape.dims import Size, le
@@ -51,6 +52,17 @@ def grouped_product(c: Call, x: Value, weights: Value, ends: Value | None, *_: A
         parts.append(b.matmul(b.slice(x, 0, start, end - start), matrix))
         start = end
     return b.pad(b.concat(parts, 0), 0, 0, x.shape[0] - start)
+
+
+@lowers("_trilinear")
+def triple_product(c: Call, x: Value, y: Value, z: Value, *axes: Any) -> Value:
+    """What `nn.Bilinear` comes to. `axes` are those that each factor lacks, then the summed."""
+    rank = x.rank + len(axes[0])
+    *inputs, output = (
+        "".join(ascii_lowercase[a] for a in range(rank) if a not in c.b.axes(absent, rank))
+        for absent in axes[:4]
+    )
+    return einsum(c.b, f"{','.join(inputs)}->{output}", [x, y, z])
 
 
 @lowers("einsum")
