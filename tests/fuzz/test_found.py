@@ -23,6 +23,17 @@ FOUND = {
         }""",
         [[(3, 2, 1)]],
     ),
+    "a long vector of sizes is one nested choice": (
+        """(float[250, n] x) => (int64[?] y, int64[?] z) <int64 zero = {0}, int64 one = {1}> {
+            shape = Shape(x)
+            n = Gather(shape, one)
+            rows = Gather(shape, zero)
+            end = Add(n, rows)
+            y = Range(n, end, one)
+            z = Mul(y, y)
+        }""",
+        [[(250, 3)], [(250, 0)]],
+    ),
 }
 
 

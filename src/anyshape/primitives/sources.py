@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anyshape.dims import Facts, Shape, Size, dense_strides, flatten, if_zero
+from anyshape.dims import Facts, Shape, Size, dense_strides, flatten, if_nonnegative
 from anyshape.graph import Array, DType, TensorType
 from anyshape.graph.dtypes import INT32, INT64, first_element, is_computable
 from anyshape.primitives.base import Fusible, Site, numbers
@@ -79,10 +79,26 @@ class Sizes(Fusible):
 
     def lower(self, site: Site, index: Shape) -> Term:
         position = flatten(index, dense_strides(self.shape))
-        chosen: Size = self.elements[-1]
-        for place, element in enumerate(self.elements[:-1]):
-            chosen = if_zero(position - place, element, chosen)
-        return site.terms.convert(site.terms.index(chosen), self.dtype)
+        return site.terms.convert(
+            site.terms.index(_element_at(position, self.elements)), self.dtype
+        )
+
+
+def _element_at(position: Size, elements: Shape) -> Size:
+    """By a formula where they rise evenly, and else by halving, so that it never nests deeply."""
+    first, half = elements[0], len(elements) // 2
+    step = elements[1] - first if half else 0
+    if (
+        isinstance(step, int)
+        and abs(step) < 2**31
+        and all(element == first + n * step for n, element in enumerate(elements))
+    ):
+        return first + position * step
+    low, high = (
+        _element_at(position, elements[:half]),
+        _element_at(position - half, elements[half:]),
+    )
+    return if_nonnegative(position - half, high, low)
 
 
 @dataclass(frozen=True)
