@@ -51,3 +51,22 @@ def test_an_instruction_is_reused_only_where_it_has_surely_run():
         fn.store(out, zero + 4)
     fn.store(out, (zero + 2) * (zero + 3) * (zero + 4))
     assert run(module, 3) == [24, 3, 0]
+
+
+def test_index_arithmetic_leaves_its_loops_but_a_division_keeps_its_guard():
+    module = Module()
+    fn = module.function("f", VOID, [PTR], exported=True, optimised=False)
+    (out,) = fn.parameters
+    zero = fn.load(out, I64)
+    with fn.loop(0, 3) as i, fn.loop(0, 2) as j:
+        fixed, outer = zero + 5, i * 7
+        fn.store(out, fn.load(out, I64) + fixed + outer + j)
+        with fn.when(zero.ne(0)):
+            quotient = fixed / zero
+            fn.store(out, quotient)
+    text = str(module)
+    loops_before = [
+        text[: text.index(f"{x.ref} =")].count("\nloop") for x in (fixed, outer, quotient)
+    ]
+    assert loops_before == [0, 1, 2]
+    assert run(module, 1) == [6 * 5 + 2 * 21 + 3]

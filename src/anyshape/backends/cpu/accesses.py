@@ -14,6 +14,7 @@ from anyshape.loops.access import is_flag, linear_in, local_part
 from anyshape.loops.terms import axes_of
 
 MOST_LANES = 64
+_LONGEST_ZEROS = 8192  # bytes
 
 
 @dataclass(frozen=True)
@@ -72,21 +73,31 @@ class Accesses:
         assert self.lanes
         return self.sizes(base) + self.sizes(stride) * self.lanes.first
 
-    def _first_address(self, pointer: Value, stride: Size, base: Size, element: Type) -> Value:
+    def _row(self, pointer: Value, base: Size, element: Type) -> Value:
         """What no loop changes is added last, so neighbouring accesses share all the rest."""
-        assert self.lanes
         moving = local_part(base)
-        for offset in (self.sizes(moving), self.sizes(stride) * self.lanes.first):
-            pointer = self.fn.at(pointer, offset, element)
-        return self.fn.at(pointer, self.sizes(base - moving), element)
+        start = self.fn.at(pointer, self.sizes(moving), element)
+        return self.fn.at(start, self.sizes(base - moving), element)
 
-    def _or_zeros(self, address: Value, test: Value | None) -> Value:
-        """Without a branch: a load whose test fails reads zeros instead."""
+    def _first_address(
+        self, pointer: Value, base: Size, element: Type, test: Value | None = None
+    ) -> Value:
+        """Of contiguous lanes. Where a short row is all zeros, that is settled before its loop."""
+        assert self.lanes
+        row, (first, extent) = (
+            self._row(pointer, base, element),
+            (self.lanes.first, self.lanes.axis.extent),
+        )
+        if isinstance(extent, int) and extent * element.bytes <= _LONGEST_ZEROS:
+            return self.fn.at(self._or_zeros(row, test, extent * element.bytes), first, element)
+        return self._or_zeros(self.fn.at(row, first, element), test)
+
+    def _or_zeros(self, address: Value, test: Value | None, size: int = 0) -> Value:
+        """Without a branch: a load whose test fails reads zeros, `size` bytes and a vector."""
         if test is None:
             return address
-        return self.fn.select(
-            test, address, self.fn.address_of(self.fn.module.table([0] * MOST_LANES))
-        )
+        zeros = self.fn.module.table([0] * (size // I64.bytes + 1 + MOST_LANES))
+        return self.fn.select(test, address, self.fn.address_of(zeros))
 
     def load(self, pointer: Value, offset: Size, when: When, element: Type) -> Value:
         fn, lanes = self.fn, self.lanes
@@ -112,11 +123,11 @@ class Accesses:
                     self.sizes(stride), lanes.count
                 )
                 return gathered(fn.splat(self._at_first_lane(stride, base), lanes.count) + steps)
-            address = self._first_address(pointer, known_stride, base, element)
             if known_stride == 1:
-                return fn.load(self._or_zeros(address, uniform), vector, mask)
+                return fn.load(self._first_address(pointer, base, element, uniform), vector, mask)
             needed = all_of(uniform, None if wanted is None or mask is None else fn.any(mask))
-            repeated = fn.splat(fn.load(self._or_zeros(address, needed), element), lanes.count)
+            address = self._or_zeros(self._row(pointer, base, element), needed)
+            repeated = fn.splat(fn.load(address, element), lanes.count)
             return repeated if wanted is None else fn.select(wanted, repeated, 0)
 
         if isinstance(stride, int):
@@ -131,7 +142,7 @@ class Accesses:
         uniform, mask = self.conditions(when)
         parts = linear_in(offset, lanes.axis) if lanes else None
         address = (
-            self._first_address(pointer, *parts, element)
+            self._first_address(pointer, parts[1], element)
             if parts and parts[0] == 1
             else fn.at(pointer, fn.splat(self.sizes(offset), value.type.lanes), element)
         )

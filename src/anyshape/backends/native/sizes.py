@@ -37,10 +37,10 @@ class Sizes:
         if (atom := as_atom(size)) is not None:
             return self.atom(atom)
         key = size, *(self.atom(atom).ref for atom in atoms_of(size))
-        return self.fn.once(key, lambda: self._polynomial(size))
+        return self.fn.body.once(key, lambda: self._polynomial(size))
 
     def _polynomial(self, size: Size) -> Value:
-        """Oldest first, so that what a loop does not change is a part that LLVM can hoist."""
+        """Oldest first, so that what a loop does not change is a part that can be hoisted."""
         age = {atom: position for position, atom in enumerate(self.values)}.__getitem__
         result = self.fn.constant(0, I64)
         for atoms, factor in sorted(terms_of(size), key=lambda t: max(map(age, t[0]), default=-1)):

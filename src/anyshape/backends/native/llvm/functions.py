@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from anyshape.backends.native.llvm.bodies import Body
 from anyshape.backends.native.llvm.constants import folded, spelled, spelled_vector, wrapped
 from anyshape.backends.native.llvm.values import (
     BIT,
@@ -59,9 +60,7 @@ class Function:
         self.parameters = [Value(self, kind, f"%p{n}") for n, kind in enumerate(parameters)]
         self._optimised = optimised
         self._allocations: list[str] = []
-        self.lines: list[str] = []
-        self._count = 0
-        self._available: dict[Hashable, Value] = {}  # what every way to here has computed
+        self.body = Body()
         self._integers: dict[tuple[int, Type], Value] = {}
 
     def __str__(self) -> str:
@@ -72,37 +71,26 @@ class Function:
             [
                 f"{head} {'' if self._optimised else 'optnone '}#0 {{",
                 *self._allocations,
-                *self.lines,
+                *self.body,
                 end,
                 "}",
             ]
         )
 
-    def _fresh(self, prefix: str) -> str:
-        self._count += 1
-        return f"{prefix}{self._count}"
-
     def emit(self, result: Type, instruction: str) -> Value:
-        ref = self._fresh("%v")
-        self.lines.append(instruction if result.kind == "v" else f"{ref} = {instruction}")
-        return Value(self, result, ref)
+        if result.kind != "v":
+            return Value(self, result, self.body.define(instruction))
+        self.body.append(instruction)
+        return Value(self, result, "")
 
-    def pure(self, result: Type, instruction: str) -> Value:
-        """For an instruction that depends on its operands alone, and so is never repeated."""
-        earlier = self._available.get(instruction)
-        if earlier is None:
-            earlier = self._available[instruction] = self.emit(result, instruction)
-        return earlier if earlier.type == result else Value(self, result, earlier.ref)
+    def pure(self, result: Type, instruction: str, *operands: Value) -> Value:
+        """For an instruction without effects. If it cannot trap, `operands` let it be hoisted.
 
-    def once(self, key: Hashable, compute: Callable[[], Value]) -> Value:
-        """For several pure instructions. `key` must tell all that they depend on."""
-        if key not in self._available:
-            self._available[key] = compute()
-        return self._available[key]
-
-    def _forget_since(self, count: int) -> None:
-        while len(self._available) > count:
-            self._available.popitem()
+        Vectors and floats stay where they are, since a loop has no such register to spare.
+        """
+        is_hoisted = operands and not result.lanes and not result.is_float
+        names = [operand.ref for operand in operands] if is_hoisted else None
+        return Value(self, result, self.body.pure(instruction, names))
 
     # Constants
 
@@ -146,14 +134,16 @@ class Function:
         column = min("fiup".index(a.type.kind), 2)
         if symbol in _COMPARISONS:
             instruction = f"{_COMPARISONS[symbol][column]} {a}, {b.ref}"
-            return self.pure(BIT.times(a.type.lanes), instruction)
-        return self.pure(a.type, f"{_ARITHMETIC[symbol][column]} {a}, {b.ref}")
+            return self.pure(BIT.times(a.type.lanes), instruction, a, b)
+        instruction = f"{_ARITHMETIC[symbol][column]} {a}, {b.ref}"
+        may_trap = symbol in "/%" and (b.known is None or b.known <= 0)
+        return self.pure(a.type, instruction, *(() if may_trap else (a, b)))
 
     def select(self, test: Value, then: Operand, otherwise: Operand) -> Value:
         a, b = self._alike(then, otherwise)
         if test.known is not None:
             return a if test.known else b
-        return self.pure(a.type, f"select {test}, {a}, {b}")
+        return self.pure(a.type, f"select {test}, {a}, {b}", test, a, b)
 
     def intrinsic(self, name: str, *operands: Operand) -> Value:
         """An intrinsic whose operands and result have one type, such as `sqrt` or `fmuladd`."""
@@ -229,13 +219,13 @@ class Function:
     # Memory
 
     def stack(self, element: Type, count: int) -> Value:
-        ref = self._fresh("%s")
+        ref = self.body.fresh("%s")
         self._allocations.append(f"{ref} = alloca [{count} x {element}], align 64")
         return Value(self, PTR, ref)
 
     def variable(self, initial: Operand, type: Type = I64) -> Variable:
         type = initial.type if isinstance(initial, Value) else type
-        ref = self._fresh("%s")
+        ref = self.body.fresh("%s")
         self._allocations.append(f"{ref} = alloca {type}")
         variable = Variable(Value(self, PTR, ref), type)
         variable.set(initial)
@@ -247,7 +237,10 @@ class Function:
         if index.known == 0 and not index.type.lanes:
             return pointer
         return self.pure(
-            PTR.times(index.type.lanes), f"getelementptr {element.scalar}, {pointer}, {index}"
+            PTR.times(index.type.lanes),
+            f"getelementptr {element.scalar}, {pointer}, {index}",
+            pointer,
+            index,
         )
 
     def load(self, pointer: Value, type: Type, mask: Value | None = None) -> Value:
@@ -326,41 +319,38 @@ class Function:
         return self.call(name, result, values)
 
     def ret(self, value: Operand | None = None) -> None:
-        self.lines.append(
-            "ret void" if value is None else f"ret {self.operand(value, self.result)}"
-        )
-        self.lines.append(f"{self._fresh('dead')}:")
+        line = "ret void" if value is None else f"ret {self.operand(value, self.result)}"
+        self.body.append(line, f"{self.body.fresh('dead')}:")
 
     def _jump_and_open(self, target: str, label: str) -> None:
-        self.lines += [f"br label %{target}", f"{label}:"]
+        self.body.append(f"br label %{target}", f"{label}:")
 
     def _branch_and_open(self, test: Value, then: str, otherwise: str) -> None:
-        self.lines += [f"br {test}, label %{then}, label %{otherwise}", f"{then}:"]
+        self.body.append(f"br {test}, label %{then}, label %{otherwise}", f"{then}:")
 
     @contextmanager
     def when(self, test: Value) -> Iterator[None]:
-        then, after, known = self._fresh("then"), self._fresh("after"), len(self._available)
+        then, after = map(self.body.fresh, ("then", "after"))
         self._branch_and_open(test, then, after)
-        yield
-        self._forget_since(known)
+        with self.body.inside():
+            yield
         self._jump_and_open(after, after)
 
     def either(self, test: Value) -> Iterator[bool]:
         """`for taken in fn.either(test)` emits the branch for True, then the one for False."""
-        then, otherwise, after = map(self._fresh, ("then", "else", "after"))
-        known = len(self._available)
+        then, otherwise, after = map(self.body.fresh, ("then", "else", "after"))
         self._branch_and_open(test, then, otherwise)
         for taken, following in ((True, otherwise), (False, after)):
-            yield taken
-            self._forget_since(known)
+            with self.body.inside():
+                yield taken
             self._jump_and_open(after, following)
 
     @contextmanager
     def forever(self) -> Iterator[Exit]:
-        head, after, known = self._fresh("loop"), self._fresh("after"), len(self._available)
-        self._jump_and_open(head, head)
-        yield Exit(self, after)
-        self._forget_since(known)
+        head, after = map(self.body.fresh, ("loop", "after"))
+        with self.body.inside(is_loop=True):
+            self._jump_and_open(head, head)
+            yield Exit(self, after)
         self._jump_and_open(head, after)
 
     @contextmanager
@@ -390,4 +380,4 @@ class Exit:
         self._fn, self._label = fn, label
 
     def unless(self, test: Value) -> None:
-        self._fn._branch_and_open(test, self._fn._fresh("stay"), self._label)
+        self._fn._branch_and_open(test, self._fn.body.fresh("stay"), self._label)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence, Set
 
+from anyshape.backends.native.llvm.bodies import Body
 from anyshape.backends.native.llvm.functions import Function
 from anyshape.backends.native.llvm.values import Type
 
@@ -43,13 +44,13 @@ class Module:
 
     @property
     def pending_lines(self) -> int:
-        return sum(len(function.lines) for function in self._pending.values())
+        return sum(function.body.count for function in self._pending.values())
 
     def take_part(self) -> str:
         """The functions since the last part, which must be finished. Parts are linked by name."""
         text = str(self)
         for function in self._pending.values():
-            function.lines.clear()
+            function.body = Body()
         self._pending, self._declarations, self._tables = {}, {}, {}
         return text
 
@@ -57,7 +58,8 @@ class Module:
         parts = [text for name, text in self._declarations.items() if name not in self._pending]
         for numbers, name in self._tables.items():
             items = ", ".join(f"i64 {number}" for number in numbers)
-            parts.append(f"@{name} = private constant [{len(numbers)} x i64] [{items}]")
+            contents = f"[{items}]" if any(numbers) else "zeroinitializer"
+            parts.append(f"@{name} = private constant [{len(numbers)} x i64] {contents}")
         # Without this, LLVM splits 512-bit vectors in two.
         attributes = 'attributes #0 = { nounwind noinline "min-legal-vector-width"="512" }'
         return "\n".join([*parts, *map(str, self._pending.values()), attributes])

@@ -121,7 +121,7 @@ class Value(Arithmetic):
             return self.fn.constant(self.known, new)
         if str(old) == str(new):
             return self if old == new else Value(self.fn, new, self.ref)
-        return self.fn.pure(new, f"{name} {self} to {new}")
+        return self.fn.pure(new, f"{name} {self} to {new}", self)
 
     def bits_as(self, element: Type) -> Value:
         """The same bits in another element type of the same width."""
