@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from frontends.text_models import parse
 
 import anyshape
 from anyshape import InputError, ModelError
@@ -80,6 +81,24 @@ def test_any_narrow_enough_dtype_and_layout(dtype):
     params = np.arange(12).astype(dtype).reshape(3, 4).T
     got = anyshape.ops.gather(params, np.int32([2, 0]))
     np.testing.assert_array_equal(got, params[[2, 0]], strict=True)
+
+
+@pytest.mark.parametrize(
+    "node", ["Gather(x, i)", "GatherElements(x, i)", "ScatterElements(x, i, x)"]
+)
+def test_an_unsigned_index_never_counts_from_the_end(node):
+    signature = "(float[2] x, uint64[2] i) => (float[2] y)"
+    model = anyshape.compile(parse(f"g {signature} {{ y = {node} }}"))
+    x = np.float32([5, 7])
+    assert model(x, np.uint64([1, 0]))["y"].tolist() == [7, 5]
+    with pytest.raises(InputError, match=r"2\*\*63 or more is out of range .* size 2"):
+        model(x, np.uint64([0, 2**64 - 1]))
+
+
+def test_nor_does_a_constant_one():
+    b = GraphBuilder(Facts())
+    with pytest.raises(ModelError, match=f"index {2**64 - 1} is out of range"):
+        b.gather(b.constant([5, 7]), b.constant(np.uint64([2**64 - 1])))
 
 
 def test_scalar_params_are_a_vector_of_one():

@@ -34,24 +34,27 @@ if TYPE_CHECKING:
 
 OUT_OF_RANGE = "index {value} is out of range for an axis of size {limit}"
 _NEGATIVE = "index {value} is out of range: it cannot be negative"
+_BEYOND_INT64 = "an index of 2**63 or more is out of range for an axis of size {limit}"
 
 
 def valid_positions(indices: Array, size: int) -> Array:
     wide = indices.astype(INT64)
-    if (bad := (wide < -size) | (wide >= size)).any():
-        raise DataError(OUT_OF_RANGE.format(value=wide[bad][0], limit=size))
+    if (bad := (wide < (0 if indices.dtype == np.uint64 else -size)) | (wide >= size)).any():
+        raise DataError(OUT_OF_RANGE.format(value=indices[bad][0], limit=size))
     return np.where(wide < 0, wide + size, wide)
 
 
 def _position(site: Site, operand: int, index: Sequence[Size], size: Size) -> Size:
     """An element of an index operand, as a position that is valid unless the axis is empty."""
     terms, facts = site.terms, site.terms.facts
-    given = terms.convert(site.read(operand, index), INT64)
+    given, zero = terms.convert(site.read(operand, index), INT64), terms.literal(0, INT64)
+    if site.operands[operand].dtype == np.uint64:
+        given = site.checked(given, terms.apply("le", zero, given), operand, _BEYOND_INT64, size)
     if isinstance(given, Index):
         for position in (given.size, given.size + size):
             if facts.proves(le(0, position)) and facts.proves(lt(position, size)):
                 return position
-    limit, zero = terms.index(size), terms.literal(0, INT64)
+    limit = terms.index(size)
     ok = terms.apply(
         "and", terms.apply("le", terms.index(-size), given), terms.apply("lt", given, limit)
     )
