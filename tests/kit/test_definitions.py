@@ -9,7 +9,7 @@ import torch
 import anyshape
 from anyshape import kit, ops
 from anyshape.kit.registration import Registered
-from anyshape.kit.torch_operator import schema_of
+from anyshape.kit.torch_operator import schema_of, torch_operator
 
 X = np.float32([[0, 1, 2]])
 
@@ -77,3 +77,16 @@ def test_any_default_gives_a_schema_that_torch_reads():
 
     schema = torch._C.parse_schema(schema_of(Clip()))
     assert [x.default_value for x in schema.arguments] == [None, None, 1, True, "all"]
+
+
+@pytest.mark.parametrize(("own", "operand"), [("soft-cap", "x"), ("my.cap", "x"), ("cap", "x-1")])
+def test_a_name_that_torch_cannot_take_is_explained(own, operand):
+    class Cap(kit.Operator):
+        name, inputs = own, (kit.Input(operand),)
+
+        def reference(self, x):
+            return x
+
+    assert Registered(Cap())(X).tolist() == X.tolist()
+    with pytest.raises(anyshape.Error, match=f"'{own}' of .*Cap: .* must be ASCII identifiers"):
+        torch_operator(Cap())

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from anyshape.errors import InputError
+from anyshape.errors import Error, InputError
 from anyshape.frontends.torch.capture.tensors import as_array, as_tensor
 from anyshape.kit import direct
 from anyshape.kit.declarations import REQUIRED, Attribute
@@ -82,10 +82,26 @@ def _prepared(
     return arrays, direct.compiled_for_gpu(definition, (*signature, *attributes), arrays.gpu)
 
 
+def _define(definition: Operator) -> None:
+    """This may run inside `import torch`, far from the definition that is at fault."""
+    refusal = (
+        f"torch cannot define the operator {definition.name!r} of {type(definition).__qualname__}: "
+        "its name and those of its inputs and attributes must be ASCII identifiers"
+    )
+    if not (definition.name.isascii() and definition.name.isidentifier()):
+        raise Error(refusal)
+    try:
+        _library.define(schema_of(definition))
+    except RuntimeError as error:
+        if all(x.name.isascii() and x.name.isidentifier() for x in definition.parameters()):
+            raise
+        raise Error(refusal) from error
+
+
 @functools.cache
 def torch_operator(definition: Operator) -> Any:
     name, defaults = definition.name, definition.defaults()
-    _library.define(schema_of(definition))
+    _define(definition)
 
     def complete(given: Sequence[Any]) -> list[Any]:
         """torch leaves off the last arguments if they have their defaults."""
