@@ -9,6 +9,7 @@ import onnx.parser
 import onnxruntime
 import pytest
 from cli.commands import invoke, report
+from frontends.text_models import parse
 
 import anyshape
 from anyshape.cli.measuring import relative_error
@@ -71,6 +72,21 @@ def test_the_demo_model_is_valid_and_matches_onnxruntime():
     feed = {"input_ids": np.array([[5, 9, 2]]), "attention_mask": np.array([[1, 1, 0]])}
     (want,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
     assert relative_error(anyshape.compile(model)(feed)["hidden"], want) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "stored"), [("bfloat16", np.float32), ("float8e5m2", np.float32), ("int4", np.int8)]
+)
+def test_run_saves_narrow_types_as_numbers_and_takes_them_back(kind, stored):
+    graph = f"same ({kind}[n] x) => ({kind}[n] y) {{ y = Identity(x) }}"
+    onnx.save(parse(graph, opset=21), "same.onnx")
+    np.save("x.npy", stored([-3, 0, 6]))
+    invoke("run same.onnx -i x.npy -o y.npy")
+    invoke("run same.onnx -i y.npy -o out.npz")
+    with np.load("out.npz") as saved:
+        np.testing.assert_array_equal(saved["y"], stored([-3, 0, 6]), strict=True)
+    np.save("x.npy", np.float32([100.1]).astype(stored))
+    assert "could lose data" in invoke("run same.onnx -i x.npy", 1).stderr
 
 
 def test_run_reads_and_saves_arrays():

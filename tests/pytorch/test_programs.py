@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from torch_modules import Function, assert_same
 from typer.testing import CliRunner
 
 import anyshape
+from anyshape.api.variants import build
 from anyshape.cli import app
 from anyshape.frontends.source import Archive, restore
 
@@ -59,13 +61,15 @@ def test_a_guard_of_the_tracer_is_checked(traced, other, tmp_path):
             model(randn(other))
 
 
-def test_the_command_line_runs_a_file(tmp_path):
+def test_the_command_line_runs_a_file_on_one_compilation(tmp_path, monkeypatch):
+    monkeypatch.setattr("anyshape.api.supply.build", counted := mock.Mock(wraps=build))
     torch.export.save(export(nn.ReLU(), (randn(3),)), tmp_path / "relu.pt2")
     np.save(tmp_path / "x.npy", np.float32([-1, 2, 3]))
     files = [str(tmp_path / name) for name in ("relu.pt2", "x.npy", "y.npy")]
     result = CliRunner().invoke(app, ["run", files[0], "-i", files[1], "-o", files[2]])
     assert result.exit_code == 0, result.output
     assert np.load(files[2]).tolist() == [0, 2, 3]
+    assert counted.call_count == 1
 
 
 def test_a_damaged_file(tmp_path):

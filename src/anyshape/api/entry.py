@@ -39,8 +39,7 @@ def compile(
     axes of one name differ.
     """
     if _is_from_torch(source):
-        if "torch" not in sys.modules and not importlib.util.find_spec("torch"):
-            raise ModelError(f"reading '{source}' needs torch, which is not installed")
+        _require_torch(source)
         from anyshape.api.torch_model import compile_torch
 
         return compile_torch(source, example_inputs, target, thread_count(threads), shapes, strict)
@@ -65,14 +64,22 @@ def open_supply(source: str, target: str, options: Options) -> Supply:
     """The programs of a model in any kind of file, for tools that need not run them."""
     if not _is_from_torch(source):
         return supply_of(source, target, options)
-    traced = compile(source, shapes=options.shapes)
-    return Supply(lambda: traced._source, traced._options, backend_for(target))
+    _require_torch(source)
+    from anyshape.frontends.torch.capture.exported import read_exported, trace_of
+
+    trace = trace_of(read_exported(source))
+    return Supply(trace.source, options._replace(strict=True), backend_for(target))
 
 
 def thread_count(threads: int | None) -> int:
     if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
         raise Error(f"threads must be a positive integer or None, not {threads!r}")
     return min(int(threads or default_threads()), MOST_THREADS)
+
+
+def _require_torch(source: Any) -> None:
+    if "torch" not in sys.modules and not importlib.util.find_spec("torch"):
+        raise ModelError(f"reading '{source}' needs torch, which is not installed")
 
 
 def _is_from_torch(source: Any) -> bool:

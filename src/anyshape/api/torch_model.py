@@ -21,7 +21,7 @@ from anyshape.compiler import without_collections
 from anyshape.errors import InputError, ModelError, UnsupportedError
 from anyshape.frontends.source import ShapesOption
 from anyshape.frontends.torch.capture.calling import Example, ModuleCaller, name_at
-from anyshape.frontends.torch.capture.exported import parameters_of, trace_of
+from anyshape.frontends.torch.capture.exported import parameters_of, read_exported, trace_of
 from anyshape.frontends.torch.capture.modules import trace_module
 from anyshape.frontends.torch.capture.structure import (
     Arguments,
@@ -50,12 +50,7 @@ def compile_torch(
 ) -> Model:
     """`strict` changes nothing: the axes of one name in a trace are always required to agree."""
     if isinstance(source, str | os.PathLike):
-        try:
-            source = torch.export.load(source)
-        except Exception as error:  # torch raises many kinds for a damaged file
-            raise ModelError(
-                f"'{source}' cannot be read as an exported program: {error}"
-            ) from error
+        source = read_exported(source)
     if isinstance(source, torch.nn.Module) and example_inputs is None:
         raise ModelError("a module needs example_inputs: a tensor, a tuple, or a dict by name")
     return TorchModel(source, example_inputs, target, threads, shapes)

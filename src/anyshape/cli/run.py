@@ -63,12 +63,12 @@ def _save(results: feeds.Feed, path: Path) -> None:
     if path.suffix == ".npy":
         if len(results) > 1:
             raise Error(f"an .npy file holds one array, and there are {len(results)}: use .npz")
-        np.save(path, next(iter(results.values())))
+        np.save(path, feeds.storable(next(iter(results.values()))))
         return
     with zipfile.ZipFile(path, "w") as archive:  # np.savez would take some names as its options
         for name, array in results.items():
             with archive.open(f"{_member(name)}.npy", "w", force_zip64=True) as file:
-                np.save(file, array)
+                np.save(file, feeds.storable(array))
 
 
 def _member(name: str) -> str:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from anyshape.errors import ModelError
 from anyshape.frontends.torch.capture.structure import (
     Constant,
     Convention,
@@ -18,6 +21,13 @@ from anyshape.frontends.torch.capture.structure import (
 )
 from anyshape.frontends.torch.capture.tracer import tracer
 from anyshape.frontends.torch.capture.traces import Trace, capture
+
+
+def read_exported(path: str | os.PathLike[str]) -> ExportedProgram:
+    try:
+        return torch.export.load(path)
+    except Exception as error:  # torch raises many kinds for a damaged file
+        raise ModelError(f"'{path}' cannot be read as an exported program: {error}") from error
 
 
 def trace_of(exported: ExportedProgram) -> Trace:
