@@ -41,6 +41,11 @@ def test_activations_and_reductions():
     check(compute, (randn(3, 5),), (randn(6, 19),))
 
 
+def test_hypot_of_special_numbers():
+    sides = torch.tensor([math.nan, math.inf, -math.inf, 0, -3, 4, 1e30])
+    check(lambda x, y: torch.hypot(x[:, None], y), (sides, sides.clone()))
+
+
 def test_bits_of_sizes():
     def compute(x):
         n, m = x.shape

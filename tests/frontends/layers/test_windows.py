@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from frontends.layers.single_node import between, calls, check, fed, model_of, numbers, random
+from frontends.text_models import parse
+from fuzz import oracle
 
 import anyshape
 
@@ -79,6 +81,21 @@ def test_conv_transpose(weights, attributes):
     check("ConvTranspose", operands, IMAGES, **attributes)
 
 
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+def test_same_with_a_stride_above_the_kernel(mode):
+    operands = [image(2, 1), random(2, 2, 1)]
+    check("Conv", operands, calls("n w", (1, 4), (1, 5), (2, 6)), strides=[3], auto_pad=mode)
+
+    def result(op_type, length):
+        proto = model_of(op_type, [image(1, 1), np.float32([[[1]]])], strides=[5], auto_pad=mode)
+        x = np.arange(1, length + 1, dtype=np.float32)
+        return anyshape.compile(proto)(x[None, None])["y0"].ravel().tolist()
+
+    # onnxruntime gives [2, 7], and leaves out the last four zeros.
+    assert result("Conv", 10) == [1, 6]
+    assert result("ConvTranspose", 2) == [1, 0, 0, 0, 0, 2, 0, 0, 0, 0]
+
+
 def test_deform_conv():
     offsets, mask = fed("n", 2 * 9 * 2, "h", "w"), fed("n", 2 * 9, "h", "w")
     operands = [image(4), random(6, 2, 3, 3), offsets, random(6), mask]
@@ -107,6 +124,45 @@ POOLS = [
 )
 def test_pool(op_type, options, window):
     check(op_type, [image(5, len(window["kernel_shape"]))], IMAGES, **window, **options)
+
+
+@pytest.mark.parametrize("ceil_mode", [0, 1])
+@pytest.mark.parametrize(
+    ("op_type", "options"),
+    [
+        ("MaxPool", {"outputs": 2}),
+        ("AveragePool", {}),
+        ("AveragePool", {"count_include_pad": 1}),
+        ("AveragePool", {"count_include_pad": 1, "opset": 17}),
+        ("LpPool", {}),
+    ],
+)
+def test_a_pool_window_may_exceed_its_input(op_type, options, ceil_mode):
+    window = {"kernel_shape": [7, 2], "strides": [2, 2], "pads": [1, 0, 0, 0]}
+    proto = model_of(op_type, [image(3)], ceil_mode=ceil_mode, **window, **options)
+    model = anyshape.compile(proto)
+    for height, width, count in [(9, 4, 2 + ceil_mode), (6, 1, 1), (5, 5, 1), (4, 2, 0), (3, 1, 0)]:
+        feed = {"x0": random(2, 3, height, width)}
+        for got, want in zip(model(feed).values(), *oracle.answers(proto, [feed]), strict=True):
+            assert got.shape[2] == count
+            np.testing.assert_allclose(got, want, 1e-5, 1e-6, strict=True)
+        assert height != 9 or model.stats.compilations == 1
+    with pytest.raises(anyshape.InputError, match="window is too large"):
+        model(random(1, 3, 2, 4))
+
+
+@pytest.mark.parametrize("sides", ["h, w", "5, 3"])
+def test_a_small_image_passes_through_many_pools(sides):
+    layers = " ".join(
+        f"""c{i} = Conv<pads = [1, 1, 1, 1]>(x{i}, filters)
+        x{i + 1} = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(c{i})"""
+        for i in range(5)
+    )
+    inputs = f"float[1, 2, {sides}] x0, float[2, 2, 3, 3] filters"
+    proto = parse(f"vgg ({inputs}) => (float[?, ?, ?, ?] x5) {{ {layers} }}")
+    feed = {"x0": random(1, 2, 5, 3), "filters": random(2, 2, 3, 3)}
+    ((want,),) = oracle.answers(proto, [feed])
+    np.testing.assert_allclose(anyshape.compile(proto)(feed)["x5"], want, 1e-4, strict=True)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int8])

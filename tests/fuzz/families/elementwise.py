@@ -113,6 +113,10 @@ def clip(g, x):
 @step()
 def rounding(g, x):
     require(x.is_number and x.exact)
+    if g.chance(0.15):
+        bias = g.pick(0.0, 0.5, 1.0)  # at most lambd, so that no integer wraps
+        require(all(np.abs(value.astype(FLOAT64)).max(initial=0) < 2**20 for value in x.values))
+        return g.op("Shrink", x, bias=bias, lambd=g.pick(1.0, 1.5))
     return g.op(g.pick("Floor", "Ceil", "Round", "Sign", "Abs", "Neg", "ThresholdedRelu"), x)
 
 
@@ -178,4 +182,6 @@ def special_values(g, x):
     y = g.op("Where", g.input(x.shape, BOOL), special, x)
     if g.chance(0.3):
         return g.op(g.pick("Add", "Sub", "Max", "Min"), *either_order(g, y, g.partner(x)))
+    if g.chance(0.15):  # a missing bound is finite; its huge number must go no further
+        return g.op("IsInf", g.op("Clip", y, **g.pick({"min": 0.0}, {"max": 1.0})))
     return g.op(g.pick("IsNaN", "IsInf", "Exp", "Tanh", "Erf", "Sigmoid", "Abs", "Sin"), y)

@@ -59,11 +59,15 @@ def filters(g, x, kernel, transposed=False):
     )
 
 
+def same_padding(g):
+    return {"pads": None, "auto_pad": g.pick("SAME_UPPER", "SAME_LOWER")}
+
+
 def convolved(g, x):
     options = window(g, x)
-    covers = all(np.greater_equal(options["kernel_shape"], options["strides"]))
-    if covers and not options["dilations"] and g.chance(0.2):
-        options |= {"pads": None, "auto_pad": g.pick("SAME_UPPER", "SAME_LOWER")}
+    # No stride is 3 above its kernel, from where on onnxruntime crops the input.
+    if not options["dilations"] and g.chance(0.2):
+        options |= same_padding(g)
     weights, bias, groups = filters(g, x, options["kernel_shape"])
     return g.op("Conv", x, weights, bias, group=groups, **options)
 
@@ -110,12 +114,24 @@ def transposed_convolution(g, x):
         for pad, size in zip(options["pads"], options["kernel_shape"] * 2, strict=True)
     ]
     options["output_padding"] = [g.random.randrange(stride) for stride in options["strides"]]
+    covers = all(np.greater_equal(options["kernel_shape"], options["strides"]))
+    if covers and g.chance(0.2):  # otherwise onnxruntime's result is shorter than specified
+        options |= same_padding(g)
     weights, bias, groups = filters(g, x, options["kernel_shape"], transposed=True)
     return epilogue(g, g.op("ConvTranspose", x, weights, bias, group=groups, **options))
 
 
+def pool_window(g, x):
+    """Some are larger than the input. Those that are far too large, onnxruntime refuses."""
+    options = window(g, x, dilates=False)
+    if g.chance(0.3):
+        sizes = [g.pick(2, 2, 3) for _ in options["strides"]]
+        options |= {"kernel_shape": sizes, "strides": [g.pick(2, n) for n in sizes], "pads": None}
+    return options
+
+
 def pooled(g, x):
-    options = window(g, x, dilates=False) | {"ceil_mode": g.pick(None, 1)}
+    options = pool_window(g, x) | {"ceil_mode": g.pick(None, 1)}
     if g.chance(0.5):
         return g.op("MaxPool", x, **options)
     return g.op("AveragePool", x, count_include_pad=g.pick(0, 1), **options)
@@ -125,7 +141,7 @@ def pooled(g, x):
 def pooling(g, x):
     x = image(g, x)
     if x.exact and g.chance(0.2):
-        return g.ops(2, "MaxPool", x, **window(g, x, dilates=False))
+        return g.ops(2, "MaxPool", x, **pool_window(g, x))
     return pooled(g, x) if g.chance(0.8) else g.op(g.pick("GlobalMaxPool", "GlobalAveragePool"), x)
 
 

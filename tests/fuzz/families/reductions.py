@@ -4,20 +4,17 @@ import numpy as np
 
 from fuzz.sketch import require
 from fuzz.steps import step
-from fuzz.tensors import count, is_fixed
+from fuzz.tensors import BOOL, count, is_fixed
 
 # Large enough that a row of nearly equal numbers is well conditioned.
 _EPSILONS = (0.1, 0.25, 1.0)
 
 
 def require_filled(x, axes):
-    """ONNX leaves the mean of nothing undefined."""
     require(all(min(x.shape[axis]) for axis in axes))
 
 
 def reduce_over(g, op_type, x, axes, keepdims=1):
-    if op_type == "ReduceMean":
-        require_filled(x, axes)
     return g.op(op_type, x, axes=axes, keepdims=keepdims)
 
 
@@ -29,15 +26,13 @@ def reduce(g, x):
     kind, keepdims = g.pick(*kinds), g.pick(0, 1)
     axes = g.axes(x.rank) if g.chance(0.85) else None
     reduced = axes or range(x.rank)
-    if kind == "Mean" or (kind in ("Max", "Min") and not x.is_float):
+    if kind in ("Max", "Min") and not x.is_float:
         require_filled(x, reduced)
     if kind == "LogSum":
         x = g.positive(x)
     if kind == "Prod":
         require(count([x.shape[axis] for axis in reduced]).max() <= 65)
         x = g.op("Add", g.op("Mul", g.op("Tanh", x), 0.125), 1)
-    if axes is None:
-        return g.op(f"Reduce{kind}", x, keepdims=keepdims)
     return reduce_over(g, f"Reduce{kind}", x, axes, keepdims)
 
 
@@ -54,6 +49,8 @@ def arg_extreme(g, x):
     require(x.is_number and x.exact)
     axis = g.axis(x.rank) % x.rank
     require_filled(x, [axis])
+    if x.is_float and g.chance(0.3):
+        x = g.op("Where", g.input(x.shape, BOOL), g.constant(np.nan, x.dtype), x)
     last = g.pick(None, 1) if g.opset >= 12 else None
     op_type = g.pick("ArgMax", "ArgMin")
     return g.op(op_type, x, axis=axis, keepdims=g.pick(0, 1), select_last_index=last)

@@ -25,8 +25,10 @@ from anyshape.primitives import GraphBuilder
 
 def rounded_up(window: Sliding) -> Sliding:
     """`ceil_mode` is more padding: enough to finish a last window that starts within the input."""
+    if window.given_count is not None:
+        return window
     after = dims.minimum(window.after + window.stride - 1, window.span - 1)
-    return window if window.covers else replace(window, after=dims.maximum(window.after, after))
+    return replace(window, after=dims.maximum(window.after, after))
 
 
 def pool_maxima(b: GraphBuilder, x: Value, windows: Sequence[Sliding]) -> Value:
@@ -49,19 +51,17 @@ def places_of_maxima(
 def pool_means(
     b: GraphBuilder,
     x: Value,
-    declared: Sequence[Sliding],
-    ceil_mode: bool,
-    counts_padding: bool,
+    windows: Sequence[Sliding],
+    counted: Sequence[Sliding] | None,
     fixed_divisor: int | None = None,
 ) -> Value:
-    windows, wide = list(map(rounded_up, declared)) if ceil_mode else declared, widened(x.dtype)
+    """Divides by the elements of `x` in each window, and by those of the padding of `counted`."""
+    wide = widened(x.dtype)
     elements = patches(b, b.cast(channels_last(b, x), wide), windows)
     total = b.reduce("sum", elements, kernel_axes(windows), keepdims=False)
     divisor = b.scalar(fixed_divisor or 1, wide)
     for axis, window in enumerate([] if fixed_divisor else windows, 1):
-        start, length = (
-            (0, declared[axis - 1].padded) if counts_padding else (window.before, window.length)
-        )
+        start, length = (0, counted[axis - 1].padded) if counted else (window.before, window.length)
         counts = _counted(b, window, start, length, wide)
         divisor = b.mul(divisor, b.reshape(counts, (counts.count, *[1] * (x.rank - 1 - axis))))
     return channels_first(b, b.cast(b.div(total, divisor), x.dtype))

@@ -26,7 +26,7 @@ class Sliding:
     dilation: int = 1
     before: Size = 0
     after: Size = 0
-    covers: bool = False  # the padding is whatever gives one window for each stride
+    given_count: Size | None = None  # may be 0; without it, all windows that fit, at least one
 
     @property
     def span(self) -> Size:
@@ -38,8 +38,8 @@ class Sliding:
 
     @property
     def count(self) -> Size:
-        if self.covers:
-            return dims.ceildiv(self.length, self.stride)
+        if self.given_count is not None:
+            return self.given_count
         return dims.floordiv(self.padded - self.span, self.stride) + 1
 
 
@@ -53,7 +53,7 @@ def channels_first(b: GraphBuilder, x: Value) -> Value:
 
 def slide(b: GraphBuilder, x: Value, axis: int, window: Sliding) -> Value:
     """On a padded `x`: `axis` counts the windows, and a new last axis runs through each."""
-    if not window.covers:
+    if window.given_count is None:
         return b.window(x, axis, window.size, window.stride, window.dilation)
     return b.emit(Window(axis, window.count, window.size, window.stride, window.dilation), x)
 

@@ -16,9 +16,9 @@ def infer_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
 
     A dynamic dimension is a Python expression over the inputs' dimension names, with `bcast(a, b)`
     for an unproved broadcast and `u0`, `u1`, ... for sizes that depend on data. The expressions
-    assume what `compile` does at first: that axes of one name agree, and that a computed size is
-    not 0 where ONNX gives 0 another meaning, as in `x[-n:]`. External data need not be loaded;
-    a size that is computed from it then counts as depending on data.
+    assume what `compile` does at first: that axes of one name agree, that a pool's window fits, and
+    that a computed size is not 0 where ONNX gives 0 another meaning, as in `x[-n:]`. External data
+    need not be loaded; a size that is computed from it then counts as depending on data.
     """
     if not isinstance(model, onnx.ModelProto):
         raise ModelError(f"infer_shapes takes a ModelProto, not {type(model).__name__}")

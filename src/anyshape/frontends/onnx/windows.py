@@ -47,6 +47,7 @@ def read_windows(n: NodeContext, lengths: Sequence[Size], kernel: Sequence[Size]
         if mode.startswith("SAME"):
             last = dims.mod(window.length - 1, window.stride)
             total = n.facts.simplify(dims.maximum(window.span - 1 - last, 0))
-            window = Sliding(*geometry, *split_padding(total, mode), covers=True)
+            count = dims.ceildiv(window.length, window.stride)
+            window = Sliding(*geometry, *split_padding(total, mode), count)
         windows.append(window)
     return windows

@@ -12,20 +12,20 @@ from anyshape.frontends.layers.norms import normalize_rows
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import Convert, converter
 from anyshape.graph import Value
-from anyshape.graph.dtypes import FLOAT32, widened
+from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT64, is_float, widened
 from anyshape.primitives import GraphBuilder
 
 Activation = Callable[[NodeContext, GraphBuilder, Value], Value]
 
 
-def _activation(*names: str) -> Callable[[Activation], Convert]:
+def _activation(*names: str, limits: str = "") -> Callable[[Activation], Convert]:
     def register(function: Activation) -> Convert:
         @functools.wraps(function)
         def convert(n: NodeContext) -> Value:
             x = n[0]
             return n.b.cast(function(n, n.b, n.b.cast(x, widened(x.dtype))), x.dtype)
 
-        return converter(*names)(convert)
+        return converter(*names, limits=limits)(convert)
 
     return register
 
@@ -51,6 +51,26 @@ def leaky_relu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
 @_activation("ThresholdedRelu")
 def thresholded_relu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
     return b.where(b.apply("lt", n.real("alpha", 1.0), x), x, 0)
+
+
+@_activation("Shrink", limits="integers keep all their digits; onnxruntime rounds them to float32")
+def shrink(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
+    """ONNX's function body would cut the attributes to integers first, against its own formula."""
+    bias, limit = n.real("bias", 0.0), n.real("lambd", 0.5)
+    real = x if is_float(x.dtype) else b.cast(x, FLOAT64)
+    above = b.where(b.apply("lt", limit, real), _shifted(b, x, -bias), 0)
+    return b.where(b.apply("lt", real, -limit), _shifted(b, x, bias), above)
+
+
+def _shifted(b: GraphBuilder, x: Value, amount: float) -> Value:
+    """`x + amount`. Integers keep all their digits, and are rounded toward zero."""
+    if is_float(x.dtype):
+        return b.add(x, amount)
+    whole = b.cast(b.apply("floor", b.scalar(amount, FLOAT64)), INT64)
+    below = b.add(x, b.cast(whole, x.dtype))
+    if amount.is_integer():
+        return below
+    return b.add(below, b.cast(b.apply("lt", b.cast(x, FLOAT64), -amount), x.dtype))
 
 
 @_activation("Sigmoid")

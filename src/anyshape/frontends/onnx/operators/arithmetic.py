@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
+import ml_dtypes
 from onnx import TensorProto
 
 from anyshape.frontends.layers import functions
@@ -126,12 +127,16 @@ def where(n: NodeContext) -> Value:
 
 @converter("Clip")
 def clip(n: NodeContext) -> Value:
+    """A missing bound is the last finite number: before opset 11, that of a float attribute."""
     x = n[0]
-    for position, name, function in ((1, "min", "max"), (2, "max", "min")):
+    for position, name, function, sign in ((1, "min", "max", -1), (2, "max", "min", 1)):
         if n.opset < 11 and n.has(name):
             x = n.b.apply(function, x, n.real(name))
         elif bound := n.optional(position):
             x = n.b.apply(function, x, n.b.reshape(bound, ()))
+        elif is_float(x.dtype):
+            largest = ml_dtypes.finfo(FLOAT32 if n.opset < 11 else x.dtype).max  # type: ignore[no-untyped-call]
+            x = n.b.apply(function, x, sign * float(largest))
     return x
 
 

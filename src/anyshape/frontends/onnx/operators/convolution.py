@@ -25,7 +25,11 @@ from anyshape.frontends.onnx.windows import (
 from anyshape.graph import Value
 
 
-@converter("Conv")
+@converter(
+    "Conv",
+    limits="SAME never crops the input, as specified; onnxruntime may start further in "
+    "if the stride exceeds the kernel by 3 or more",
+)
 def conv(n: NodeContext) -> Value:
     return channels_first(n.b, add_bias(n.b, convolve(n, n[0], n[1]), n.optional(2)))
 
@@ -48,7 +52,11 @@ def kernel_of(n: NodeContext, x: Value, weights: Value) -> Sequence[Size]:
     return n.b.shape_of(weights)[2:]
 
 
-@converter("ConvTranspose")
+@converter(
+    "ConvTranspose",
+    limits="SAME gives the input's size times the stride, as specified; if the stride exceeds the "
+    "kernel, onnxruntime leaves out the last elements, which hold only the bias",
+)
 def conv_transpose(n: NodeContext) -> Value:
     b, x, weights = n.b, n[0], n[1]
     lengths, kernel = spatial_shape(n, x), kernel_of(n, x, weights)

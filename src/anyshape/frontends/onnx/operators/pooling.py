@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from anyshape.dims import Size, le, product
+from anyshape import dims
+from anyshape.dims import Facts, Size, le, product
 from anyshape.frontends.layers.pooling import places_of_maxima, pool_maxima, pool_means, rounded_up
 from anyshape.frontends.layers.windows import (
     Sliding,
@@ -21,6 +23,12 @@ from anyshape.graph.dtypes import widened
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import require_same_shape
 
+_LARGE_WINDOWS = (
+    "a window that exceeds the padded input by less than a stride gives one element, as in "
+    "onnxruntime and ONNX's shape inference, though ONNX's formula gives none; SAME never crops "
+    "the input, where onnxruntime refuses a stride above the kernel or starts further in"
+)
+
 
 def _declared_windows(n: NodeContext) -> list[Sliding]:
     return read_windows(n, spatial_shape(n, n[0]), n.integers("kernel_shape"))
@@ -28,10 +36,25 @@ def _declared_windows(n: NodeContext) -> list[Sliding]:
 
 def _windows(n: NodeContext) -> list[Sliding]:
     windows = _declared_windows(n)
-    return list(map(rounded_up, windows)) if n.flag("ceil_mode") else windows
+    if n.flag("ceil_mode"):
+        return [_overhanging(n.facts, rounded_up(window), 0) for window in windows]
+    return [_overhanging(n.facts, window, window.stride - 1) for window in windows]
 
 
-@converter("MaxPool")
+def _overhanging(facts: Facts, window: Sliding, slack: int) -> Sliding:
+    """A first window may exceed its padded axis by `slack`. For a stride more, there is none."""
+    room = window.padded - window.span
+    # The first program leaves this out, and so needs no test for padding in its loads.
+    if window.given_count is not None or facts.assume(le(0, room), "a pool's window fits"):
+        return window
+    facts.require(le(0, room + slack + window.stride), "a window is too large for its padded axis")
+    whole, partial = (dims.floordiv(room + more, window.stride) + 1 for more in (0, slack))
+    count = dims.maximum(whole, facts.simplify(dims.minimum(partial, 1)))
+    after = window.after + dims.maximum(-room, 0)
+    return replace(window, after=facts.simplify(after), given_count=facts.simplify(count))
+
+
+@converter("MaxPool", limits=_LARGE_WINDOWS)
 def max_pool(n: NodeContext) -> Results:
     b, x, windows = n.b, n[0], _windows(n)
     y = pool_maxima(b, x, windows)
@@ -53,15 +76,16 @@ def _column_major(b: GraphBuilder, flat: Value, lengths: Sequence[Size]) -> Valu
 @converter(
     "AveragePool",
     limits="`count_include_pad` does not count what `ceil_mode` adds past the padding, "
-    "as in onnxruntime and PyTorch; onnx's reference counts it",
+    "as in onnxruntime and PyTorch; onnx's reference counts it; windows as in `MaxPool`",
 )
 def average_pool(n: NodeContext) -> Value:
-    return pool_means(
-        n.b, n[0], _declared_windows(n), n.flag("ceil_mode"), n.flag("count_include_pad")
-    )
+    windows = _windows(n)
+    # Only here does onnxruntime count the part of a window that overhangs the padding.
+    counted = windows if n.opset < 19 and not n.flag("ceil_mode") else _declared_windows(n)
+    return pool_means(n.b, n[0], windows, counted if n.flag("count_include_pad") else None)
 
 
-@converter("LpPool", since=2)
+@converter("LpPool", since=2, limits="windows as in `MaxPool`")
 def lp_pool(n: NodeContext) -> Value:
     b, windows = n.b, _windows(n)
     elements = patches(b, channels_last(b, n[0]), windows)

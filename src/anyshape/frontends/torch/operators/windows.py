@@ -138,9 +138,12 @@ def max_pool(c: Call, x: Value, *options: Any) -> Any:
 
 @lowers(*(f"avg_pool{rank}d" for rank in _RANKS))
 def average_pool(c: Call, x: Value, *options: Any) -> Value:
+    *geometry, ceil_mode, counts_padding = options[:5]
     image = _batched(c, x, _rank(c))
-    windows = _windows(image.shape[2:], *options[:3])
-    return _like(c, pooling.pool_means(c.b, image, windows, *options[3:]), x)
+    declared = _windows(image.shape[2:], *geometry)
+    windows = list(map(pooling.rounded_up, declared)) if ceil_mode else declared
+    counted = declared if counts_padding else None
+    return _like(c, pooling.pool_means(c.b, image, windows, counted, *options[5:]), x)
 
 
 def _bins(b: GraphBuilder, x: Value, axis: int, count: Size) -> tuple[Value, Formula | None]:

@@ -1,0 +1,62 @@
+"""NaN, infinity, empty axes and fractions, where the obvious formula is not what ONNX means."""
+
+import itertools
+
+import numpy as np
+import pytest
+from frontends.layers.single_node import calls, check, compare, fed, model_of, random
+from frontends.text_models import Interpreted, parse
+
+import anyshape
+
+
+@pytest.mark.parametrize("op_type", ["ArgMax", "ArgMin"])
+@pytest.mark.parametrize(("axis", "last"), [(0, 0), (1, 0), (1, 1)])
+def test_an_extreme_passes_over_a_nan_unless_it_is_first(op_type, axis, last):
+    short = np.float32([*itertools.product([np.nan, -np.inf, np.inf, 1], repeat=3)])
+    long = np.where(random(9, 70, dtype=bool), random(9, 70), np.nan)
+    feeds = [{"x0": x if axis else x.T.copy()} for x in (short, long)]
+    compare(model_of(op_type, [fed("n", "m")], axis=axis, select_last_index=last), feeds)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32])
+def test_the_mean_of_nothing_is_zero(dtype):
+    operands = [fed("n", "m", dtype=dtype), np.array([1])]
+    check("ReduceMean", operands, calls("n m", (2, 0), (3, 1), (0, 0)))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int64, np.float32])
+@pytest.mark.parametrize(("bias", "lambd"), [(1.5, 1.5), (-0.25, 0.0), (2.0, 3.0), (0.5, -1.5)])
+def test_shrink_takes_fractions_on_integers(dtype, bias, lambd):
+    x = np.arange(0 if dtype is np.uint8 else -6, 7).astype(dtype)
+    compare(model_of("Shrink", [fed("n", dtype=dtype)], bias=bias, lambd=lambd), [{"x0": x}])
+
+
+def test_shrink_keeps_the_digits_of_large_integers():
+    model = anyshape.compile(model_of("Shrink", [fed("n", dtype=np.int64)], bias=1.5))
+    assert model(np.array([2**60 + 1, -(2**60)]))["y0"].tolist() == [2**60 - 1, 2 - 2**60]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bounds", "options"),
+    [
+        (np.float32, [], {"opset": 9, "min": 0.0}),
+        (np.float32, [], {"opset": 9, "max": 1.0}),
+        (np.float16, [], {"opset": 9}),
+        (np.float32, [None, np.float32(1)], {}),
+        (np.float32, [np.float32(-np.inf)], {}),
+        (np.float16, [], {}),
+        (np.float64, [], {}),
+    ],
+)
+def test_a_missing_bound_of_clip_is_finite(dtype, bounds, options):
+    feed = {"x0": np.array([np.inf, -np.inf, np.nan, 0.5], dtype)}
+    compare(model_of("Clip", [fed("n", dtype=dtype), *bounds], **options), [feed], tolerance=0)
+
+
+def test_a_size_stays_symbolic_through_a_clip_with_one_bound():
+    proto = parse("""sizes (float[n] x) => (float[?] y) <float two = {2}> {
+        s = Shape(x)  f = Cast<to = 1>(s)  c = Clip(f, two)  i = Cast<to = 7>(c)
+        y = ConstantOfShape(i)
+    }""")
+    assert Interpreted(proto).output_shapes == [["max(n, 2)"]]
