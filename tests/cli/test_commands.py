@@ -75,18 +75,18 @@ def test_the_demo_model_is_valid_and_matches_onnxruntime():
 
 
 @pytest.mark.parametrize(
-    ("kind", "stored"), [("bfloat16", np.float32), ("float8e5m2", np.float32), ("int4", np.int8)]
+    ("kind", "name"),
+    [("bfloat16", "bfloat16"), ("float8e5m2", "float8_e5m2"), ("int4", "int4")],
 )
-def test_run_saves_narrow_types_as_numbers_and_takes_them_back(kind, stored):
+def test_run_saves_narrow_types_as_bytes_and_takes_them_back(kind, name):
     graph = f"same ({kind}[n] x) => ({kind}[n] y) {{ y = Identity(x) }}"
     onnx.save(parse(graph, opset=21), "same.onnx")
-    np.save("x.npy", stored([-3, 0, 6]))
+    x = np.array([-3, 0, 6]).astype(name)
+    np.save("x.npy", x.view(f"V{x.itemsize}"))
     invoke("run same.onnx -i x.npy -o y.npy")
     invoke("run same.onnx -i y.npy -o out.npz")
     with np.load("out.npz") as saved:
-        np.testing.assert_array_equal(saved["y"], stored([-3, 0, 6]), strict=True)
-    np.save("x.npy", np.float32([100.1]).astype(stored))
-    assert "could lose data" in invoke("run same.onnx -i x.npy", 1).stderr
+        np.testing.assert_array_equal(saved["y"].view(name), x, strict=True)
 
 
 def test_run_reads_and_saves_arrays():

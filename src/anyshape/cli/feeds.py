@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from anyshape.errors import InputError
-from anyshape.graph.dtypes import FLOAT32, INT8, Array, DType, is_float
+from anyshape.graph.dtypes import Array, DType, is_float
 
 if TYPE_CHECKING:
     from anyshape.api import TensorInfo
@@ -72,22 +72,16 @@ def _read_files(items: Sequence[str], inputs: Sequence[TensorInfo]) -> Feed:
 
 
 def _stored_dtype(dtype: DType) -> DType:
-    """NumPy's files cannot name bfloat16, float8 or int4. Such numbers go in a wider type."""
-    if dtype.type.__module__ != "ml_dtypes":
-        return dtype
-    return FLOAT32 if "float" in dtype.name else INT8
+    """NumPy's files cannot name bfloat16, float8 or int4, and hold them as raw bytes."""
+    return np.dtype(f"V{dtype.itemsize}") if dtype.type.__module__ == "ml_dtypes" else dtype
 
 
 def storable(array: Array) -> Array:
-    return array.astype(_stored_dtype(array.dtype), copy=False)
+    return array.view(_stored_dtype(array.dtype))
 
 
 def _restored(array: Array, dtype: DType) -> Array:
-    """Undoes `storable`, if no number changes."""
-    if array.dtype == dtype or array.dtype != _stored_dtype(dtype):
-        return array
-    narrow = array.astype(dtype)
-    return narrow if np.array_equal(storable(narrow), array, equal_nan=True) else array
+    return array.view(dtype) if array.dtype == _stored_dtype(dtype) else array
 
 
 def _name_and_path(item: str) -> tuple[str, str]:
