@@ -23,6 +23,19 @@ FOUND = {
         }""",
         [[(3, 2, 1)]],
     ),
+    "a load runs ahead of an empty reduction, whose axis has at most one element": (
+        """(float[n, m] x, float[n] v) => (float[?, ?] y, float[?] z, float[?, ?] p)
+                <int64[1] from = {5}, int64[1] to = {6}> {
+            row = Slice(x, from, to)
+            y = ReduceSum(row)
+            one = Slice(v, from, to)
+            z = ReduceSum(one)
+            column = Transpose(row)
+            squares = Mul(column, one)
+            p = ReduceSum(squares)
+        }""",
+        [[(7, 3), (7,)], [(5, 3), (5,)], [(0, 40), (0,)]],
+    ),
     "a long vector of sizes is one nested choice": (
         """(float[250, n] x) => (int64[?] y, int64[?] z) <int64 zero = {0}, int64 one = {1}> {
             shape = Shape(x)

@@ -46,6 +46,7 @@ class Elements:
         self.memory = memory
         self.given: dict[Value, Callable[[Shape], Term]] = {}  # what a template computes
         self.inlined: dict[Value, dict[tuple[Shape, When], Term]] = {}
+        self.reduced: list[Axis] = []  # by the nodes that are being lowered
         self._roots = set(roots)
 
     def forget(self) -> None:
@@ -69,9 +70,9 @@ class Elements:
         if value in self.given:
             return self.given[value](index)
         if memory.is_stored(value) and value not in self._roots:
-            return self.terms.load(
-                memory.buffer(value), flatten(index, memory.strides(value)), when
-            )
+            when += self._guards(value, index)
+            offset = flatten(index, memory.strides(value))
+            return self.terms.load(memory.buffer(value), offset, tuple(dict.fromkeys(when)))
         places = self.inlined.setdefault(value, {})
         if (index, when) not in places:
             op = value.op
@@ -79,8 +80,23 @@ class Elements:
             computes = value.operands and (not op.is_view or isinstance(op, Concat))
             if len(places) >= _MOST_PLACES and computes and value not in self.unstorable:
                 raise MustStoreError(value)
+            around = len(self.reduced)
             places[index, when] = op.lower(self.site(value, index, when), index)
+            del self.reduced[around:]
         return places[index, when]
+
+    def _guards(self, value: Value, index: Shape) -> When:
+        """For a load that will run ahead of a reduction, even if that turns out to be empty.
+
+        Along `x[5:6]`, whose length is 0 or 1, the position is just 5. But `x` may end before.
+        """
+        facts, used = self.terms.facts, axes_of(index)
+        if all(axis in used or facts.proves(le(1, axis.extent)) for axis in self.reduced):
+            return ()
+        places = [
+            (i, n) for i, n in zip(index, value.shape, strict=True) if not self._is_indirect((i,))
+        ]
+        return self.terms.unproved(room for i, n in places for room in (i, n - 1 - i))
 
     @staticmethod
     def _is_indirect(index: Shape) -> bool:
@@ -122,6 +138,7 @@ class NodeSite:
     def new_axis(self, extent: Size) -> Axis:
         axis = self.terms.axis(extent, self.taken)
         self.taken.add(axis)
+        self.elements.reduced.append(axis)
         return axis
 
     def checked(self, value: Term, ok: Term, operand: int, reason: str, limit: Size = 0) -> Term:

@@ -175,7 +175,7 @@ class _Attention:
         block = fn.select(self.streams, _STREAMED_VALUES, every)
         with fn.loop(0, every, block) as first:
             count = fn.min(block, keys - first)
-            with fn.when(packs):
+            with fn.when(packs & (count > 0)):
                 if kernel.value_pitch != kernel.column.extent:  # stale subnormals would be slow
                     fn.zero(self.values, count * pitch * element.bytes)
                 task.pointers[kernel.values] = fn.at(self.values, -(first * pitch), element)
