@@ -115,3 +115,16 @@ def test_the_attention_of_pytorch_skips_keys_too():
     )
     assert kernel.visible
     torch.testing.assert_close(model(x), Causal()(x))
+
+
+def test_rows_are_summed_before_they_are_overwritten_however_many_sums_the_keys_have():
+    def build(b, q, k, v, counts):
+        powers = b.apply("exp", b.matmul(q, b.transpose(k, (1, 0))))
+        weights = b.div(powers, b.reduce("sum", powers, [1]))
+        for kind in ("sum", "max"):
+            weights = b.mul(weights, b.reduce(kind, counts, [0]))
+        return b.matmul(weights, v)
+
+    native = Native(build, ("rows", 8), ("keys", 8), ("keys", 8), (3, "keys"))
+    assert attentions(native.program)
+    native.check(rows=5, keys=200)

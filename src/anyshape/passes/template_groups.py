@@ -146,6 +146,8 @@ class AttentionGroup(Group):
             end = elements.at(weights.operands[1], (*hooks.row_index, 0))
             visible = Nest((row,), (terms.store(ends, row.size, end, (*batch, row)),))
         store = terms.store(scores, row.size * score_pitch + key.size, weight, (*batch, row, key))
+        # Weights replace their scores, so rows stay outside: a row's sums come before its stores.
+        weigh = Nest((row, key), (store,), ordered=frozenset([row]))
         return AttentionKernel(
             dtype,
             batch,
@@ -156,7 +158,7 @@ class AttentionGroup(Group):
             score_pitch,
             value_pitch,
             *staging,
-            Nest((row, key), (store,)),
+            weigh,
             hooks.epilogue(self.roots[0]),
             queries,
             keys,
