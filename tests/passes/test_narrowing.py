@@ -52,3 +52,15 @@ def test_a_value_that_is_also_an_output_stays_whole():
     native = Native(build, ("batch", 5, 32))
     assert last_rows(native) == "5*batch"
     native.check(batch=2)
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+def test_a_row_that_is_only_known_after_the_product_is_picked_there(gathers):
+    def build(b, x, position):
+        y = b.matmul(x, weights(b, 8, 48))
+        row = dims.minimum(dims.maximum(b.item(position), 0), 4)
+        return b.gather(y, b.sizes(row)) if gathers else b.slice(y, 0, row, 1)
+
+    native = Native(build, (5, 8), (np.int64,))
+    assert last_rows(native) == "5"
+    native.check([native.inputs()[0], np.array(2)])

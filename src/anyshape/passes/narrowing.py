@@ -34,6 +34,11 @@ class _Part:
     outer: Size = 1
     inner: Size = 1
 
+    @property
+    def is_known_early(self) -> bool:
+        """Positions that depend on data may be learned only after the products have run."""
+        return not any(s.born for size in (self.start, self.count) for s in symbols_of(size))
+
     def shape_in(self, whole: Shape) -> Shape:
         return replaced(whole, self.axis, self.outer * self.count * self.inner)
 
@@ -57,7 +62,9 @@ def _rule_for(graph: Graph) -> Rule | None:
             needs[node] = parts
         else:
             wanted.update(dict.fromkeys(node.results))
-            parts = [_picked(node, graph.facts), *[None] * len(node.operands)]
+            picked = _picked(node, graph.facts)
+            parts = [picked if picked and picked.is_known_early else None]
+            parts += [None] * len(node.operands)
         for operand, need in zip(node.operands, parts, strict=False):
             wanted[operand] = need if wanted.get(operand, need) == need else None
     # Inlining narrows all else by itself, so only what follows a product is worth rebuilding.
@@ -90,10 +97,9 @@ def _picked(node: Node, facts: Facts) -> _Part | None:
     op = node.op
     if isinstance(op, Slice) and op.step == 1:
         part = _Part(op.axis, node.operands[0].shape[op.axis], op.start, op.count)
-        is_known_early = not any(s.born for size in (op.start, op.count) for s in symbols_of(size))
         rest = part.extent - part.count
         is_most = isinstance(rest, int) and rest < estimate(part.count)
-        return part if is_known_early and not is_most else None
+        return None if is_most else part
     if isinstance(op, Gather) and not op.batch_dims:
         x, index = node.operands
         if index.contents is not None and index.contents.size == 1:
