@@ -89,6 +89,19 @@ def test_coded_weights_are_multiplied_as_they_are(target, codes, inner, columns)
     np.testing.assert_array_equal(native.run([x])[0][:2], native.run([x[:2]])[0])
 
 
+def test_coded_weights_stay_codes_beside_their_siblings():
+    codes, rng = BlockCodes(4, 32, False), np.random.default_rng(0)
+
+    def product(b, x):
+        words = b.constant(rng.integers(0, 2**32, (48, 2, 4), np.uint32))
+        decoded = b.emit(Dequantize(codes), words, weights(b, 48, 2))
+        return b.matmul(x, b.transpose(decoded, (1, 0)))
+
+    native = Native(lambda b, x: [product(b, x), product(b, x)], ("m", 64))
+    assert {kernel.codes for kernel in products(native.program)} == {codes}
+    native.check(m=3)
+
+
 def test_a_zero_point_that_varies_along_the_sum_is_left_alone():
     native = Native(quantised(np.int8, 9), (np.uint8, "m", 9), (np.uint8, 9))
     assert [kernel.panels.buffer.dtype for kernel in products(native.program)] == [np.int32]

@@ -62,7 +62,7 @@ class _Packer:
 
     def _product(self, b: GraphBuilder, left: Value, right: Value) -> Value:
         dtype, (*batch, inner, columns) = left.dtype, right.shape
-        if coded := _coded(right):
+        if coded := coded_weights(right):
             return self._coded_product(b, left, coded)
         if unbroadcast(right).shape[-2:] == (inner, columns):
             right = unbroadcast(right)
@@ -110,7 +110,7 @@ class _Packer:
         return b.emit(Copy(), b.transpose(cut, (*range(len(batch)), -2, -4, -1, -3)))
 
 
-def _coded(right: Value) -> Value | None:
+def coded_weights(right: Value) -> Value | None:
     """The dequantised weights that `right` is the transpose of, but for the last block's excess."""
     if not right.is_static or right.op != Transpose((1, 0)):
         return None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from anyshape.dims import total
 from anyshape.graph import DType, Graph, Node, Value
 from anyshape.graph.dtypes import FLOAT32, is_float, widened
+from anyshape.passes.layout import coded_weights
 from anyshape.passes.rewrite import Rule, remade, rewrite
 from anyshape.passes.simplify import unbroadcast
 from anyshape.primitives import GraphBuilder
@@ -38,6 +39,8 @@ def _linear(product: Value, users: dict[Value, list[Node]]) -> _Linear | None:
     """None also if more than a bias follows: that is better off as the product's own epilogue."""
     weights, bias, result = product.operands[1], None, product
     if not weights.is_static or product.rank != 2 or not is_float(product.dtype):
+        return None
+    if coded_weights(weights):  # joined, they would be packed as float32
         return None
     result = _rounded(result, users)
     if len(users[result]) == 1 and users[result][0].op == Elementwise("add"):
