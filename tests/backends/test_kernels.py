@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from native import EDGES, RUNNABLE, Native, module_of, weights
 
+from anyshape import dims
 from anyshape.backends.cpu.codegen import build_image, emit_program
 from anyshape.backends.native.assembler import disassemble
 from anyshape.compiler import host_program
 from anyshape.loops import AttentionKernel, MatmulKernel
 from anyshape.loops.functions import FUNCTIONS
+from anyshape.runtime.abi import Header
 from anyshape.target import resolve_target
 
 
@@ -74,6 +76,39 @@ def test_broadcast_decided_at_run_time(target):
             native.check(a=a, b=b, c=c, d=d)
 
 
+def test_a_stride_of_0_or_1_shares_no_code_with_any_stride():
+    def build(b, x, y, z):
+        spread = b.broadcast_to(x, b.broadcast_shapes(x.shape, y.shape))
+        b.facts.require(dims.le(1, z.shape[1]), "the column exists")
+        return spread, b.squeeze(b.slice(z, 1, 0, 1), [1])
+
+    Native(build, ("k",), ("m",), ("r", "c")).check(k=1, m=5, r=7, c=3)
+
+
+def first_columns(b, x, count):
+    return b.slice(x, 1, 0, dims.minimum(x.shape[1], count))
+
+
+def repeated_columns(b, x):
+    rows, columns = x.shape
+    spread = b.broadcast_to(b.unsqueeze(x, [2]), (rows, columns, 4))
+    return first_columns(b, b.reshape(spread, (rows, 4 * columns)), 4)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda b, x: first_columns(b, x, 1),
+        lambda b, x: b.div(1000, first_columns(b, x, 1)),
+        repeated_columns,
+    ],
+)
+def test_an_empty_sum_reads_nothing_though_all_its_terms_would_be_one_element(part):
+    native = Native(lambda b, x: b.reduce("sum", part(b, x), [1]), (np.int64, "m", "n"))
+    for n in (0, 3):
+        native.check([np.arange(1, 5 * n + 1).reshape(5, n)])
+
+
 def test_gather_and_scatter(target):
     def build(b, table, rows):
         columns = b.iota(table.shape[1], 1, 2)
@@ -100,6 +135,15 @@ def test_matmul_with_packed_weights_and_epilogue(target, n):
         native.check(m=m)
 
 
+def test_an_epilogue_may_hold_a_reduction():
+    def build(b, x, layers):
+        return b.add(b.matmul(x, weights(b, 8, 40)), b.reduce("sum", layers, [0], keepdims=False))
+
+    native = Native(build, ("m", 8), ("k", "m", 40))
+    assert native.program.launches == 1
+    native.check(m=13, k=3)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.int64])
 @pytest.mark.parametrize("staged", [False, True])
 def test_matmul_of_any_sizes(target, dtype, staged):
@@ -123,6 +167,15 @@ def test_attention(target):
         for m, t, d, e in ((edge, 9, 8, 8), (7, edge, 5, 33), (13, 33, edge, 4), (1, 3, 17, edge)):
             native.check(h=2, m=m, t=t, d=d, e=e)
     native.check(h=3, m=200, t=130, d=64, e=64)
+
+
+def test_a_single_task_reserves_scratch_for_one_thread():
+    def reserved(threads):
+        native = Native(lambda b, x: b.argsort(x, 0), ("n",), threads=threads)
+        native.check(n=5000)
+        return native.executable._idle[0].frame[Header.SCRATCH + 1]
+
+    assert reserved(5) == reserved(1) > 0
 
 
 def test_results_do_not_depend_on_the_threads(target):

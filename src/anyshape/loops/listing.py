@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from anyshape.dims import Atom, Call, Expr
-from anyshape.loops.access import is_local
+from anyshape.loops.access import is_flag, is_local
 from anyshape.loops.kernels import Kernel, Nest, Rows
 from anyshape.loops.statements import Bind, For, OnlyIf, Phase, Prefetch
 from anyshape.loops.terms import Buffer, Failure, Indirect, Term, walk
@@ -71,7 +71,8 @@ class _Printer:
             case Call() if is_local(value):
                 return value.function + self.show(value.args)
             case Atom():
-                return f"size{self.sizes.setdefault(value, len(self.sizes))}"
+                kind = "flag" if is_flag(value.size) else "size"  # code may rely on its range
+                return f"{kind}{self.sizes.setdefault(value, len(self.sizes))}"
             case Buffer():
                 return f"buffer{self.buffers.setdefault(value, len(self.buffers))}:{value.dtype}"
             case Failure():

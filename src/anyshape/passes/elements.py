@@ -70,7 +70,7 @@ class Elements:
         if value in self.given:
             return self.given[value](index)
         if memory.is_stored(value) and value not in self._roots:
-            when += self._guards(value, index)
+            when += self.guards(value, index)
             offset = flatten(index, memory.strides(value))
             return self.terms.load(memory.buffer(value), offset, tuple(dict.fromkeys(when)))
         places = self.inlined.setdefault(value, {})
@@ -85,8 +85,8 @@ class Elements:
             del self.reduced[around:]
         return places[index, when]
 
-    def _guards(self, value: Value, index: Shape) -> When:
-        """For a load that will run ahead of a reduction, even if that turns out to be empty.
+    def guards(self, value: Value, index: Shape) -> When:
+        """For a load or check that will run ahead of a reduction, even of an empty one.
 
         Along `x[5:6]`, whose length is 0 or 1, the position is just 5. But `x` may end before.
         """
@@ -104,7 +104,7 @@ class Elements:
         return any(isinstance(symbol, Indirect) for i in index for symbol in symbols_of(i))
 
     def site(self, value: Value, index: Shape = (), when: When = ()) -> NodeSite:
-        return NodeSite(self, value, when, set(axes_of([*index, *when])))
+        return NodeSite(self, value, index, when, set(axes_of([*index, *when])))
 
 
 @dataclass
@@ -113,6 +113,7 @@ class NodeSite:
 
     elements: Elements
     value: Value
+    index: Shape
     when: When
     taken: set[Axis]
 
@@ -145,4 +146,5 @@ class NodeSite:
         assert self.value.producer
         sources = self.elements.memory.sources(self.value.operands[operand])
         failure = Failure(self.value.producer.origin, reason, sources)
-        return self.terms.checked(value, ok, failure, limit, self.when)
+        when = self.when + self.elements.guards(self.value, self.index)
+        return self.terms.checked(value, ok, failure, limit, when)

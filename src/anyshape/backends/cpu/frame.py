@@ -77,7 +77,9 @@ class Task(KernelFunction):
         stride = _total(entry.sizes, self._reserved)
         with fn.when(tasks > 0):
             if self._reserved:
-                reserve(frame, Header.SCRATCH, stride * frame[Header.THREADS])
+                # Any worker may take a task of a shared job, however few threads were asked for.
+                users = fn.select(fn.min(threads, tasks) > 1, frame[Header.THREADS], 1)
+                reserve(frame, Header.SCRATCH, stride * users)
             handed = Cells(fn.stack(I64, 1 + len(self._handed)))
             for position, value in enumerate([entry.table.pointer, *self._handed]):
                 fn.store(handed.address(position), value)

@@ -178,6 +178,7 @@ def _coded_block(
 def _prefetch_epilogue(kernel: MatmulKernel, task: Task, rows: Span, left: Value) -> None:
     """The lines that a tile's epilogue will touch arrive while the tile is multiplied."""
     fn, sizes = task.fn, task.sizes.inner()
+    own_axes = {*kernel.batch, kernel.row, kernel.column}  # any other is that of a reduction
     sizes.values[kernel.column] = left
     with fn.loop(rows.start, rows.stop, opaque=True) as row:
         sizes.values[kernel.row] = row
@@ -185,6 +186,7 @@ def _prefetch_epilogue(kernel: MatmulKernel, task: Task, rows: Span, left: Value
             if (
                 isinstance(term, Load | Store)
                 and term.buffer is not kernel.tile
+                and term.axes <= own_axes
                 and is_plain(term.offset)
             ):
                 along = linear_in(term.offset, kernel.column)
