@@ -11,7 +11,7 @@ from anyshape.loops import SortKernel
 from anyshape.tiling.threads import useful_threads
 
 _WORK_PER_KEY = 50
-_ROWS_PER_TASK = 16
+_KEYS_PER_TASK = 1024
 
 
 def emit_sort(kernel: SortKernel, entry: KernelFunction, new_task: NewTask) -> None:
@@ -19,8 +19,12 @@ def emit_sort(kernel: SortKernel, entry: KernelFunction, new_task: NewTask) -> N
     _emit_task(kernel, task)
     rows = count_of(entry, kernel.rows)
     work = sizes.named("work", rows * sizes(kernel.length) * _WORK_PER_KEY)
-    tasks = fn.select(sizes(kernel.count) > 0, ceil_div(rows, _ROWS_PER_TASK), 0)
+    tasks = fn.select(sizes(kernel.count) > 0, ceil_div(rows, _rows_per_task(kernel, entry)), 0)
     task.launch(entry, tasks, sizes(useful_threads(work, entry.threads)))
+
+
+def _rows_per_task(kernel: SortKernel, function: KernelFunction) -> Value:
+    return _KEYS_PER_TASK / (function.sizes(kernel.length) + 1) + 1
 
 
 def _emit_task(kernel: SortKernel, task: Task) -> None:
@@ -28,8 +32,9 @@ def _emit_task(kernel: SortKernel, task: Task) -> None:
     length, count = task.sizes(kernel.length), task.sizes(kernel.count)
     keys, first, second = (task.scratch(kernel.length * I64.bytes) for _ in range(3))
     task.pointers[kernel.keys] = keys
-    top = task.number * _ROWS_PER_TASK
-    with fn.loop(top, fn.min(top + _ROWS_PER_TASK, count_of(task, kernel.rows))) as row:
+    each = _rows_per_task(kernel, task)
+    top = task.number * each
+    with fn.loop(top, fn.min(top + each, count_of(task, kernel.rows))) as row:
         sizes = task.sizes.inner()
         bind_flat(sizes, kernel.rows, row)
         emit_nest(task, sizes, kernel.fill, {})
