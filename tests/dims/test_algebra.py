@@ -112,6 +112,16 @@ def test_proofs_without_facts_are_sound(seed):
     assert min(verdicts[True], verdicts[False], verdicts[None]) > 5
 
 
+@pytest.mark.parametrize("divisor", [2 * B.size, -2 * B.size, 2 * K.size])
+def test_a_common_factor_leaves_a_quotient_only_where_the_divisor_is_not_negative(divisor):
+    size = 2 * A.size + 1
+    parts = Facts().divide(size, divisor)
+    for point in POINTS:
+        if by := dims.evaluate(divisor, point):
+            got = tuple(dims.evaluate(part, point) for part in parts)
+            assert got == divmod(dims.evaluate(size, point), by)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_guards_admit_exactly_the_calls_that_meet_the_requirements(seed):
     rng, verdicts = random.Random(seed), Counter()

@@ -323,7 +323,8 @@ class Facts:
             if holds(low) and holds(unit - 1 - low):
                 if unit == divisor:
                     return high, low
-                if (fewer := exact_quotient(divisor, unit)) is not None and high != 0:
+                fewer = exact_quotient(divisor, unit)
+                if fewer is not None and high != 0 and holds(fewer):  # else `low` can carry
                     quotient, rest = self.divide(high, fewer)
                     return quotient, rest * unit + low
         return floordiv(size, divisor), mod(size, divisor)
