@@ -11,6 +11,7 @@ from anyshape import dims
 from anyshape.backends.cpu.codegen import build_image, emit_program
 from anyshape.backends.native.assembler import disassemble
 from anyshape.compiler import host_program
+from anyshape.errors import InputError
 from anyshape.loops import AttentionKernel, MatmulKernel
 from anyshape.loops.functions import FUNCTIONS
 from anyshape.runtime.abi import Header
@@ -95,18 +96,82 @@ def repeated_columns(b, x):
     return first_columns(b, b.reshape(spread, (rows, 4 * columns)), 4)
 
 
+def over_repeated_columns(b, x):
+    numbers = b.broadcast_to(b.iota(4 * x.shape[1], 1, 2), (x.shape[0], 4 * x.shape[1]))
+    return b.div(first_columns(b, numbers, 4), repeated_columns(b, x))
+
+
+def gathered_from_a_reshape(b, x):
+    row = b.apply("min", b.reduce("sum", x, [0, 1], keepdims=False), b.constant([1], np.int64))
+    return first_columns(b, b.gather(b.reshape(b.transpose(x, (1, 0)), x.shape), row), 1)
+
+
 @pytest.mark.parametrize(
     "part",
     [
         lambda b, x: first_columns(b, x, 1),
         lambda b, x: b.div(1000, first_columns(b, x, 1)),
         repeated_columns,
+        over_repeated_columns,
+        gathered_from_a_reshape,
     ],
 )
 def test_an_empty_sum_reads_nothing_though_all_its_terms_would_be_one_element(part):
     native = Native(lambda b, x: b.reduce("sum", part(b, x), [1]), (np.int64, "m", "n"))
     for n in (0, 3):
         native.check([np.arange(1, 5 * n + 1).reshape(5, n)])
+
+
+def test_an_empty_sum_reads_nothing_past_a_constant():
+    def build(b, x):
+        start = dims.minimum(x.shape[0], 10)
+        return b.reduce("sum", b.slice(weights(b, 10), 0, start, dims.minimum(10 - start, 1)), [0])
+
+    native = Native(build, ("n",))
+    for n in (3, 10):
+        native.check(n=n)
+
+
+@pytest.mark.parametrize("kernel", ["product", "attention", "scatter"])
+def test_an_empty_sum_reads_nothing_that_an_earlier_nest_would_have_read(kernel):
+    def build(b, x, other):
+        column = first_columns(b, x, 1)
+        sums, row = b.reduce("sum", column, [1]), b.slice(other, 0, 0, column.shape[1])
+        if kernel == "scatter":
+            places = [b.iota(x.shape[0], 0, 2), b.constant([[0]], np.int64)]
+            return b.scatter(column, places, sums)
+        if kernel == "attention":
+            scores = b.matmul(b.broadcast_to(other, (x.shape[0], 3)), b.transpose(row, (1, 0)))
+            return b.add(b.matmul(b.softmax(b.add(scores, column), [1]), row), sums)
+        return b.add(b.matmul(column, row), sums)
+
+    native = Native(build, ("m", "n"), (1, 3))
+    native.check(m=5, n=2)
+    if kernel == "scatter":
+        with pytest.raises(InputError, match="out of range"):
+            native.check(m=5, n=0)
+    else:
+        native.check(m=5, n=0)
+
+
+def test_a_row_is_restored_from_its_own_passes_and_not_from_those_inside_them():
+    def build(b, x, w):
+        powers = b.apply("exp", x)
+        peaks = b.reduce("max", b.mul(powers, b.slice(w, 0, 0, dims.minimum(w.shape[0], 2))), [1])
+        floored = b.reduce("sum", b.apply("max", powers, peaks), [1])
+        return b.add(b.add(b.reduce("sum", powers, [1]), b.reduce("sum", floored, [0])), powers)
+
+    native = Native(build, (1, "n"), ("k", "n"))
+    for k in (0, 2):
+        native.check(n=40, k=k)
+
+
+def test_overlapping_windows_are_scattered_in_order():
+    def build(b, x, starts, frames):
+        return b.scatter(x, [b.gather(b.window(b.iota(x.shape[0]), 0, 64), starts)], frames)
+
+    native = Native(build, ("n",), (np.int64, "f"), ("f", 64))
+    native.check(n=320, f=20_000)
 
 
 def test_gather_and_scatter(target):

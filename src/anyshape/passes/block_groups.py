@@ -44,6 +44,7 @@ class _Hooks:
         return buffer
 
     def epilogue(self, root: Value) -> Nest:
+        self.elements.next_nest()
         index, memory = (*self._batch_index, self.row.size, self.column.size), self.elements.memory
         offset, axes = flatten(index, memory.strides(root)), (*self.batch, self.row, self.column)
         store = self.terms.store(memory.buffer(root), offset, self.elements.at(root, index), axes)

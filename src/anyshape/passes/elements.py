@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import Protocol
 
-from anyshape.dims import Facts, Shape, Size, flatten, le, lt, symbols_of
+from anyshape.dims import Facts, Shape, Size, dense_strides, flatten, le, lt, symbols_of
 from anyshape.graph import TensorType, Value
 from anyshape.loops import Axis, Buffer, Failure, Term, TermBuilder, When
 from anyshape.loops.terms import Indirect, axes_of
@@ -45,13 +45,18 @@ class Elements:
         self.terms = TermBuilder(facts)
         self.memory = memory
         self.given: dict[Value, Callable[[Shape], Term]] = {}  # what a template computes
-        self.inlined: dict[Value, dict[tuple[Shape, When], Term]] = {}
+        self.inlined: dict[Value, dict[tuple[Shape, When, int], Term]] = {}
         self.reduced: list[Axis] = []  # by the nodes that are being lowered
         self._roots = set(roots)
+        self._nest = 0
 
     def forget(self) -> None:
         """Before the same values are lowered again over other axes."""
         self.inlined.clear()
+
+    def next_nest(self) -> None:
+        """A term from an earlier nest is not reused: it may rely on that nest having a step."""
+        self._nest += 1
 
     def at(self, value: Value, index: Sequence[Size], when: When = ()) -> Term:
         facts, memory = self.terms.facts, self.memory
@@ -70,20 +75,22 @@ class Elements:
         if value in self.given:
             return self.given[value](index)
         if memory.is_stored(value) and value not in self._roots:
-            when += self.guards(value, index)
-            offset = flatten(index, memory.strides(value))
-            return self.terms.load(memory.buffer(value), offset, tuple(dict.fromkeys(when)))
-        places = self.inlined.setdefault(value, {})
-        if (index, when) not in places:
+            return self.load(value, index, memory.strides(value), when)
+        places, place = self.inlined.setdefault(value, {}), (index, when, self._nest)
+        if place not in places:
             op = value.op
             assert isinstance(op, Fusible), op
             computes = value.operands and (not op.is_view or isinstance(op, Concat))
             if len(places) >= _MOST_PLACES and computes and value not in self.unstorable:
                 raise MustStoreError(value)
             around = len(self.reduced)
-            places[index, when] = op.lower(self.site(value, index, when), index)
+            places[place] = op.lower(self.site(value, index, when), index)
             del self.reduced[around:]
-        return places[index, when]
+        return places[place]
+
+    def load(self, value: Value, index: Shape, strides: Shape, when: When) -> Term:
+        every = tuple(dict.fromkeys(when + self.guards(value, index)))
+        return self.terms.load(self.memory.buffer(value), flatten(index, strides), every)
 
     def guards(self, value: Value, index: Shape) -> When:
         """For a load or check that will run ahead of a reduction, even of an empty one.
@@ -93,9 +100,7 @@ class Elements:
         facts, used = self.terms.facts, axes_of(index)
         if all(axis in used or facts.proves(le(1, axis.extent)) for axis in self.reduced):
             return ()
-        places = [
-            (i, n) for i, n in zip(index, value.shape, strict=True) if not self._is_indirect((i,))
-        ]
+        places = zip(index, value.shape, strict=True)
         return self.terms.unproved(room for i, n in places for room in (i, n - 1 - i))
 
     @staticmethod
@@ -133,8 +138,12 @@ class NodeSite:
         every = tuple(dict.fromkeys(self.when + self.terms.unproved(when))) if when else self.when
         return self.elements.at(self.value.operands[operand], index, every)
 
-    def storage(self, offset: Size) -> Term:
-        return self.terms.load(self.elements.memory.buffer(self.value), offset, self.when)
+    def storage(self) -> Term:
+        strides = dense_strides(self.value.shape)
+        return self.elements.load(self.value, self.index, strides, self.when)
+
+    def next_nest(self) -> None:
+        self.elements.next_nest()
 
     def new_axis(self, extent: Size) -> Axis:
         axis = self.terms.axis(extent, self.taken)
@@ -146,5 +155,8 @@ class NodeSite:
         assert self.value.producer
         sources = self.elements.memory.sources(self.value.operands[operand])
         failure = Failure(self.value.producer.origin, reason, sources)
-        when = self.when + self.elements.guards(self.value, self.index)
+        # The check runs ahead of the reductions that its operands do not vary along.
+        left = axes_of(self.index) - value.axes - ok.axes
+        steps = self.terms.unproved(a.extent - 1 for a in self.elements.reduced if a in left)
+        when = self.when + self.elements.guards(self.value, self.index) + steps
         return self.terms.checked(value, ok, failure, limit, when)

@@ -72,6 +72,7 @@ class _Template:
         )
 
     def epilogue(self, root: Value) -> Nest:
+        self.elements.next_nest()
         index = (*self.row_index, self.column.size)
         axes = (*self.batch, self.row, self.column)
         store = store_of(self.elements, root, index, self.elements.at(root, index), axes)

@@ -34,8 +34,11 @@ class Site(Protocol):
     def read(self, operand: int, index: Sequence[Size], when: Sequence[Size] = ()) -> Term:
         """An element of an operand. `index` need only be valid where all of `when` are >= 0."""
 
-    def storage(self, offset: Size) -> Term:
-        """An element of the result's own memory."""
+    def storage(self) -> Term:
+        """The element at hand, from the result's own dense memory."""
+
+    def next_nest(self) -> None:
+        """Between the reads for one nest of a kernel and those for the next."""
 
     def new_axis(self, extent: Size) -> Axis:
         """A loop axis that is not yet in use here."""

@@ -50,7 +50,8 @@ def _position(site: Site, operand: int, index: Sequence[Size], size: Size) -> Si
     given, zero = terms.convert(site.read(operand, index), INT64), terms.literal(0, INT64)
     if site.operands[operand].dtype == np.uint64:
         given = site.checked(given, terms.apply("le", zero, given), operand, _BEYOND_INT64, size)
-    if isinstance(given, Index):
+    # A loaded position must stay a whole one: threads share a scatter's rows by it.
+    if isinstance(given, Index) and not given.inputs:
         for position in (given.size, given.size + size):
             if facts.proves(le(0, position)) and facts.proves(lt(position, size)):
                 return position
@@ -207,6 +208,7 @@ class Scatter(Standalone):
         in_place = value is terms.load(result, offset)
         copy = () if in_place else (Nest(axes, (terms.store(result, offset, value, axes),)),)
 
+        site.next_nest()
         axes, index = terms.domain(updates.shape)
         positions = [_position(site, 2 + axis, index, size) for axis, size in enumerate(x.shape)]
         offset, when = flatten(positions, strides), terms.unproved([product(x.shape) - 1])

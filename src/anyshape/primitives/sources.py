@@ -47,7 +47,7 @@ class Constant(Fusible):
     def lower(self, site: Site, index: Shape) -> Term:
         array, terms = self.array, site.terms
         if self.formula is None:
-            return site.storage(flatten(index, dense_strides(array.shape)))
+            return site.storage()
         first, steps = first_element(array).item(), self.formula[1]
         if steps:
             return terms.convert(terms.index(first + flatten(index, steps)), array.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.accesses import MOST_LANES, Accesses, Lanes, all_of, lanes_below
@@ -50,6 +50,7 @@ class Point:
     sizes: Sizes
     terms: dict[ir.Term, Value]
     lanes: Lanes | None = None
+    rows: dict[ir.Term, Value] = field(default_factory=dict)  # what the passes here have saved
 
     def inside(self, axis: Axis, position: Value, lanes: Lanes | None) -> Point:
         """In a loop over `axis`, which may hide an outer loop over the same axis."""
@@ -110,7 +111,6 @@ def emit_nest(task: Task, sizes: Sizes, nest: Nest, spans: Mapping[Axis, Span]) 
 class NestEmitter:
     def __init__(self, task: Task, spans: Spans) -> None:
         self.task, self.fn, self._spans = task, task.fn, spans
-        self._rows: dict[ir.Term, Value] = {}  # where earlier passes have saved terms
 
     def emit(self, steps: Sequence[Step], sizes: Sizes) -> None:
         self._steps(steps, Point(sizes.inner(), {}))
@@ -137,15 +137,15 @@ class NestEmitter:
         if reduction and around and around.axis not in reduction.axes:
             around = None
         for term in loop.saved:
-            self._rows[term] = self.task.scratch(loop.axis.extent * _saved_type(term).bytes)
+            point.rows[term] = self.task.scratch(loop.axis.extent * _saved_type(term).bytes)
         total: Variable | None = None
         for count, iterations in self._parts(loop, span, width, point, around):
             if reduction:
                 total = fn.variable(_carried(reduction, total, fn, count))
             for inner in iterations:
-                self._restore(loop, inner)
+                self._restore(loop, point.rows, inner)
                 self._steps(loop.steps, inner)
-                self._save(loop, inner)
+                self._save(loop, point.rows, inner)
                 if reduction and total:
                     mask = inner.lanes.mask if width and inner.lanes else None
                     total.set(self._accumulated(reduction, total.get(), inner, mask))
@@ -186,15 +186,15 @@ class NestEmitter:
             narrow = min(width, self.task.target.lanes(4))
             yield narrow, vectors(whole, span.stop, narrow, masked=True)
 
-    def _save(self, loop: Loop, point: Point) -> None:
+    def _save(self, loop: Loop, rows: Mapping[ir.Term, Value], point: Point) -> None:
         for term in loop.saved:
             value = point.terms[term].to(_saved_type(term))
-            Accesses(point.sizes, point.lanes).store(self._rows[term], loop.axis.size, (), value)
+            Accesses(point.sizes, point.lanes).store(rows[term], loop.axis.size, (), value)
 
-    def _restore(self, loop: Loop, point: Point) -> None:
+    def _restore(self, loop: Loop, rows: Mapping[ir.Term, Value], point: Point) -> None:
         for term in loop.restored:
             saved = Accesses(point.sizes, point.lanes).load(
-                self._rows[term], loop.axis.size, (), _saved_type(term)
+                rows[term], loop.axis.size, (), _saved_type(term)
             )
             point.terms[term] = saved.to(scalars.register_type(term.dtype))
 
