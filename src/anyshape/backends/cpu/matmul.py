@@ -27,6 +27,8 @@ from anyshape.tiling.matmul import MatmulPlan, plan_matmul, tile_of_width
 # From this many row tiles on, 16-bit weights are widened once and not by each tile, since most
 # CPUs convert on the units that multiply. AMD's Zen has units to spare, and is faster without.
 _WORTH_WIDENING = 16
+# A single tile reads a panel as fast as memory gives it, and prefetches only this far ahead.
+_STREAMING_BYTES = 1024
 
 # Emits the product of one tile: (its number, its rows, the left operand, where the sums go).
 _Multiply = Callable[[Value, Value, Matrix, Value], None]
@@ -118,6 +120,7 @@ def _plain_block(
     fn, width, element = task.fn, micro.tile.width, scalars.memory_type(micro.right)
     stored = fn.at(panel, terms.first * width, element)
     tiles, size = ceil_div(terms.rows, micro.tile.rows), terms.count * width
+    distance = fn.select(tiles > 1, size, _STREAMING_BYTES // element.bytes)
 
     def reading(kernel: MicroKernel, right: Value) -> _Multiply:
         step = ceil_div(
@@ -126,7 +129,7 @@ def _plain_block(
 
         def multiply(number: Value, rows: Value, left: Matrix, sums: Value) -> None:
             # Each row tile prefetches its share of the next block of the panels.
-            ahead = Prefetch(fn.at(stored, size + number * size / tiles, element), step)
+            ahead = Prefetch(fn.at(stored, distance + number * size / tiles, element), step)
             kernel.call(
                 rows,
                 terms.count,
