@@ -17,7 +17,7 @@ from anyshape.backends.cpu.task_kernel import emit_task_kernel
 from anyshape.backends.native.assembler import assemble, assemble_parts
 from anyshape.backends.native.host import emit_entry, kernel_name
 from anyshape.backends.native.llvm import PTR, VOID, Module
-from anyshape.host.program import Program
+from anyshape.host.program import Launch, Program, Timed, all_steps
 from anyshape.loops import AttentionKernel, Kernel, LoopKernel, MatmulKernel, SortKernel
 from anyshape.loops.listing import Listing
 from anyshape.loops.statements import TaskKernel
@@ -48,9 +48,15 @@ def _emit_functions(module: Module, program: Program, target: Target) -> Iterato
     """Pauses wherever all functions so far are finished."""
     emit_entry(module, "init", program.init)
     emit_entry(module, "main", program.main)
+    launches = (
+        step.launch if isinstance(step, Timed) else step for step in all_steps(program.main)
+    )
+    in_main = {step.kernel for step in launches if isinstance(step, Launch)}
     for number, (kernel, listing) in enumerate(program.kernels):
         yield
-        _emit_kernel(module, kernel_name(number), kernel, listing, target)
+        # What only packs weights runs once, at the speed of memory.
+        optimised = number in in_main or not isinstance(kernel, LoopKernel)
+        _emit_kernel(module, kernel_name(number), kernel, listing, target, optimised)
 
 
 def _emit_parts(program: Program, target: Target) -> Iterator[str]:
@@ -74,12 +80,14 @@ def _emit_parts(program: Program, target: Target) -> Iterator[str]:
 
 
 def _emit_kernel(
-    module: Module, name: str, kernel: Kernel, listing: Listing, target: Target
+    module: Module, name: str, kernel: Kernel, listing: Listing, target: Target, optimised: bool
 ) -> None:
     names = (f"{name}_task{number}" for number in itertools.count())
     fn = module.function(name, VOID, [PTR, PTR], optimised=False)
     entry = KernelFunction(fn, fn.parameters[1], listing, target)
-    _EMITTERS[type(kernel)](kernel, entry, lambda: Task(module, next(names), listing, target))
+    _EMITTERS[type(kernel)](
+        kernel, entry, lambda: Task(module, next(names), listing, target, optimised)
+    )
 
 
 @functools.cache

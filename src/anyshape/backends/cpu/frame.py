@@ -46,8 +46,10 @@ class KernelFunction:
 class Task(KernelFunction):
     """Runs task `number` of `count`. `previous` is the one that this thread ran before, or -1."""
 
-    def __init__(self, module: Module, name: str, listing: Listing, target: Target) -> None:
-        fn = module.function(name, VOID, [PTR, PTR, I64, I64, I64, PTR])
+    def __init__(
+        self, module: Module, name: str, listing: Listing, target: Target, optimised: bool
+    ) -> None:
+        fn = module.function(name, VOID, [PTR, PTR, I64, I64, I64, PTR], optimised=optimised)
         self._job = Cells(fn.parameters[1])  # the table, and then what `adopt` hands over
         self._handed: list[Value] = []
         super().__init__(fn, self._job.pointer_in(0), listing, target)
