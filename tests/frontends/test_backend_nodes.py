@@ -32,8 +32,8 @@ def cases():
 @pytest.fixture(autouse=True)
 def repeatable_draws(cases, monkeypatch):
     """Unseeded, the ten draws of a Bernoulli test would now and then be the expected ones."""
-    stream = np.random.RandomState
-    monkeypatch.setattr(np.random, "RandomState", lambda seed: stream(1 if seed is None else seed))
+    seeded = np.random.default_rng
+    monkeypatch.setattr(np.random, "default_rng", lambda seed=1: seeded(seed))
 
 
 def as_array(data):
