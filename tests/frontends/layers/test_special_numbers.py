@@ -12,11 +12,15 @@ import anyshape
 
 @pytest.mark.parametrize("op_type", ["ArgMax", "ArgMin"])
 @pytest.mark.parametrize(("axis", "last"), [(0, 0), (1, 0), (1, 1)])
-def test_an_extreme_passes_over_a_nan_unless_it_is_first(op_type, axis, last):
+def test_a_nan_is_the_extreme_as_in_numpy(op_type, axis, last):
     short = np.float32([*itertools.product([np.nan, -np.inf, np.inf, 1], repeat=3)])
     long = np.where(random(9, 70, dtype=bool), random(9, 70), np.nan)
-    feeds = [{"x0": x if axis else x.T.copy()} for x in (short, long)]
-    compare(model_of(op_type, [fed("n", "m")], axis=axis, select_last_index=last), feeds)
+    model = anyshape.compile(model_of(op_type, [fed("n", "m")], axis=axis, select_last_index=last))
+    find = getattr(np, op_type.lower())
+    for x in (short, long):
+        want = x.shape[1] - 1 - find(x[:, ::-1], 1) if last else find(x, 1)
+        (got,) = model(x if axis else x.T.copy()).values()
+        assert got.ravel().tolist() == want.tolist()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32])

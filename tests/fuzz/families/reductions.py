@@ -4,7 +4,7 @@ import numpy as np
 
 from fuzz.sketch import require
 from fuzz.steps import step
-from fuzz.tensors import BOOL, count, is_fixed
+from fuzz.tensors import count, is_fixed
 
 # Large enough that a row of nearly equal numbers is well conditioned.
 _EPSILONS = (0.1, 0.25, 1.0)
@@ -49,8 +49,6 @@ def arg_extreme(g, x):
     require(x.is_number and x.exact)
     axis = g.axis(x.rank) % x.rank
     require_filled(x, [axis])
-    if x.is_float and g.chance(0.3):
-        x = g.op("Where", g.input(x.shape, BOOL), g.constant(np.nan, x.dtype), x)
     last = g.pick(None, 1) if g.opset >= 12 else None
     op_type = g.pick("ArgMax", "ArgMin")
     return g.op(op_type, x, axis=axis, keepdims=g.pick(0, 1), select_last_index=last)

@@ -34,13 +34,8 @@ def position_of_extreme(
     found = b.apply("eq", x, b.reduce(kind, x, [axis]))
     if is_float(x.dtype):
         found = b.apply("or", found, b.apply("ne", x, x))
-    return position_of_true(b, found, axis, last)
-
-
-def position_of_true(b: GraphBuilder, found: Value, axis: int, last: bool = False) -> Value:
-    """The first or last along `axis`, which stays. There must be one."""
     places = b.where(
-        found, b.iota(found.shape[axis], axis, found.rank), -1 if last else np.iinfo(INT64).max
+        found, b.iota(x.shape[axis], axis, x.rank), -1 if last else np.iinfo(INT64).max
     )
     return b.reduce("max" if last else "min", places, [axis])
 

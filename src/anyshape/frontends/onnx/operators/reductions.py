@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from anyshape import dims
 from anyshape.frontends.layers.functions import log_sum_exp
-from anyshape.frontends.layers.indexing import position_of_extreme, position_of_true, take_along
+from anyshape.frontends.layers.indexing import position_of_extreme, take_along
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import DType, Value
@@ -55,22 +55,17 @@ def _reduced(b: GraphBuilder, op_type: str, x: Value, axes: Sequence[int]) -> Va
     return b.reduce(_PLAIN[op_type], x, axes)
 
 
-@converter("ArgMax", "ArgMin", limits="as in onnxruntime, a NaN is passed over unless it is first")
+@converter(
+    "ArgMax",
+    "ArgMin",
+    limits="a NaN is the extreme, as in NumPy and onnx's reference; onnxruntime has no fixed rule",
+)
 def arg_extreme(n: NodeContext) -> Value:
     b, x = n.b, n[0]
     axis = b.axis(n.integer("axis", 0), x.rank)
     n.facts.require(dims.le(1, x.shape[axis]), "an empty axis has no extreme")
-    find = _position_among_numbers if is_float(x.dtype) else position_of_extreme
-    places = find(b, n.op_type[3:].lower(), x, axis, n.flag("select_last_index"))
+    places = position_of_extreme(b, n.op_type[3:].lower(), x, axis, n.flag("select_last_index"))
     return places if n.flag("keepdims", True) else b.squeeze(places, [axis])
-
-
-def _position_among_numbers(b: GraphBuilder, kind: str, x: Value, axis: int, last: bool) -> Value:
-    """ONNX says nothing of NaN. onnxruntime passes over one, unless it is the first element."""
-    keys = b.apply("neg", x) if kind == "min" else x
-    found = b.apply("eq", keys, b.reduce("max_number", keys, [axis]))
-    first = b.slice(x, axis, 0, 1)
-    return b.where(b.apply("ne", first, first), 0, position_of_true(b, found, axis, last))
 
 
 @converter("TopK")
