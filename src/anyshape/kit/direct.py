@@ -13,6 +13,7 @@ from anyshape.dims import Facts, symbol
 from anyshape.errors import InputError, ModelError, UnsupportedError
 from anyshape.graph import Array, DType, Module, TensorType
 from anyshape.graph.dtypes import INT64
+from anyshape.kit.declarations import Attribute
 from anyshape.kit.expansion import expand, planning_for
 from anyshape.kit.operator import Operator
 from anyshape.primitives import GraphBuilder
@@ -89,18 +90,27 @@ def run(
 
 def split_attributes(definition: Operator, arguments: Sequence[Any]) -> tuple[Signature, list[int]]:
     """The attributes' part of a call's signature, and the numbers of those that vary."""
-    signature, numbers = [], []
-    for position, attribute in enumerate(definition.attributes, len(definition.inputs)):
-        value = arguments[position]
-        if type(value) is not attribute.kind or attribute.kind is list:
-            value = attribute.parse(value)
+    signature, numbers = list(arguments[len(definition.inputs) :]), []
+    for position, attribute in _to_parse(definition, *map(type, signature)):
+        value = signature[position] = attribute.parse(signature[position])
         if attribute.varies and value is not None:
             if not -(2**63) <= value < 2**63:
                 raise InputError(f"attribute {attribute.name} does not fit in 64 bits")
             numbers.append(value)
-            value = _VARIES
-        signature.append(value)
+            signature[position] = _VARIES
     return tuple(signature), numbers
+
+
+@functools.lru_cache(_MOST_PROGRAMS)
+def _to_parse(definition: Operator, *types: type) -> list[tuple[int, Attribute]]:
+    """The attributes, with their positions, that cannot be a key as they are given."""
+    return [
+        (position, attribute)
+        for position, (attribute, given) in enumerate(
+            zip(definition.attributes, types, strict=True)
+        )
+        if attribute.varies or attribute.kind is list or given is not attribute.kind
+    ]
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
