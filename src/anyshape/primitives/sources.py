@@ -94,10 +94,8 @@ def _element_at(position: Size, elements: Shape) -> Size:
         and all(element == first + n * step for n, element in enumerate(elements))
     ):
         return first + position * step
-    low, high = (
-        _element_at(position, elements[:half]),
-        _element_at(position - half, elements[half:]),
-    )
+    low = _element_at(position, elements[:half])
+    high = _element_at(position - half, elements[half:])
     return if_nonnegative(position - half, high, low)
 
 

@@ -84,10 +84,8 @@ class Accesses:
     ) -> Value:
         """Of contiguous lanes. Where a short row is all zeros, that is settled before its loop."""
         assert self.lanes
-        row, (first, extent) = (
-            self._row(pointer, base, element),
-            (self.lanes.first, self.lanes.axis.extent),
-        )
+        row = self._row(pointer, base, element)
+        first, extent = self.lanes.first, self.lanes.axis.extent
         if isinstance(extent, int) and extent * element.bytes <= _LONGEST_ZEROS:
             return self.fn.at(self._or_zeros(row, test, extent * element.bytes), first, element)
         return self._or_zeros(self.fn.at(row, first, element), test)

@@ -44,8 +44,9 @@ def spelled(number: int | float, type: Type) -> str:
     if type.kind == "p":
         return "null"
     if not type.is_float:
-        half = 1 << type.bits - 1
-        return str(int(number) if 0 <= number < half else (int(number) + half) % (2 * half) - half)
+        whole = int(number)
+        fits = 0 <= whole < 1 << type.bits - 1
+        return str(whole if fits else wrapped(whole, Type("i", type.bits)))
     if type.bits == 32 and math.isfinite(number):
         try:
             (number,) = struct.unpack("f", struct.pack("f", number))
