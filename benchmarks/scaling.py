@@ -53,7 +53,7 @@ def measured(model: ProfiledModel, feed: dict) -> tuple[float, int, int]:
 def growth(folder: Path) -> list[float]:
     sizes, growing = CASES[folder.name]
     large = {name: size * (10 if name in growing else 1) for name, size in sizes.items()}
-    model = ProfiledModel(anyshape.compile(folder / "model.onnx")._supply, None)
+    model = ProfiledModel(anyshape.compile(folder / "model.onnx")._provider, None)
     feeds = list(map(FeedMaker(folder), (sizes, large)))
     small, big = (measured(model, feed) for feed in feeds)
     return [after / before for before, after in zip(small, big, strict=True)]

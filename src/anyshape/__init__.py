@@ -11,8 +11,8 @@ from anyshape.errors import Error, InputError, ModelError
 if TYPE_CHECKING:
     from anyshape import kit, ops
     from anyshape.api import Model, compile, load
-    from anyshape.api.decoder import Decoder, Decoding
     from anyshape.frontends.onnx import infer_shapes
+    from anyshape.generation.decoder import Decoder, Decoding
     from anyshape.rules import ShapeRule
     from anyshape.session import (
         ExecutionMode,
@@ -32,8 +32,8 @@ __all__ = [
 
 # Imported on first use: onnx and LLVM take a while to load.
 _HOMES = {
-    "Decoder": "api.decoder",
-    "Decoding": "api.decoder",
+    "Decoder": "generation.decoder",
+    "Decoding": "generation.decoder",
     "ExecutionMode": "session",
     "GraphOptimizationLevel": "session",
     "InferenceSession": "session",

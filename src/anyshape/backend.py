@@ -11,7 +11,7 @@ from onnx import helper
 from onnx.backend import base
 
 from anyshape import api
-from anyshape.api.backend import runs_here
+from anyshape.backends.selection import runs_here
 from anyshape.errors import Error, InputError, UnsupportedError
 from anyshape.frontends.onnx import NeedsValuesError, OnnxSource
 

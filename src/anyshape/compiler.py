@@ -12,9 +12,9 @@ from anyshape.graph import Module
 from anyshape.host.lowering import lower_module
 from anyshape.host.program import Program
 from anyshape.passes.pipeline import optimise
-from anyshape.runtime import forks
 from anyshape.runtime.executable import Executable
-from anyshape.target import Target
+from anyshape.runtime.system import forks
+from anyshape.target import TargetMachine
 
 
 @contextlib.contextmanager
@@ -31,9 +31,9 @@ def without_collections() -> Iterator[None]:
                 gc.enable()
 
 
-def host_program(module: Module, target: Target) -> Program:
+def host_program(module: Module, target: TargetMachine) -> Program:
     return lower_module(dataclasses.replace(module, graph=optimise(module.graph, target)), target)
 
 
-def load_program(program: Program, target: Target, threads: int) -> Executable:
+def load_program(program: Program, target: TargetMachine, threads: int) -> Executable:
     return Executable(build_image(program, target), threads)

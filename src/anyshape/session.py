@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anyshape import api
-from anyshape.api.backend import runs_here
+from anyshape.backends.selection import runs_here
 from anyshape.errors import Error, InputError, ModelError, UnsupportedError
 from anyshape.runtime.callbacks import stop_check
 from anyshape.runtime.image import Array
@@ -183,7 +183,7 @@ class InferenceSession:
 
     def _argument(self, side: str, name: str, derived: api.TensorInfo | None) -> NodeArg:
         """Sizes have the names that the file gives them, and are None where it gives none."""
-        description = self._model._supply.interface.description
+        description = self._model._provider.interface.description
         element, shape = description.get(side, {}).get(name, ("undefined", None))
         if derived is not None:
             if element == "undefined":
@@ -195,7 +195,7 @@ class InferenceSession:
         return NodeArg(name, f"tensor({element})", list(shape or ()))
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata(**self._model._supply.interface.description.get("metadata", {}))
+        return ModelMetadata(**self._model._provider.interface.description.get("metadata", {}))
 
     def get_session_options(self) -> Any:
         return self._options

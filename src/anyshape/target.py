@@ -48,7 +48,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetMachine:
     triple: str
     cpu: str
     features: frozenset[str]  # those that it has
@@ -86,7 +86,7 @@ class Target:
 
 
 @functools.cache
-def host_target() -> Target:
+def host_target() -> TargetMachine:
     from llvmlite import binding
 
     triple = binding.get_process_triple()
@@ -99,7 +99,9 @@ def host_target() -> Target:
         if _has_dot_products(triple):
             flags["dotprod"] = True
     has = frozenset(name for name, present in flags.items() if present)
-    return Target(triple, binding.get_host_cpu_name(), has, frozenset(flags) - has, _cache_bytes())
+    return TargetMachine(
+        triple, binding.get_host_cpu_name(), has, frozenset(flags) - has, _cache_bytes()
+    )
 
 
 # Operators with kernels of their own must know the device while the graph is still being built.
@@ -115,12 +117,12 @@ def building_for(device: Device | None) -> Iterator[None]:
         intended_device.reset(token)
 
 
-def driving(device: Device) -> Target:
+def driving(device: Device) -> TargetMachine:
     """Any CPU of this machine's kind, with `device`."""
     host = host_target()
     if "neon" in host.features:
-        return Target(host.triple, "generic", frozenset(["neon"]), device=device)
-    return Target(host.triple, "x86-64", frozenset(_X86_BASE), device=device)
+        return TargetMachine(host.triple, "generic", frozenset(["neon"]), device=device)
+    return TargetMachine(host.triple, "x86-64", frozenset(_X86_BASE), device=device)
 
 
 def _has_dot_products(triple: str) -> bool:
@@ -138,7 +140,7 @@ def _cache_bytes() -> int:
         return _DEFAULT_CACHE_BYTES
 
 
-def resolve_target(name: str) -> Target:
+def resolve_target(name: str) -> TargetMachine:
     """`cpu` is this machine; `cpu:<LLVM's name for a CPU>` is another."""
     host = host_target()
     if name == "cpu":
@@ -150,10 +152,10 @@ def resolve_target(name: str) -> Target:
             foreign = f"{'aarch64' if 'neon' in features else 'x86_64'}-unknown-linux-gnu"
             triple = host.triple if native else foreign
             if not native or "neon" in features:
-                return Target(triple, names.split()[0], frozenset(features))
+                return TargetMachine(triple, names.split()[0], frozenset(features))
             # To LLVM a name implies more, and code must use only what `runs_here` checks.
             lacks = (host.features | host.lacks).difference(features, _X86_ALWAYS)
-            return Target(triple, cpu, frozenset(features), lacks)
+            return TargetMachine(triple, cpu, frozenset(features), lacks)
     if name == f"cpu:{host.cpu}":
         return host
     known = ", ".join(" ".join(_NAMED_CPUS).split())

@@ -82,7 +82,7 @@ def test_a_failed_step_changes_nothing_and_history_stays_in_place():
     decoder = anyshape.Decoder(parsed(LOOKUP))
     decoding, table = decoder.start(), np.arange(1, 13, dtype=np.float32).reshape(3, 4)
     decoding.step([[0, 1], [2, 2], [1, 1]])
-    memory = dict(decoding._history.arrays)
+    memory = dict(decoding._kv_cache.arrays)
     for refused, cause in [
         (lambda: decoding.step([[0], [3], [0]]), "index 3 is out of range"),
         (lambda: decoding.step([[0]]), "holds 3 sequences, but this step has 1"),
@@ -96,7 +96,7 @@ def test_a_failed_step_changes_nothing_and_history_stays_in_place():
     x = table[[[0, 1, 2], [2, 2, 0], [1, 1, 1]]]
     want = x[:, 2:] + 2 * x.sum(1, keepdims=True) + x.mean(1, keepdims=True)
     close(decoding.step([[2], [0], [1]])["y"], want)
-    assert all(decoding._history.arrays[name] is array for name, array in memory.items())
+    assert all(decoding._kv_cache.arrays[name] is array for name, array in memory.items())
     decoding.rewind(2)
     decoding.select([1])
     close(decoding.step([[0]])["y"], want[1:2])

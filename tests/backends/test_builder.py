@@ -5,8 +5,8 @@ import itertools
 
 import pytest
 
-from anyshape.backends.native.assembler import assemble
-from anyshape.backends.native.llvm import BIT, I32, I64, PTR, U8, U64, VOID, Module
+from anyshape.backends.llvm.assembler import assemble
+from anyshape.backends.llvm.ir import BIT, I32, I64, PTR, U8, U64, VOID, Module
 from anyshape.runtime.loader import Library
 from anyshape.target import host_target
 

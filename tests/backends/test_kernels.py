@@ -9,7 +9,7 @@ from native import EDGES, RUNNABLE, Native, module_of, weights
 
 from anyshape import dims
 from anyshape.backends.cpu.codegen import build_image, emit_program
-from anyshape.backends.native.assembler import disassemble
+from anyshape.backends.llvm.assembler import disassemble
 from anyshape.compiler import host_program
 from anyshape.errors import InputError
 from anyshape.loops import AttentionKernel, MatmulKernel

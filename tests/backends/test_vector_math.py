@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from anyshape.backends.cpu.vector_math import FLOAT32_FUNCTIONS
-from anyshape.backends.native import llvm
-from anyshape.backends.native.assembler import assemble, disassemble
+from anyshape.backends.llvm import ir
+from anyshape.backends.llvm.assembler import assemble, disassemble
 from anyshape.runtime.loader import Library
 from anyshape.target import resolve_target
 
@@ -31,15 +31,15 @@ every_function = pytest.mark.parametrize("name", FLOAT32_FUNCTIONS)
 
 
 def loops_over_arrays(target, names, widths):
-    module = llvm.Module(target.features)
+    module = ir.Module(target.features)
     for name in names:
         for lanes in widths:
-            parameters = [llvm.PTR, llvm.PTR, llvm.I64]
-            fn = module.function(f"{name}_by_{lanes}", llvm.VOID, parameters, exported=True)
+            parameters = [ir.PTR, ir.PTR, ir.I64]
+            fn = module.function(f"{name}_by_{lanes}", ir.VOID, parameters, exported=True)
             source, result, count = fn.parameters
             with fn.loop(0, count, max(lanes, 1)) as index:
-                x = fn.load(fn.at(source, index, llvm.F32), llvm.F32.times(lanes))
-                fn.store(fn.at(result, index, llvm.F32), FLOAT32_FUNCTIONS[name](x))
+                x = fn.load(fn.at(source, index, ir.F32), ir.F32.times(lanes))
+                fn.store(fn.at(result, index, ir.F32), FLOAT32_FUNCTIONS[name](x))
     return str(module)
 
 

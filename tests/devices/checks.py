@@ -3,7 +3,7 @@
 import numpy as np
 from native import Native, module_of
 
-from anyshape.api.cuda import CudaBackend
+from anyshape.backends.triton.cuda_backend import CudaBackend
 from anyshape.kit.operator import attribute_values, reference_results
 from anyshape.primitives import interpret
 

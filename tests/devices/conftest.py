@@ -9,9 +9,9 @@ import torch
 
 from anyshape import Error
 from anyshape.backends.triton import cubins
-from anyshape.frontends.torch.capture.tensors import as_array, as_tensor
 from anyshape.kit import direct, torch_operator
 from anyshape.moe import layer, program
+from anyshape.pytorch.tensors import as_array, as_tensor
 from anyshape.runtime.cuda import arrays, driver
 
 pytest.register_assert_rewrite("devices.checks")

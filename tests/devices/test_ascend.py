@@ -15,8 +15,8 @@ from devices import models
 from typer.testing import CliRunner
 
 import anyshape
-from anyshape.api.ascend import export
-from anyshape.api.entry import open_supply
+from anyshape.api.ascend_export import export
+from anyshape.api.entry import open_provider
 from anyshape.api.variants import Options
 from anyshape.backends.triton.ascend.export import CHIPS
 from anyshape.backends.triton.ascend.shipped import launcher, self_check
@@ -58,7 +58,7 @@ OTHERS = {
 
 
 def exported(folder, model, feed, target="ascend910b"):
-    export(open_supply(model, target, Options()), folder, feed)
+    export(open_provider(model, target, Options()), folder, feed)
     return folder
 
 

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 
 import anyshape
 from anyshape import ops
-from anyshape.api.cuda import CudaBackend
 from anyshape.backends.triton import cubins
+from anyshape.backends.triton.cuda_backend import CudaBackend
 from anyshape.cli import app
 from anyshape.frontends.onnx import OnnxSource
 from anyshape.kit import direct

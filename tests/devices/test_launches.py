@@ -12,9 +12,9 @@ from devices import models
 from devices.checks import OnGpu, assert_close
 
 import anyshape
-from anyshape.api.torch_backend import backend
 from anyshape.backends.triton import cubins
-from anyshape.runtime.cuda import driver, graphs, lanes
+from anyshape.pytorch.dynamo_backend import backend
+from anyshape.runtime.cuda import driver, execution_context, graphs
 
 # Three kernels, with two tensors between them.
 CHAIN = """
@@ -203,7 +203,11 @@ def test_an_interrupt_beside_a_bad_index_is_raised_and_leaves_nothing_behind(sta
     model, arrays = compiled(TWO_RESULTS), stand_in.arrays
     enough_for_one = [arrays.allocate(32), KeyboardInterrupt]
     while_allocating = arrays, "allocate", mock.Mock(side_effect=enough_for_one)
-    while_reporting = lanes.Lane, "_error", mock.Mock(side_effect=KeyboardInterrupt)
+    while_reporting = (
+        execution_context.ExecutionContext,
+        "_error",
+        mock.Mock(side_effect=KeyboardInterrupt),
+    )
     for interrupted in (while_allocating, while_reporting):
         with mock.patch.object(*interrupted), pytest.raises(KeyboardInterrupt):
             model(stand_in.tensor(np.array([0, 9])))

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from unittest import mock
 
 from anyshape.dims import dense_strides
+from anyshape.fusion.fuser import Fused, FusedGraph
 from anyshape.graph import Graph, Node
 from anyshape.host import lowering
 from anyshape.host.scope import Scope
@@ -15,7 +16,6 @@ from anyshape.loops import AttentionKernel, LoopKernel, MatmulKernel, Nest
 from anyshape.loops.functions import FUNCTIONS, REDUCTIONS
 from anyshape.loops.schedule import Loop, schedule
 from anyshape.passes import pipeline
-from anyshape.passes.fusion import Fused, FusedGraph
 from anyshape.primitives.base import Primitive
 from anyshape.primitives.pointwise import Elementwise
 from anyshape.primitives.reductions import Reduce

@@ -12,8 +12,8 @@ from anyshape import kit, ops
 from anyshape.cli import app
 from anyshape.kit.checker import compare
 from anyshape.kit.plans import plan_for
-from anyshape.ops.scatter_layout import Layout
-from anyshape.ops.scatter_plan import LINE, gradient_stages, plan_gradient
+from anyshape.ops.scatter.gradient_plan import LINE, gradient_stages, plan_gradient
+from anyshape.ops.scatter.layout import Layout
 
 ASCEND = ["ascend910b", "ascend910_93", "ascend950"]
 PLANS = int(os.environ.get("ANYSHAPE_PLANS", 3000))

@@ -8,7 +8,7 @@ import pytest
 from native import EDGES, RUNNABLE, Native, module_of, program_of, weights
 
 from anyshape.backends.cpu.codegen import emit_program
-from anyshape.backends.native.assembler import disassemble
+from anyshape.backends.llvm.assembler import disassemble
 from anyshape.compiler import host_program
 from anyshape.graph.dtypes import INT32
 from anyshape.host.program import Branch

@@ -27,7 +27,8 @@ def test_the_layout_is_the_tree_in_the_order_of_imports():
     listed = [name for cell in first_cells("Part") for name in re.findall(r"`(\w+)", cell)]
     contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
     layers = reversed(contracts["contracts"][0]["layers"])
-    assert listed == [name for layer in layers for name in layer.split(" | ")]
+    parts = (name.partition(".")[0] for layer in layers for name in layer.split(" | "))
+    assert listed == list(dict.fromkeys(parts))
     found = {path.stem for path in Path(anyshape.__file__).parent.iterdir()}
     assert set(listed) == found - {"__init__", "__pycache__", "py"}
 

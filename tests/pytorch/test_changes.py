@@ -9,8 +9,8 @@ from torch import nn, randn
 from torch_modules import Function, assert_same
 
 import anyshape
-from anyshape.frontends.torch.watch import pages
-from anyshape.frontends.torch.watch.weights import WeightWatch
+from anyshape.pytorch.watch import pages
+from anyshape.pytorch.watch.weights import WeightWatch
 
 needs_pages = pytest.mark.skipif(not pages._descriptors(), reason="the system cannot watch pages")
 

@@ -62,7 +62,7 @@ def test_a_guard_of_the_tracer_is_checked(traced, other, tmp_path):
 
 
 def test_the_command_line_runs_a_file_on_one_compilation(tmp_path, monkeypatch):
-    monkeypatch.setattr("anyshape.api.supply.build", counted := mock.Mock(wraps=build))
+    monkeypatch.setattr("anyshape.api.provider.build", counted := mock.Mock(wraps=build))
     torch.export.save(export(nn.ReLU(), (randn(3),)), tmp_path / "relu.pt2")
     np.save(tmp_path / "x.npy", np.float32([-1, 2, 3]))
     files = [str(tmp_path / name) for name in ("relu.pt2", "x.npy", "y.npy")]

@@ -10,8 +10,8 @@ import torch
 from serving.models import DECODER, compiled, parse
 
 import anyshape
-from anyshape.runtime import headroom
 from anyshape.runtime.arguments import as_input
+from anyshape.runtime.system import available_memory
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4) - 7
 
@@ -118,7 +118,7 @@ def test_scalars_empty_arrays_and_token_ids():
 def test_more_than_two_to_the_31_elements():
     """The input is untouched pages, which are free to read. One result at a time is real."""
     rows, width = 2**19 + 3, 4096
-    if headroom._available() < 3 * rows * width:
+    if available_memory._available() < 3 * rows * width:
         pytest.skip("needs 6 GiB")
     x, marks = np.zeros((rows, width), np.uint8), ([1, 2**19, rows - 1], [5, 0, width - 1])
     x[marks] = 3, 5, 7

@@ -138,5 +138,5 @@ def test_odd_names_stay_data(tmp_path):
     with zipfile.ZipFile(tmp_path / "out.npz") as archive:
         members = archive.namelist()
     assert len(members) == len(ODD) and not any("../" in member for member in members)
-    code = b"".join(model._supply.program(model._supply.stored_variants()[0]).image.code)
+    code = b"".join(model._provider.program(model._provider.stored_variants()[0]).image.code)
     assert not any(name.encode() in code for name in ODD[:-1])

@@ -12,7 +12,8 @@ from serving.models import OUTER, compiled, outer_feed
 
 import anyshape
 from anyshape.dims import expr
-from anyshape.runtime import cgroups, headroom, loader, memory, pool, retention
+from anyshape.runtime import loader, memory, pool, retention
+from anyshape.runtime.system import available_memory, cgroups
 
 LARGE = 600
 
@@ -126,7 +127,7 @@ def test_the_limits_of_any_cgroup_around_the_process_hold(tmp_path, monkeypatch,
     (tmp_path / "membership").write_text("".join(lines))
     monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
     monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(headroom, "_PROC", tmp_path)
+    monkeypatch.setattr(available_memory, "_PROC", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     assert pool.default_threads() == 3
     model = compiled(OUTER, threads=1)

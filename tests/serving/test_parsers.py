@@ -15,9 +15,9 @@ import pytest
 from serving.models import LOOP, parse
 
 import anyshape
-from anyshape.api.saved import SavedSupply
+from anyshape.api.saved import SavedProvider
 from anyshape.frontends.onnx import OnnxSource, wire
-from anyshape.runtime.container import Container, writing
+from anyshape.storage.container import Container, writing
 
 ROUNDS = int(os.environ.get("ANYSHAPE_FUZZ_ROUNDS", "1"))
 WORDS = [*"()+-*/,~ \n\0.'\\²٣ſé_n", "s0", "s1", "v0", "0", "1", "64", "9" * 25, "9" * 5000, "min"]
@@ -143,7 +143,7 @@ def test_saved_files_with_a_right_checksum_and_a_wrong_manifest(outcomes, tmp_pa
             writer.add(original.data[64:])
             writer.manifest = changed(r, original.manifest)
         with outcomes.of(writer.manifest):
-            supply = SavedSupply(path, None)
-            for variant in supply.stored_variants():
-                supply.program(variant)
-            supply.source.to_module(shapes=supply.options.shapes)
+            provider = SavedProvider(path, None)
+            for variant in provider.stored_variants():
+                provider.program(variant)
+            provider.source.to_module(shapes=provider.options.shapes)

@@ -8,7 +8,14 @@ import numpy as np
 import onnx
 from frontends.text_models import parse
 
-COMPILER = ("onnx", "torch", "ml_dtypes", "anyshape.graph", "anyshape.backends", "anyshape.dims")
+COMPILER = (
+    "onnx",
+    "torch",
+    "ml_dtypes",
+    "anyshape.graph",
+    "anyshape.backends.llvm",
+    "anyshape.dims",
+)
 
 
 def weight(*shape, seed=0):

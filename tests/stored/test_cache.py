@@ -16,9 +16,9 @@ from frontends.text_models import parse
 from stored.models import assert_is_layer, in_new_process, layer, script_for, weight
 
 import anyshape
-from anyshape.backends.native import assembler
+from anyshape.backends.llvm import assembler
 from anyshape.frontends.extensions import extensions
-from anyshape.runtime import cache, fingerprint
+from anyshape.storage import cache, fingerprint
 
 W = weight(40, 24)
 
@@ -102,7 +102,7 @@ def test_a_redefined_operator_is_never_stale(monkeypatch):
 
 def test_directly_called_operators_and_protos_skip_llvm(monkeypatch):
     call = "import anyshape; print(anyshape.ops.scatter_mean([1., 3.], [1, 1], dim=0).tolist())"
-    no_llvm = "from anyshape.backends.native import assembler; del assembler._prepared; "
+    no_llvm = "from anyshape.backends.llvm import assembler; del assembler._prepared; "
     for script in (call, no_llvm + call):
         assert subprocess.check_output([sys.executable, "-c", script]).strip() == b"[0.0, 2.0]"
     origin_of(layer(W))

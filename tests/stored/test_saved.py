@@ -19,9 +19,9 @@ from stored.models import assert_is_layer, in_new_process, layer, weight, with_w
 import anyshape
 from anyshape import InputError, ModelError
 from anyshape.api import saved
-from anyshape.api.model import supply_of
+from anyshape.api.model import provider_of
 from anyshape.api.variants import Options
-from anyshape.target import Target, host_target, resolve_target
+from anyshape.target import TargetMachine, host_target, resolve_target
 
 W = weight(40, 24)
 LARGE = 2100  # a square of this side is mapped, and has two chunks
@@ -244,7 +244,7 @@ def test_weights_that_changed_since_compiling_are_not_saved(path, tmp_path):
 
 def test_code_for_another_architecture_is_saved_and_never_run(path):
     foreign = "cpu:haswell" if "neon" in host_target().features else "cpu:neoverse-n1"
-    assert saved.save(supply_of(layer(W), foreign, Options()), path).programs == 1
+    assert saved.save(provider_of(layer(W), foreign, Options()), path).programs == 1
     loaded = anyshape.load(path)
     assert loaded.stats.origin == "rebuilt"
     assert_is_layer(loaded, W)
@@ -256,7 +256,7 @@ def test_a_cpu_that_lacks_an_instruction_rebuilds(path, monkeypatch):
     assert anyshape.load(path).stats.origin == "loaded"
     assert anyshape.load(path, target="cpu:x86-64").stats.origin == "rebuilt"
     assert {"avx512vbmi", "avx512fp16"} <= resolve_target("cpu:sapphirerapids").lacks
-    older = Target(host_target().triple, "nehalem", resolve_target("cpu:nehalem").features)
+    older = TargetMachine(host_target().triple, "nehalem", resolve_target("cpu:nehalem").features)
     monkeypatch.setattr("anyshape.target.host_target", lambda: older)
     loaded = anyshape.load(path)
     assert loaded.stats.origin == "rebuilt"

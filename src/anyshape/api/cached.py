@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anyshape.api.backend import Backend
-from anyshape.api.supply import RECORDS, Interface, Supplied, Supply
+from anyshape.api.provider import RECORDS, Interface, ProgramProvider, ProvidedProgram
 from anyshape.api.variants import Options, Variant, build
+from anyshape.backends.base import Backend
 from anyshape.frontends.model_files import ModelFiles
-from anyshape.runtime import cache
-from anyshape.runtime.checksums import checksum
-from anyshape.runtime.container import Writer
-from anyshape.runtime.encoding import Regions, decode, encode, is_storable
 from anyshape.runtime.image import Image
-from anyshape.runtime.pool import default_threads
-from anyshape.runtime.spare_cores import SpareCores
+from anyshape.runtime.system.background import BackgroundWork
+from anyshape.runtime.system.cores import default_threads
+from anyshape.storage import cache
+from anyshape.storage.checksums import checksum
+from anyshape.storage.container import Writer
+from anyshape.storage.encoding import Regions, decode, encode, is_storable
 
 if TYPE_CHECKING:
     from anyshape.frontends.onnx import OnnxSource
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _MOST_COPIED_BYTES = 32 << 20
 
 
-def onnx_supply(given: Any, options: Options, backend: Backend) -> Supply:
+def onnx_provider(given: Any, options: Options, backend: Backend) -> ProgramProvider:
     if isinstance(given, str | os.PathLike):
         given = ModelFiles(os.fspath(given))
         can_identify = os.path.isfile(given.path)
@@ -35,9 +35,9 @@ def onnx_supply(given: Any, options: Options, backend: Backend) -> Supply:
         given = bytes(given) if isinstance(given, bytearray | memoryview) else given
         can_identify = isinstance(given, bytes) and len(given) <= _MOST_COPIED_BYTES
     if can_identify and backend.code_key and cache.size_limit():
-        return CachedSupply(given, options, backend)
+        return CachedProvider(given, options, backend)
     source = _open(given)  # now, so that the given bytes are not kept as well
-    return Supply(lambda: source, options, backend)
+    return ProgramProvider(lambda: source, options, backend)
 
 
 def _open(given: Any) -> OnnxSource:
@@ -46,7 +46,7 @@ def _open(given: Any) -> OnnxSource:
     return OnnxSource(given)
 
 
-class CachedSupply(Supply):
+class CachedProvider(ProgramProvider):
     """An entry holds the checksum of every file that its compilation read.
 
     Timestamps would not do: code depends on the values of weights, and timestamps can be kept.
@@ -60,14 +60,14 @@ class CachedSupply(Supply):
         identity = given.path if isinstance(given, ModelFiles) else checksum(given)
         self._key = repr((identity, options, backend.code_key))
         self._checksums: dict[str, str] = {}
-        self._usual: Supplied | None = None
+        self._usual: ProvidedProgram | None = None
         if found := self._fetch(Variant()):
             self.interface, self._usual = found
         elif self._files:
             self._files.forget()  # a stale entry may name files that the model no longer has
             self._checksums.clear()
 
-    def program(self, variant: Variant) -> Supplied:
+    def program(self, variant: Variant) -> ProvidedProgram:
         if variant == Variant():
             usual, self._usual = self._usual, None  # its weights are not to stay mapped
             if usual:
@@ -76,17 +76,17 @@ class CachedSupply(Supply):
             return super().program(variant)
         elif found := self._fetch(variant):
             return found[1]
-        with SpareCores(1) as spare_core:
+        with BackgroundWork(1) as background:
 
             def on_converted() -> None:
-                spare_core.submit(self._checksum_all)
+                background.submit(self._checksum_all)
 
             outline, image = build(self.source, self.options, variant, self.backend, on_converted)
-        supplied = Supplied(outline, image, "compiled")
+        provided = ProvidedProgram(outline, image, "compiled")
         # Another package's operator may change unseen.
         if is_storable(image.layout) and not self.source.uses_extensions:
-            self._store(variant, supplied)
-        return supplied
+            self._store(variant, provided)
+        return provided
 
     def check_unchanged(self) -> None:
         if self._files:
@@ -105,7 +105,7 @@ class CachedSupply(Supply):
     def _checksum_all(self) -> dict[str, str]:
         return {name: self._checksum(name) for name in self._files.used} if self._files else {}
 
-    def _fetch(self, variant: Variant) -> tuple[Interface, Supplied] | None:
+    def _fetch(self, variant: Variant) -> tuple[Interface, ProvidedProgram] | None:
         entry = cache.fetch(self._key_of(variant))
         if entry is None:
             return None
@@ -117,20 +117,20 @@ class CachedSupply(Supply):
             interface, outline, image = decode(entry, span, RECORDS, self._bytes_of_file)
         except OSError:
             return None
-        return interface, Supplied(outline, image, "cached")
+        return interface, ProvidedProgram(outline, image, "cached")
 
     def _bytes_of_file(self, name: str) -> Any:
         assert self._files
         return np.frombuffer(self._files.read(name), np.uint8)
 
-    def _store(self, variant: Variant, supplied: Supplied) -> None:
+    def _store(self, variant: Variant, provided: ProvidedProgram) -> None:
         mappings: dict[str, mmap.mmap] = self._files.mappings if self._files else {}
         regions = Regions({name: np.frombuffer(data, np.uint8) for name, data in mappings.items()})
-        if _copied_bytes(supplied.image, regions) > _MOST_COPIED_BYTES:
+        if _copied_bytes(provided.image, regions) > _MOST_COPIED_BYTES:
             return
 
         def fill(writer: Writer) -> None:
-            record = (self.interface, supplied.outline, supplied.image)
+            record = (self.interface, provided.outline, provided.image)
             writer.manifest["files"] = self._checksum_all()
             writer.manifest["program"] = encode(record, writer, regions)
 

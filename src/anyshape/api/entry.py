@@ -7,18 +7,15 @@ import os
 import sys
 from typing import Any
 
-import numpy as np
-
-from anyshape.api.backend import backend_for
-from anyshape.api.model import Model, supply_of
-from anyshape.api.saved import SavedSupply
-from anyshape.api.supply import Supply
+from anyshape.api.model import Model, provider_of
+from anyshape.api.provider import ProgramProvider
+from anyshape.api.saved import SavedProvider
 from anyshape.api.variants import Options
-from anyshape.errors import Error, ModelError
+from anyshape.backends.selection import backend_for
+from anyshape.errors import ModelError
 from anyshape.frontends.source import ShapesOption
-from anyshape.runtime import forks
-from anyshape.runtime.abi import MOST_THREADS
-from anyshape.runtime.pool import default_threads
+from anyshape.runtime.system import forks
+from anyshape.runtime.system.cores import thread_count
 
 
 @forks.held_off()
@@ -40,7 +37,7 @@ def compile(
     """
     if _is_from_torch(source):
         _require_torch(source)
-        from anyshape.api.torch_model import compile_torch
+        from anyshape.pytorch.model import compile_torch
 
         return compile_torch(source, example_inputs, target, thread_count(threads), shapes, strict)
     return Model(source, target, thread_count(threads), shapes, strict)
@@ -56,25 +53,19 @@ def load(
     """
     if not isinstance(path, str | os.PathLike):
         raise ModelError(f"a saved model is given by its path, not as {type(path).__name__}")
-    supply = SavedSupply(path, backend_for(target) if target else None)
-    return Model(supply, supply.backend, thread_count(threads), *supply.options)
+    provider = SavedProvider(path, backend_for(target) if target else None)
+    return Model(provider, provider.backend, thread_count(threads), *provider.options)
 
 
-def open_supply(source: str, target: str, options: Options) -> Supply:
+def open_provider(source: str, target: str, options: Options) -> ProgramProvider:
     """The programs of a model in any kind of file, for tools that need not run them."""
     if not _is_from_torch(source):
-        return supply_of(source, target, options)
+        return provider_of(source, target, options)
     _require_torch(source)
-    from anyshape.frontends.torch.capture.exported import read_exported, trace_of
+    from anyshape.pytorch.capture.exported import read_exported, trace_of
 
     trace = trace_of(read_exported(source))
-    return Supply(trace.source, options._replace(strict=True), backend_for(target))
-
-
-def thread_count(threads: int | None) -> int:
-    if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
-        raise Error(f"threads must be a positive integer or None, not {threads!r}")
-    return min(int(threads or default_threads()), MOST_THREADS)
+    return ProgramProvider(trace.source, options._replace(strict=True), backend_for(target))
 
 
 def _require_torch(source: Any) -> None:

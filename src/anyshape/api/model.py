@@ -12,17 +12,18 @@ from typing import Any
 import numpy as np
 
 from anyshape import progress
-from anyshape.api.backend import Backend, Runnable, backend_for
-from anyshape.api.cached import onnx_supply
-from anyshape.api.saved import SavedSupply, save
-from anyshape.api.supply import Origin, Supply
+from anyshape.api.cached import onnx_provider
+from anyshape.api.provider import Origin, ProgramProvider
+from anyshape.api.saved import SavedProvider, save
 from anyshape.api.variants import Options, Outline, TensorInfo, Variant, pinned_values
+from anyshape.backends.base import Backend, Runnable
+from anyshape.backends.selection import backend_for
 from anyshape.errors import Error, InputError, ModelError, UnsupportedError
 from anyshape.frontends.source import NeedsValuesError, ShapesOption, Source
-from anyshape.runtime import forks
-from anyshape.runtime.container import is_container
 from anyshape.runtime.failures import AssumptionError
 from anyshape.runtime.image import Array
+from anyshape.runtime.system import forks
+from anyshape.storage.container import is_container
 
 # Programs for values that decide a rank or an axis. Beyond this many, the oldest is dropped.
 _MOST_VARIANTS = 64
@@ -56,14 +57,14 @@ class Model:
         shapes: ShapesOption | None,
         strict: bool,
     ) -> None:
-        self._supply = supply = supply_of(source, target, Options.of(shapes, strict))
-        self._backend, self._options, self._threads = supply.backend, supply.options, threads
+        self._provider = provider = provider_of(source, target, Options.of(shapes, strict))
+        self._backend, self._options, self._threads = provider.backend, provider.options, threads
         self._backend.check_runs_here()
-        interface = supply.interface
+        interface = provider.interface
         self._declared = {info.name: info for info in interface.declared}
         self._optional, self._output_names = interface.optional, interface.output_names
         self._required = [info.name for info in interface.required]
-        self._pinned_names = supply.pinned_names
+        self._pinned_names = provider.pinned_names
         self._programs: dict[Variant, _Compiled] = {}
         self._compiling = threading.Lock()
         self._compilations = 0
@@ -71,7 +72,7 @@ class Model:
         self._first: _Compiled | None = None
         # Unless it depends on the values of inputs, this is the program for nearly every call.
         self._usual: _Compiled | None = None
-        stored = supply.stored_variants()
+        stored = provider.stored_variants()
         if stored and Variant() not in stored:
             self._program(stored[0])
         else:
@@ -79,13 +80,13 @@ class Model:
 
     @property
     def _source(self) -> Source:
-        return self._supply.source
+        return self._provider.source
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file that `anyshape.load` opens, here or anywhere, now or in any release."""
-        variants = dict.fromkeys([*self._programs.copy(), *self._supply.stored_variants()])
+        variants = dict.fromkeys([*self._programs.copy(), *self._provider.stored_variants()])
         with forks.held_off(), self._compiling:
-            save(self._supply, path, list(variants), self._pinned_names)
+            save(self._provider, path, list(variants), self._pinned_names)
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -210,7 +211,7 @@ class Model:
         with forks.held_off(), self._compiling:
             if variant not in self._programs:
                 try:
-                    outline, image, origin = self._supply.program(variant)
+                    outline, image, origin = self._provider.program(variant)
                 except NeedsValuesError as error:
                     assert not {name for name, _, _ in variant.pinned}.issuperset(error.names)
                     self._pinned_names = tuple(dict.fromkeys((*self._pinned_names, *error.names)))
@@ -227,17 +228,17 @@ class Model:
             return self._programs[variant]
 
 
-def supply_of(source: Any, target: str | Backend, options: Options) -> Supply:
-    if isinstance(source, Supply):
+def provider_of(source: Any, target: str | Backend, options: Options) -> ProgramProvider:
+    if isinstance(source, ProgramProvider):
         return source
     backend = target if isinstance(target, Backend) else backend_for(target)
     if isinstance(source, Source):
-        return Supply(lambda: source, options, backend)
+        return ProgramProvider(lambda: source, options, backend)
     if isinstance(source, str | os.PathLike) and is_container(source):
         if options.shapes or options.strict:
             raise Error(f"'{source}' is a saved model, so its shapes and strict are settled")
-        return SavedSupply(source, backend)
-    return onnx_supply(source, options, backend)
+        return SavedProvider(source, backend)
+    return onnx_provider(source, options, backend)
 
 
 def _is_dense(flags: Any) -> bool:

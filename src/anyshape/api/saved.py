@@ -15,17 +15,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyshape import progress
-from anyshape.api.backend import Backend, backend_for
-from anyshape.api.supply import RECORDS, Supplied, Supply
+from anyshape.api.provider import RECORDS, ProgramProvider, ProvidedProgram
 from anyshape.api.variants import Options, Variant
+from anyshape.backends.base import Backend
+from anyshape.backends.selection import backend_for
 from anyshape.errors import Error, ModelError, printable
 from anyshape.frontends.source import Archive, NeedsValuesError, Source, restore
-from anyshape.runtime.container import Container, Span, Writer, writing
-from anyshape.runtime.encoding import Regions, bytes_of, decode, dtype_named, encode, is_storable
-from anyshape.runtime.fingerprint import fingerprint
+from anyshape.runtime.dtypes import dtype_named
 from anyshape.runtime.image import Array
-from anyshape.runtime.pool import default_threads
-from anyshape.target import Target
+from anyshape.runtime.system.cores import default_threads
+from anyshape.storage.container import Container, Span, Writer, writing
+from anyshape.storage.encoding import Regions, bytes_of, decode, encode, is_storable
+from anyshape.storage.fingerprint import fingerprint
+from anyshape.target import TargetMachine
 
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, SyntaxError)
 
@@ -36,17 +38,17 @@ class Saving(NamedTuple):
 
 
 def save(
-    supply: Supply,
+    provider: ProgramProvider,
     path: str | os.PathLike[str],
     variants: Sequence[Variant] = (Variant(),),
     pinned_names: tuple[str, ...] = (),
 ) -> Saving:
     """Compiles from the very graph that is saved, which shows that the file is whole."""
-    supply.check_unchanged()
-    kind, graph, given = supply.source.archive()
+    provider.check_unchanged()
+    kind, graph, given = provider.source.archive()
     weights = {name: np.require(array, requirements="C") for name, array in given.items()}
     archive = Archive(kind, graph, weights)
-    restored = Supply(lambda: restore(archive), supply.options, supply.backend)
+    restored = ProgramProvider(lambda: restore(archive), provider.options, provider.backend)
     destination = Path(os.path.realpath(path))
     try:
         if destination.exists() and not destination.is_file():
@@ -57,10 +59,10 @@ def save(
                 writer.manifest.update(
                     graph={"kind": kind, "span": writer.add(graph)},
                     weights=_write_weights(writer, weights),
-                    options={"target": supply.backend.name, **supply.options._asdict()},
+                    options={"target": provider.backend.name, **provider.options._asdict()},
                     compiled=compiled,
                 )
-            supply.check_unchanged()  # the weights were mapped all this time
+            provider.check_unchanged()  # the weights were mapped all this time
     except OSError as error:
         raise Error(f"cannot save to '{path}': {error.strerror or error}") from error
     size = sum(array.nbytes for array in weights.values())
@@ -80,22 +82,22 @@ def _write_weights(writer: Writer, weights: dict[str, Array]) -> dict[str, Any]:
 
 def _write_programs(
     writer: Writer,
-    supply: Supply,
+    provider: ProgramProvider,
     weights: Regions,
     variants: Iterable[Variant],
     pinned_names: tuple[str, ...],
 ) -> dict[str, Any] | None:
-    backend = supply.backend
+    backend = provider.backend
     programs: dict[Variant, Span] = {}
     for variant in variants:
         try:
-            outline, image, _ = supply.program(variant)
+            outline, image, _ = provider.program(variant)
         except NeedsValuesError as error:
             pinned_names = tuple(dict.fromkeys((*pinned_names, *error.names)))
             continue
         if is_storable(image.layout):
             programs[variant] = encode((outline, image), writer, weights)
-    index = (supply.interface, pinned_names, programs)
+    index = (provider.interface, pinned_names, programs)
     return {
         "compiler": fingerprint(),
         "target": [backend.target.triple, backend.target.cpu, sorted(backend.target.features)],
@@ -105,7 +107,7 @@ def _write_programs(
     }
 
 
-class SavedSupply(Supply):
+class SavedProvider(ProgramProvider):
     def __init__(self, path: str | os.PathLike[str], backend: Backend | None) -> None:
         """Without a `backend`, it is that of the target that the model was saved for."""
         try:
@@ -153,11 +155,11 @@ class SavedSupply(Supply):
             archive = Archive(str(graph["kind"]), bytes(self._file.blob(graph["span"])), weights)
         return restore(archive)
 
-    def program(self, variant: Variant) -> Supplied:
+    def program(self, variant: Variant) -> ProvidedProgram:
         self.check_unchanged()
         if span := self._programs.get(variant):
             outline, image = self._decode(span)
-            return Supplied(outline, image, "loaded")
+            return ProvidedProgram(outline, image, "loaded")
         return super().program(variant)._replace(origin="rebuilt")
 
     def check_unchanged(self) -> None:
@@ -188,5 +190,5 @@ def _is_usable(compiled: dict[str, Any], backend: Backend) -> bool:
     if compiled.get("compiler") != fingerprint() or compiled["device"] != _device_name(backend):
         return False
     triple, cpu, features = compiled["target"]
-    made_for = Target(triple, cpu, frozenset(features))
+    made_for = TargetMachine(triple, cpu, frozenset(features))
     return made_for.runs_here and made_for.features <= backend.target.features

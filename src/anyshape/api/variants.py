@@ -16,7 +16,7 @@ from anyshape.errors import ModelError, UnsupportedError, refusing_excess
 from anyshape.target import building_for
 
 if TYPE_CHECKING:
-    from anyshape.api.backend import Backend
+    from anyshape.backends.base import Backend
     from anyshape.dims import Size
     from anyshape.frontends.source import ShapesOption, Source
     from anyshape.graph import Array, Module

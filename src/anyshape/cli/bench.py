@@ -52,9 +52,9 @@ def bench(
     if profile or trace:
         from anyshape.cli import profiling
 
-        supply = model._supply
+        provider = model._provider
         del model  # so that the weights are not held twice
-        profiled = profiling.ProfiledModel(supply, threads)
+        profiled = profiling.ProfiledModel(provider, threads)
         runs, limits = [profiled.launches(feed) for feed in used], profiled.limits()
         report["limits"] = limits._asdict()
         for row, launches in zip(rows, runs, strict=True):

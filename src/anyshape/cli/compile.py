@@ -41,7 +41,7 @@ def compile(
 
     For Ascend it writes a folder of kernels, whose self-check takes --input and --size.
     """
-    from anyshape.api.entry import open_supply
+    from anyshape.api.entry import open_provider
     from anyshape.api.saved import save
     from anyshape.api.variants import Options
 
@@ -50,20 +50,20 @@ def compile(
     if (inputs or sizes) and not is_ascend:
         raise Error("--input and --size are for the self-check of an Ascend target")
     began = time.perf_counter()
-    supply = open_supply(source, target, Options.of(_parse_shapes(shapes or []), strict))
+    provider = open_provider(source, target, Options.of(_parse_shapes(shapes or []), strict))
     if is_ascend:
-        from anyshape.api.ascend import export
+        from anyshape.api.ascend_export import export
 
-        call = feeds.prepare(inputs, supply.interface.required, feeds.parse_sizes(sizes), seed=0)
+        call = feeds.prepare(inputs, provider.interface.required, feeds.parse_sizes(sizes), seed=0)
         with call.advising():
-            kernels = export(supply, output, call.feed)
+            kernels = export(provider, output, call.feed)
         if as_json:
             print_json({"output": str(output), "target": target, "kernels": kernels})
         else:
             say(f"Wrote {kernels} kernels for {target} to {output}.")
             say(f"Check them on the NPU with: python {output / 'self_check.py'}")
         return
-    saving = save(supply, output)
+    saving = save(provider, output)
     seconds, size = time.perf_counter() - began, output.stat().st_size
     if as_json:
         report = {"output": str(output), "target": target, "bytes": size, **saving._asdict()}

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyshape.api import Model
-from anyshape.api.cpu import CpuBackend
-from anyshape.api.supply import Supply
+from anyshape.api.provider import ProgramProvider
+from anyshape.backends.cpu.backend import CpuBackend
 from anyshape.backends.cpu.limits import Limits, measure_limits
 from anyshape.cli.reporting import print_table
 from anyshape.errors import Error
@@ -22,7 +22,7 @@ from anyshape.host.profiling import Probe, add_probes
 from anyshape.host.program import Program, Record
 from anyshape.runtime.executable import Executable
 from anyshape.runtime.image import Image
-from anyshape.runtime.pool import default_threads
+from anyshape.runtime.system.cores import default_threads
 
 _CALLS = 5
 _LISTED_NODES = 3
@@ -53,12 +53,12 @@ class _ProbingBackend(CpuBackend):
 class ProfiledModel(Model):
     """A compilation of its own, since timing every kernel would slow down the benchmark."""
 
-    def __init__(self, supply: Supply, threads: int | None) -> None:
-        if not isinstance(supply.backend, CpuBackend):
-            raise Error(f"only CPU targets can be profiled, not '{supply.backend.name}'")
-        self._probing = _ProbingBackend(supply.backend.name)
-        afresh = Supply(lambda: supply.source, supply.options, self._probing)
-        super().__init__(afresh, self._probing, threads or default_threads(), *supply.options)
+    def __init__(self, provider: ProgramProvider, threads: int | None) -> None:
+        if not isinstance(provider.backend, CpuBackend):
+            raise Error(f"only CPU targets can be profiled, not '{provider.backend.name}'")
+        self._probing = _ProbingBackend(provider.backend.name)
+        afresh = ProgramProvider(lambda: provider.source, provider.options, self._probing)
+        super().__init__(afresh, self._probing, threads or default_threads(), *provider.options)
 
     @property
     def latest(self) -> Probed:

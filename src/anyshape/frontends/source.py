@@ -16,7 +16,7 @@ ShapesOption: TypeAlias = Mapping[str, Sequence[int | str | None]]
 # For each kind of archive, the module whose `restore(archive)` makes a source of it again.
 _RESTORERS = {
     "onnx": "anyshape.frontends.onnx.source",
-    "aten": "anyshape.frontends.torch.archive",
+    "aten": "anyshape.frontends.aten.archive",
 }
 
 

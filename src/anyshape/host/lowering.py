@@ -7,25 +7,24 @@ from collections.abc import Callable, Iterable, Sequence
 from anyshape import dims
 from anyshape.dims import Guard, Shape
 from anyshape.dims.prover import Interval
+from anyshape.fusion.fuser import Fused, KernelCache, fuse
 from anyshape.graph import Graph, Module, Node, Value
 from anyshape.host.control_flow import lower_control
+from anyshape.host.in_place import in_place_candidates
 from anyshape.host.inputs import InputAxes, bind_inputs
-from anyshape.host.overwriting import overwritable
 from anyshape.host.program import Launch, Move, Program, Progress, Reserve, Result
 from anyshape.host.scope import Scope
 from anyshape.loops import Buffer, Kernel
 from anyshape.loops.listing import Listing, listing_of
-from anyshape.passes.fusion import Fused, Precedents, fuse
-from anyshape.passes.storage import behind_reshapes
 from anyshape.primitives.control import Control, WrittenKernel
 from anyshape.primitives.sources import Constant
-from anyshape.primitives.views import Broadcast
+from anyshape.primitives.views import Broadcast, behind_reshapes
 from anyshape.runtime.abi import MOST_ELEMENTS, TOO_MANY_ELEMENTS, Header
 from anyshape.runtime.image import FailureReport, Layout, Port, Witness
-from anyshape.target import Target
+from anyshape.target import TargetMachine
 
 
-def lower_module(module: Module, target: Target) -> Program:
+def lower_module(module: Module, target: TargetMachine) -> Program:
     """The graph must have been through `passes.pipeline`."""
     shared = _Shared(target)
     layout = shared.program.layout
@@ -47,13 +46,13 @@ def lower_module(module: Module, target: Target) -> Program:
 class _Shared:
     """What the lowerings of a graph and of its regions have in common."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: TargetMachine) -> None:
         self.target = target
         self.program = Program(Layout(int(Header.END)))
         self.init = Scope(self.program.layout)
         self.init.open_stage([])
         self.axes_of: InputAxes = {}
-        self.precedents: Precedents = {}
+        self.kernel_cache: KernelCache = {}
         self.listings: dict[int, tuple[Kernel, Listing]] = {}  # by the identity of the kernel
         self.kernels: dict[str, int] = {}
         self.constants: dict[int, int] = {}
@@ -77,10 +76,10 @@ class _GraphLowering:
         slots: Sequence[int],
     ) -> None:
         self.shared, self.scope, self.graph = shared, scope, graph
-        self.fused = fuse(graph, shared.target, shared.precedents)
+        self.fused = fuse(graph, shared.target, shared.kernel_cache)
         self.addresses: dict[Value, int] = dict(zip(graph.inputs, inputs, strict=True))
         self.slots = dict(zip(map(behind_reshapes, graph.outputs), slots, strict=True))
-        self.overwritable = {} if shared.target.device else overwritable(self.fused)
+        self.in_place_candidates = {} if shared.target.device else in_place_candidates(self.fused)
         self.unchecked = list(graph.facts.guards)
         kernels = [step for step in self.fused.steps if isinstance(step, Fused)]
         self.unplanned = dict.fromkeys(
@@ -183,7 +182,7 @@ class _GraphLowering:
             cell = scope.new_cells()
             scope.layout.persistent[cell] = size
             return cell
-        for operand in self.overwritable.get(root, ()):
+        for operand in self.in_place_candidates.get(root, ()):
             if operand in self.addresses and scope.is_temporary(self.addresses[operand]):
                 return self.addresses[operand]
         return scope.temporary(size)

@@ -19,7 +19,7 @@ from anyshape.kit.operator import Operator
 from anyshape.primitives import GraphBuilder
 from anyshape.runtime.arguments import as_array, dense
 from anyshape.runtime.executable import Executable
-from anyshape.runtime.pool import default_threads
+from anyshape.runtime.system.cores import default_threads
 from anyshape.target import building_for, host_target
 from anyshape.tiling.targets import Target
 
@@ -115,7 +115,7 @@ def _to_parse(definition: Operator, *types: type) -> list[tuple[int, Attribute]]
 
 @functools.lru_cache(_MOST_PROGRAMS)
 def compiled_for_gpu(definition: Operator, signature: Signature, gpu: Gpu) -> CudaExecutable:
-    from anyshape.api.cuda import CudaBackend
+    from anyshape.backends.triton.cuda_backend import CudaBackend
 
     backend = CudaBackend("cuda", gpu)
     with without_collections(), building_for(backend.device):

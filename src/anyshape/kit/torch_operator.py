@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from anyshape.errors import Error, InputError
-from anyshape.frontends.torch.capture.tensors import as_array, as_tensor
 from anyshape.kit import direct
 from anyshape.kit.declarations import REQUIRED, Attribute
 from anyshape.kit.operator import Operator, overrides
 from anyshape.kit.torch_shapes import empty_results
-from anyshape.runtime.arguments import numpy_dtype
+from anyshape.pytorch.tensors import as_array, as_tensor
 from anyshape.runtime.cuda.arrays import Torch, torch_on
+from anyshape.runtime.dtypes import numpy_dtype
 
 if TYPE_CHECKING:
     from anyshape.runtime.cuda.executable import CudaExecutable

@@ -11,12 +11,12 @@ import torch
 from anyshape import dims
 from anyshape.dims import Atom, Call, Facts, Size, Symbol
 from anyshape.errors import InputError, ModelError
-from anyshape.frontends.torch.capture.tensors import torch_dtype
 from anyshape.graph import TensorType
 from anyshape.kit.expansion import result_types, validated
 from anyshape.kit.operator import Operator
 from anyshape.primitives import GraphBuilder
-from anyshape.runtime.arguments import numpy_dtype
+from anyshape.pytorch.tensors import torch_dtype
+from anyshape.runtime.dtypes import numpy_dtype
 
 _min: Callable[..., Any] = torch.sym_min
 _max: Callable[..., Any] = torch.sym_max

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from anyshape.errors import InputError, ModelError, UnsupportedError
-from anyshape.frontends.torch.capture.tensors import as_array
-from anyshape.frontends.torch.watch.weights import WeightWatch
 from anyshape.moe.program import compile_for_cpu, compile_for_gpu
-from anyshape.runtime.arguments import numpy_dtype
+from anyshape.pytorch.tensors import as_array
+from anyshape.pytorch.watch.weights import WeightWatch
 from anyshape.runtime.cuda.arrays import torch_on
-from anyshape.runtime.pool import default_threads
+from anyshape.runtime.dtypes import numpy_dtype
+from anyshape.runtime.system.cores import default_threads
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _ROUTER, _GATE_UP, _DOWN = "gate.weight", "experts.gate_up_proj", "experts.down_proj"

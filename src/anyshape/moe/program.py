@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 
 from anyshape import kit
-from anyshape.api.cuda import CudaBackend
+from anyshape.backends.triton.cuda_backend import CudaBackend
 from anyshape.compiler import host_program, load_program, without_collections
 from anyshape.dims import Facts, Size, symbol
 from anyshape.graph import Array, DType, Module, TensorType, Value
 from anyshape.graph.dtypes import FLOAT32
 from anyshape.ops import grouped_matmul, moe_gating_top_k, moe_init_routing, moe_unpermute
-from anyshape.ops.routing_modes import COPY, SIZES
-from anyshape.ops.row_blocks import cut_into_blocks, map_blocks, member
+from anyshape.ops.grouped_gemm.row_blocks import cut_into_blocks, map_blocks, member
+from anyshape.ops.routing.modes import COPY, SIZES
 from anyshape.primitives import GraphBuilder
 from anyshape.runtime.cuda.driver import Gpu
 from anyshape.runtime.cuda.executable import CudaExecutable

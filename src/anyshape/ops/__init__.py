@@ -1,13 +1,13 @@
 """Operators that are called directly, on arrays. Each compiles once for each rank and dtype."""
 
-from anyshape.ops.gathering import gather
-from anyshape.ops.gating import moe_gating_top_k
-from anyshape.ops.grouped_product import grouped_matmul
-from anyshape.ops.routing import moe_init_routing
-from anyshape.ops.scatter_backward import scatter_mean_grad
-from anyshape.ops.scatter_counts import scatter_count
-from anyshape.ops.scatter_forward import scatter_mean
-from anyshape.ops.unpermute import moe_unpermute
+from anyshape.ops.gathering.definition import gather
+from anyshape.ops.gating.definition import moe_gating_top_k
+from anyshape.ops.grouped_gemm.definition import grouped_matmul
+from anyshape.ops.routing.definition import moe_init_routing
+from anyshape.ops.scatter.counts import scatter_count
+from anyshape.ops.scatter.gradient import scatter_mean_grad
+from anyshape.ops.scatter.mean import scatter_mean
+from anyshape.ops.unpermute.definition import moe_unpermute
 
 __all__ = [
     "gather",

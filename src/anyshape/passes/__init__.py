@@ -1,1 +1,1 @@
-"""Graph rewrites, and the fusion that turns a graph into kernels."""
+"""Graph rewrites. `compiler.py` has their order."""

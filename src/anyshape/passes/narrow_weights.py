@@ -8,16 +8,16 @@ from anyshape.graph import Array, DType, Value
 from anyshape.graph.dtypes import FLOAT32
 from anyshape.primitives.pointwise import Cast
 from anyshape.primitives.views import View
-from anyshape.runtime.encoding import dtype_named
+from anyshape.runtime.dtypes import dtype_named
 from anyshape.runtime.memory import MappedPages
-from anyshape.target import Target
+from anyshape.target import TargetMachine
 
 # Smaller matrices stay in the cache, where widening them would only cost.
 _FEWEST_ELEMENTS = 64 * 1024
 _FIRST_LOOK = 1024
 
 
-def exact_storage(weights: Value, target: Target) -> DType:
+def exact_storage(weights: Value, target: TargetMachine) -> DType:
     """The narrowest dtype that loses nothing of `weights`."""
     count = weights.count
     if (

@@ -4,60 +4,56 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from anyshape.graph import Graph, Node, Value, verify_graph
-from anyshape.passes.byte_products import multiply_bytes
-from anyshape.passes.devices import (
-    block_products,
-    narrow_products,
-    split_long_reductions,
-    widen_scatters,
-)
-from anyshape.passes.hidden_keys import skip_hidden_keys
-from anyshape.passes.layout import pack_products
-from anyshape.passes.log_sums import keep_small_terms
-from anyshape.passes.merge_products import merge_products
-from anyshape.passes.narrowing import narrow
+from anyshape.graph import Graph, verify_graph
+from anyshape.passes.block_matmul import select_block_matmuls
+from anyshape.passes.half_matmul import narrow_matmuls
+from anyshape.passes.int8_matmul import use_int8_matmuls
+from anyshape.passes.logsumexp import stabilize_logsumexp
+from anyshape.passes.masked_keys import skip_masked_keys
+from anyshape.passes.merge_matmuls import merge_matmuls
+from anyshape.passes.output_copies import copy_aliased_outputs
 from anyshape.passes.reciprocals import use_reciprocals
 from anyshape.passes.simplify import simplify
 from anyshape.passes.sink_views import sink_views
-from anyshape.passes.storage import behind_reshapes
+from anyshape.passes.slice_pushdown import push_down_slices
+from anyshape.passes.split_reductions import split_long_reductions
+from anyshape.passes.weight_packing import pack_weights
+from anyshape.passes.widen_scatters import widen_scatters
 from anyshape.passes.winograd import use_winograd
-from anyshape.primitives.control import Loop
-from anyshape.primitives.views import Copy
-from anyshape.target import Target
+from anyshape.target import TargetMachine
 
 Pass = Callable[[Graph], Graph]
 
 
-def _passes(target: Target) -> dict[str, Pass]:
+def _passes(target: TargetMachine) -> dict[str, Pass]:
     if target.device:
-        early: dict[str, Pass] = {"narrow products": narrow_products}
+        early: dict[str, Pass] = {"narrow products": narrow_matmuls}
         late: dict[str, Pass] = {
             "split long reductions": split_long_reductions,
             "widen scatters": widen_scatters,
-            "block products": block_products,
+            "block products": select_block_matmuls,
         }
     else:
-        early = {"multiply bytes": lambda graph: multiply_bytes(graph, target)}
+        early = {"multiply bytes": lambda graph: use_int8_matmuls(graph, target)}
         late = {
-            "skip hidden keys": skip_hidden_keys,
+            "skip hidden keys": skip_masked_keys,
             "winograd": use_winograd,
-            "pack products": lambda graph: pack_products(graph, target),
+            "pack products": lambda graph: pack_weights(graph, target),
         }
     return {
         "simplify": simplify,
-        "keep small terms": keep_small_terms,
+        "keep small terms": stabilize_logsumexp,
         **early,
         "use reciprocals": use_reciprocals,
-        "narrow": narrow,
+        "narrow": push_down_slices,
         "sink views": sink_views,
-        "merge products": merge_products,
+        "merge products": merge_matmuls,
         **late,
-        "own outputs": _with_own_outputs,
+        "own outputs": copy_aliased_outputs,
     }
 
 
-def stages(graph: Graph, target: Target) -> Iterator[tuple[str, Graph]]:
+def stages(graph: Graph, target: TargetMachine) -> Iterator[tuple[str, Graph]]:
     """The graph after each pass, verified. The last is ready for fusion."""
     for name, run in _passes(target).items():
         before, graph = graph, run(graph)
@@ -66,25 +62,5 @@ def stages(graph: Graph, target: Target) -> Iterator[tuple[str, Graph]]:
         yield name, graph
 
 
-def optimise(graph: Graph, target: Target) -> Graph:
+def optimise(graph: Graph, target: TargetMachine) -> Graph:
     return dict(stages(graph, target)).popitem()[1]
-
-
-def _with_own_outputs(graph: Graph) -> Graph:
-    """Copies each output that would share memory with an input, a constant or another output."""
-    nodes, outputs = [], []
-    for node in graph.nodes:
-        if node.op.regions:  # the graph is fresh from the pass before, so nothing else holds it
-            node.op = node.op.with_regions(tuple(map(_with_own_outputs, node.op.regions)))
-        nodes.append(node)
-    taken: set[Value] = set()
-    for output in graph.outputs:
-        base = behind_reshapes(output)
-        if base.op is None or base.is_static or base in taken or isinstance(base.op, Loop):
-            copy = Node(Copy(), (output,), base.producer.origin if base.producer else "an output")
-            copy.results = (Value(output.type, copy),)
-            nodes.append(copy)
-            output = copy.results[0]
-        taken.add(base)
-        outputs.append(output)
-    return Graph(graph.facts, graph.inputs, nodes, outputs)

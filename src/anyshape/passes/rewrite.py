@@ -29,7 +29,7 @@ def rewrite(
         return graph
     inputs = [b.input(value.type, value.name) for value in graph.inputs]
     outputs = replay(b, graph, inputs, rule, lambda region: rewrite(region, rule_for, builder))
-    return without_dead_nodes(b.finish(outputs))
+    return eliminate_dead_code(b.finish(outputs))
 
 
 def replay(
@@ -65,7 +65,7 @@ def remade(b: GraphBuilder, value: Value, kind: type[Primitive] = Primitive) -> 
     return new[value]
 
 
-def without_dead_nodes(graph: Graph) -> Graph:
+def eliminate_dead_code(graph: Graph) -> Graph:
     values = set(graph.outputs)
     symbols = {symbol for guard in graph.facts.guards for symbol in guard.condition.symbols}
     symbols.update(s for output in graph.outputs for size in output.shape for s in symbols_of(size))

@@ -22,7 +22,14 @@ from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Elementwise, Pointwise
 from anyshape.primitives.reductions import Reduce
 from anyshape.primitives.sources import SMALL_CONSTANT, Iota
-from anyshape.primitives.views import Broadcast, Copy, Reshape, Transpose, reshape_groups
+from anyshape.primitives.views import (
+    Broadcast,
+    Copy,
+    Reshape,
+    Transpose,
+    reshape_groups,
+    unbroadcast,
+)
 
 Simplification = Callable[[GraphBuilder, Any, Sequence[Value]], Value | None]
 
@@ -41,10 +48,6 @@ class SimplifyingBuilder(GraphBuilder):
             if isinstance(op, kind) and (result := rule(self, op, operands)):
                 return result
         return super().emit(op, *operands)
-
-
-def unbroadcast(x: Value) -> Value:
-    return x.operands[0] if isinstance(x.op, Broadcast) else x
 
 
 def uniform_number(x: Value) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from anyshape import dims
 from anyshape.dims import Condition, Facts, Shape, Size, eq, le, product
-from anyshape.graph import Array, TensorType
+from anyshape.graph import Array, TensorType, Value
 from anyshape.primitives.base import (
     Fusible,
     Site,
@@ -225,3 +225,14 @@ class Copy(Fusible):
 
     def lower(self, site: Site, index: Shape) -> Term:
         return site.read(0, index)
+
+
+def behind_reshapes(value: Value) -> Value:
+    """The value whose dense memory also serves as `value`."""
+    while isinstance(value.op, Reshape):
+        value = value.operands[0]
+    return value
+
+
+def unbroadcast(x: Value) -> Value:
+    return x.operands[0] if isinstance(x.op, Broadcast) else x

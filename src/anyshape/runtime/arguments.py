@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from typing import Any
 
 import numpy as np
 
 from anyshape.errors import InputError
-from anyshape.runtime.encoding import dtype_named
-from anyshape.runtime.headroom import require_room
+from anyshape.runtime.dtypes import dtype_named
 from anyshape.runtime.image import Array
+from anyshape.runtime.system.available_memory import require_room
 
 _MANTISSA_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
-
-
-@functools.cache
-def numpy_dtype(torch_dtype: Any) -> np.dtype[Any]:
-    try:
-        return dtype_named(str(torch_dtype).removeprefix("torch."))
-    except AttributeError:
-        raise InputError(f"the dtype {torch_dtype} is not supported") from None
 
 
 def as_input(name: str, given: Any, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> Array:

@@ -16,12 +16,12 @@ from anyshape.runtime.abi import ALIGNMENT, Header, Request, Status
 from anyshape.runtime.callbacks import Callback
 from anyshape.runtime.failures import error_for
 from anyshape.runtime.fallbacks import run_fallback
-from anyshape.runtime.headroom import require_room
 from anyshape.runtime.image import Array, Image, Port
 from anyshape.runtime.loader import Library
 from anyshape.runtime.memory import Block
 from anyshape.runtime.pool import pool_of
 from anyshape.runtime.retention import Retention
+from anyshape.runtime.system.available_memory import require_room
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 

@@ -10,7 +10,7 @@ import weakref
 
 from llvmlite import binding
 
-from anyshape.runtime import forks
+from anyshape.runtime.system import forks
 
 _loading = threading.Lock()
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyshape.runtime.abi import ALIGNMENT
-from anyshape.runtime.headroom import require_room
 from anyshape.runtime.image import Array
+from anyshape.runtime.system.available_memory import require_room
 
 _HUGE_PAGE = 2 << 20
 _RECYCLED_PER_OUTPUT = 8

@@ -4,34 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import math
 import os
 import threading
 from typing import Any
 
 import numpy as np
 
-from anyshape.runtime import cgroups
-from anyshape.runtime.abi import MOST_THREADS, PoolCell, WorkerCell
+from anyshape.runtime.abi import PoolCell, WorkerCell
 from anyshape.runtime.loader import Library
 from anyshape.runtime.memory import allocate
-
-# In versions 2 and 1 of cgroups: the controller, and the files of its quota and its period.
-_QUOTA_FILES = (("", ["cpu.max"]), ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]))
-
-
-def default_threads() -> int:
-    """The cores that this process may use, within its affinity and its cgroup's quota."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    for controller, files in _QUOTA_FILES:
-        for group in cgroups.folders(controller):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or no quota
-                quota, period = map(int, " ".join((group / f).read_text() for f in files).split())
-                if quota > 0:
-                    cores = min(cores, math.ceil(quota / period))
-    return min(cores, MOST_THREADS)
 
 
 def _address_of(function: Any) -> int:

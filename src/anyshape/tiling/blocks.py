@@ -47,7 +47,7 @@ def _buffer_bytes(term: Term, nest: Nest) -> int:
     return max(term.dtype.itemsize, 4)
 
 
-class ProductBlock(NamedTuple):
+class MatmulBlock(NamedTuple):
     rows: int
     columns: int
     inner: int
@@ -56,24 +56,22 @@ class ProductBlock(NamedTuple):
     fewest_programs: int = 0  # below that, a smaller block does better
 
 
-def product_blocks(
-    device: Device, element_bytes: int, is_aligned: bool = True
-) -> list[ProductBlock]:
+def matmul_blocks(device: Device, element_bytes: int, is_aligned: bool = True) -> list[MatmulBlock]:
     """From large to small. Two programs fit a core, so one's epilogue overlaps the other's loop."""
     most_cores = device.cores * 3 // 4
     if not device.is_gpu:
-        return [ProductBlock(32, 32, 16, 4, 1)]
+        return [MatmulBlock(32, 32, 16, 4, 1)]
     if element_bytes == 2 and not is_aligned:  # each element then has an address in registers
-        return [ProductBlock(64, 64, 32, 4, 2, most_cores // 2), ProductBlock(32, 32, 32, 4, 2)]
+        return [MatmulBlock(64, 64, 32, 4, 2, most_cores // 2), MatmulBlock(32, 32, 32, 4, 2)]
     if element_bytes == 2:
         return [
-            ProductBlock(128, 128, 64, 4, 3, most_cores),
-            ProductBlock(64, 64, 64, 4, 5, most_cores // 2),
-            ProductBlock(32, 32, 128, 4, 4),
+            MatmulBlock(128, 128, 64, 4, 3, most_cores),
+            MatmulBlock(64, 64, 64, 4, 5, most_cores // 2),
+            MatmulBlock(32, 32, 128, 4, 4),
         ]
     if element_bytes == 4:
-        return [ProductBlock(64, 64, 16, 4, 3, most_cores), ProductBlock(16, 32, 32, 4, 3)]
-    return [ProductBlock(32, 32, 16, 4, 2)]
+        return [MatmulBlock(64, 64, 16, 4, 3, most_cores), MatmulBlock(16, 32, 32, 4, 3)]
+    return [MatmulBlock(32, 32, 16, 4, 2)]
 
 
 class AttentionBlock(NamedTuple):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from anyshape.dims import Size, ceildiv, floordiv, maximum, minimum
-from anyshape.target import Target
+from anyshape.target import TargetMachine
 from anyshape.tiling.threads import TASKS_PER_THREAD, useful_threads
 
 _MOST_TILE_ROWS = 12
@@ -34,7 +34,7 @@ def terms_per_step(right_bytes: int) -> int:
     return 4 if right_bytes == 1 else 1
 
 
-def tile_of_width(target: Target, element_bytes: int, width: int) -> Tile:
+def tile_of_width(target: TargetMachine, element_bytes: int, width: int) -> Tile:
     lanes = target.lanes(element_bytes)
     vectors = width // lanes
     # Beside the sums, registers hold one row of the right operand and one number of the left.
@@ -42,7 +42,7 @@ def tile_of_width(target: Target, element_bytes: int, width: int) -> Tile:
     return Tile(min(rows, 24 // vectors, _MOST_TILE_ROWS), vectors, lanes)
 
 
-def matmul_tile(target: Target, element_bytes: int, columns: Size) -> Tile:
+def matmul_tile(target: TargetMachine, element_bytes: int, columns: Size) -> Tile:
     """The widest tile among those that pad `columns` least."""
     lanes = target.lanes(element_bytes)
     widths = [n * lanes for n in ((4, 3, 2) if target.vector_registers > 16 else (2,))]
@@ -52,7 +52,7 @@ def matmul_tile(target: Target, element_bytes: int, columns: Size) -> Tile:
     return tile_of_width(target, element_bytes, widths[0])
 
 
-def attention_tile(target: Target, element_bytes: int) -> Tile:
+def attention_tile(target: TargetMachine, element_bytes: int) -> Tile:
     """Narrow, since heads are narrow and sequences may be short."""
     return tile_of_width(target, element_bytes, 2 * target.lanes(element_bytes))
 
@@ -72,7 +72,7 @@ class MatmulPlan(NamedTuple):
 
 
 def plan_matmul(
-    target: Target,
+    target: TargetMachine,
     tile: Tile,
     staged: bool,
     batch: Size,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from anyshape.dims import Size, ceildiv, floordiv, total
 from anyshape.errors import Error
-from anyshape.runtime.pool import default_threads
+from anyshape.runtime.system.cores import default_threads
 from anyshape.target import resolve_target
 
 _KIB = 1024

@@ -6,8 +6,8 @@ import functools
 import operator
 from dataclasses import dataclass
 
-from anyshape.backends.native.llvm import BIT, I32, I64, Type, Value
-from anyshape.backends.native.sizes import Sizes
+from anyshape.backends.llvm.ir import BIT, I32, I64, Type, Value
+from anyshape.backends.llvm.sizes import Sizes
 from anyshape.dims import Size
 from anyshape.loops import Axis, When
 from anyshape.loops.access import is_flag, linear_in, local_part

@@ -18,8 +18,8 @@ from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.micro_kernel import Matrix, MicroKernel
 from anyshape.backends.cpu.nests import NestEmitter, Span, emit_nest
 from anyshape.backends.cpu.transposition import transpose_square
-from anyshape.backends.native.cells import Cells
-from anyshape.backends.native.llvm import BIT, F32, I32, I64, Function, Value
+from anyshape.backends.llvm.cells import Cells
+from anyshape.backends.llvm.ir import BIT, F32, I32, I64, Function, Value
 from anyshape.dims import Size, if_nonnegative
 from anyshape.loops import AttentionKernel, Nest
 from anyshape.loops.kernels import MODERATE

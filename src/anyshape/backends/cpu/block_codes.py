@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from anyshape.backends.cpu.micro_kernel import LINE_BYTES, Matrix, store_sums
-from anyshape.backends.native.llvm import F32, I32, U8, U32, VOID, Function, Value
+from anyshape.backends.llvm.ir import F32, I32, U8, U32, VOID, Function, Value
 from anyshape.loops.kernels import BlockCodes
 from anyshape.tiling.matmul import Tile
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anyshape.backends.native.llvm import U16, Type, Value
+from anyshape.backends.llvm.ir import U16, Type, Value
 
 _I8, _I16 = Type("i", 8), Type("i", 16)
 _PAIRED_PRODUCTS = {

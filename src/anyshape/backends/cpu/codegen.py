@@ -14,15 +14,15 @@ from anyshape.backends.cpu.matmul import emit_matmul
 from anyshape.backends.cpu.pool import emit_pool
 from anyshape.backends.cpu.sort import emit_sort
 from anyshape.backends.cpu.task_kernel import emit_task_kernel
-from anyshape.backends.native.assembler import assemble, assemble_parts
-from anyshape.backends.native.host import emit_entry, kernel_name
-from anyshape.backends.native.llvm import PTR, VOID, Module
+from anyshape.backends.llvm.assembler import assemble, assemble_parts
+from anyshape.backends.llvm.host import emit_entry, kernel_name
+from anyshape.backends.llvm.ir import PTR, VOID, Module
 from anyshape.host.program import Launch, Program, Timed, all_steps
 from anyshape.loops import AttentionKernel, Kernel, LoopKernel, MatmulKernel, SortKernel
 from anyshape.loops.listing import Listing
 from anyshape.loops.statements import TaskKernel
 from anyshape.runtime.image import Image
-from anyshape.target import Target
+from anyshape.target import TargetMachine
 
 _EMITTERS: dict[type[Kernel], Callable[[Any, KernelFunction, NewTask], None]] = {
     LoopKernel: emit_loop_kernel,
@@ -34,7 +34,7 @@ _EMITTERS: dict[type[Kernel], Callable[[Any, KernelFunction, NewTask], None]] = 
 _LINES_PER_PART = 2_000  # about a tenth of a second of LLVM's time
 
 
-def emit_program(program: Program, target: Target) -> str:
+def emit_program(program: Program, target: TargetMachine) -> str:
     """The program as one module of LLVM IR."""
     module = Module(target.features)
     for _ in _emit_functions(module, program, target):
@@ -44,7 +44,7 @@ def emit_program(program: Program, target: Target) -> str:
     return str(module)
 
 
-def _emit_functions(module: Module, program: Program, target: Target) -> Iterator[None]:
+def _emit_functions(module: Module, program: Program, target: TargetMachine) -> Iterator[None]:
     """Pauses wherever all functions so far are finished."""
     emit_entry(module, "init", program.init)
     emit_entry(module, "main", program.main)
@@ -59,7 +59,7 @@ def _emit_functions(module: Module, program: Program, target: Target) -> Iterato
         _emit_kernel(module, kernel_name(number), kernel, listing, target, optimised)
 
 
-def _emit_parts(program: Program, target: Target) -> Iterator[str]:
+def _emit_parts(program: Program, target: TargetMachine) -> Iterator[str]:
     """Each routine is a part of its own, which the disk cache then has for every model."""
     module, done = Module(target.features), 0
 
@@ -80,7 +80,12 @@ def _emit_parts(program: Program, target: Target) -> Iterator[str]:
 
 
 def _emit_kernel(
-    module: Module, name: str, kernel: Kernel, listing: Listing, target: Target, optimised: bool
+    module: Module,
+    name: str,
+    kernel: Kernel,
+    listing: Listing,
+    target: TargetMachine,
+    optimised: bool,
 ) -> None:
     names = (f"{name}_task{number}" for number in itertools.count())
     fn = module.function(name, VOID, [PTR, PTR], optimised=False)
@@ -91,12 +96,12 @@ def _emit_kernel(
 
 
 @functools.cache
-def _pool_code(target: Target) -> bytes:
+def _pool_code(target: TargetMachine) -> bytes:
     module = Module(target.features)
     emit_pool(module)
     return assemble(str(module), target)
 
 
-def build_image(program: Program, target: Target) -> Image:
+def build_image(program: Program, target: TargetMachine) -> Image:
     code = assemble_parts(_emit_parts(program, target), target)
     return Image(code, _pool_code(target), program.layout)

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from anyshape.backends.cpu.frame import KernelFunction
-from anyshape.backends.native.llvm import I64, Function, Value
-from anyshape.backends.native.sizes import Sizes
+from anyshape.backends.llvm.ir import I64, Function, Value
+from anyshape.backends.llvm.sizes import Sizes
 from anyshape.loops import Axis
 
 

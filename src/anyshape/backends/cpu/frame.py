@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from anyshape.backends.native.cells import Cells, aligned, reserve
-from anyshape.backends.native.llvm import I64, PTR, U8, VOID, Function, Module, Value
-from anyshape.backends.native.sizes import Sizes
+from anyshape.backends.llvm.cells import Cells, aligned, reserve
+from anyshape.backends.llvm.ir import I64, PTR, U8, VOID, Function, Module, Value
+from anyshape.backends.llvm.sizes import Sizes
 from anyshape.dims import Size
 from anyshape.loops import Buffer, Failure
 from anyshape.loops.listing import Listing
 from anyshape.runtime.abi import Header
-from anyshape.target import Target
+from anyshape.target import TargetMachine
 from anyshape.tiling.matmul import AttentionPlan, MatmulPlan
 
 PlanT = TypeVar("PlanT", MatmulPlan, AttentionPlan)
@@ -21,7 +21,7 @@ PlanT = TypeVar("PlanT", MatmulPlan, AttentionPlan)
 class KernelFunction:
     """A function whose first parameter is the frame. `table` names the kernel's arguments there."""
 
-    def __init__(self, fn: Function, table: Value, listing: Listing, target: Target) -> None:
+    def __init__(self, fn: Function, table: Value, listing: Listing, target: TargetMachine) -> None:
         self.fn, self.listing, self.target = fn, listing, target
         self.frame, self.table = Cells(fn.parameters[0]), Cells(table)
         self.pointers: dict[Buffer, Value] = {
@@ -47,7 +47,7 @@ class Task(KernelFunction):
     """Runs task `number` of `count`. `previous` is the one that this thread ran before, or -1."""
 
     def __init__(
-        self, module: Module, name: str, listing: Listing, target: Target, optimised: bool
+        self, module: Module, name: str, listing: Listing, target: TargetMachine, optimised: bool
     ) -> None:
         fn = module.function(name, VOID, [PTR, PTR, I64, I64, I64, PTR], optimised=optimised)
         self._job = Cells(fn.parameters[1])  # the table, and then what `adopt` hands over

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyshape.backends.native.assembler import assemble
-from anyshape.backends.native.llvm import F32, I64, PTR, VOID, Module
+from anyshape.backends.llvm.assembler import assemble
+from anyshape.backends.llvm.ir import F32, I64, PTR, VOID, Module
 from anyshape.runtime.loader import Library
 from anyshape.runtime.memory import allocate
-from anyshape.target import Target
+from anyshape.target import TargetMachine
 
 _CHAINS = 12  # enough independent sums to keep every unit busy
 _ROUNDS = 400_000  # about a millisecond
@@ -28,7 +28,7 @@ class Limits(NamedTuple):
     gigabytes_per_second: float
 
 
-def measure_limits(target: Target, threads: int) -> Limits:
+def measure_limits(target: TargetMachine, threads: int) -> Limits:
     library, block = Library(assemble(_probes(target), target)), allocate(_BYTES)
     block.array[:] = 0
     prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
@@ -70,7 +70,7 @@ def _best_rate(threads: int, work: Callable[[int, int], None]) -> float:
     return float(np.max(calls)) / _WINDOW_SECONDS
 
 
-def _probes(target: Target) -> str:
+def _probes(target: TargetMachine) -> str:
     module, lanes = Module(target.features), target.lanes(4)
     for name in ("multiply", "read"):
         fn = module.function(name, VOID, [PTR, I64], exported=True)

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from anyshape.backends.cpu.counting import ceil_div, count_of
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.nests import NestEmitter, Point, Span, vector_width
-from anyshape.backends.native.llvm import BIT, I64, Value
+from anyshape.backends.llvm.ir import BIT, I64, Value
 from anyshape.dims import atoms_of
 from anyshape.loops import Load, LoopKernel, Nest, Store, Term
 from anyshape.loops.schedule import Loop, Step, nest_loops, own_cost, schedule
 from anyshape.loops.terms import Indirect
-from anyshape.target import Target
+from anyshape.target import TargetMachine
 from anyshape.tiling.threads import TASKS_PER_THREAD, useful_threads
 
 _MOST_WORK_LOG2 = 24  # in one task, since a run can only be stopped between tasks
@@ -86,7 +86,7 @@ def _emit_owned_rows(task: Task, steps: Sequence[Step], row_loop: Loop, position
     NestEmitter(task, span).emit(steps, task.sizes)
 
 
-def _unit(loop: Loop, target: Target) -> int:
+def _unit(loop: Loop, target: TargetMachine) -> int:
     return vector_width(loop, target) if loop.is_vector else 1
 
 

@@ -16,7 +16,7 @@ from anyshape.backends.cpu.counting import bind_flat, ceil_div, count_of, row_ti
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.micro_kernel import LINE_BYTES, Matrix, MicroKernel, Prefetch
 from anyshape.backends.cpu.nests import Span, emit_nest
-from anyshape.backends.native.llvm import I64, Value
+from anyshape.backends.llvm.ir import I64, Value
 from anyshape.dims import Size, floordiv
 from anyshape.loops import Load, MatmulKernel, Nest, Store
 from anyshape.loops.access import is_plain, linear_in

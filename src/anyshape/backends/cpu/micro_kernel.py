@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.byte_products import add_byte_products
-from anyshape.backends.native.llvm import (
+from anyshape.backends.llvm.ir import (
     I64,
     U8,
     VOID,

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.accesses import MOST_LANES, Accesses, Lanes, all_of, lanes_below
 from anyshape.backends.cpu.frame import Task
-from anyshape.backends.native.llvm import BIT, I64, U8, Function, Type, Value, Variable
-from anyshape.backends.native.sizes import Sizes
+from anyshape.backends.llvm.ir import BIT, I64, U8, Function, Type, Value, Variable
+from anyshape.backends.llvm.sizes import Sizes
 from anyshape.dims import Call, Size, estimate, symbols_of, terms_of
 from anyshape.loops import Axis, Nest
 from anyshape.loops import terms as ir
 from anyshape.loops.access import is_contiguous
 from anyshape.loops.functions import REDUCTIONS, identity_of
 from anyshape.loops.schedule import Loop, Step, evaluations, own_cost, schedule
-from anyshape.target import Target
+from anyshape.target import TargetMachine
 
 _LARGE_BODY = 120  # beyond this cost, unrolling only spills registers
 _MOST_UNROLLED = 48
@@ -67,7 +67,7 @@ class Point:
 Spans = Callable[[Loop, Point], Span | None]
 
 
-def vector_width(loop: Loop, target: Target, span: Span | None = None) -> int:
+def vector_width(loop: Loop, target: TargetMachine, span: Span | None = None) -> int:
     """Several registers at once where that fits: it hides the latency of long chains."""
     lanes = target.lanes(4)
     granule, most = (span.granule, span.most) if span else _known_of(loop.axis.extent)

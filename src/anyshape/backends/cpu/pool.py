@@ -12,8 +12,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from anyshape.backends.native.cells import Cells, poll
-from anyshape.backends.native.llvm import I32, I64, PTR, U8, VOID, Function, Module, Operand, Value
+from anyshape.backends.llvm.cells import Cells, poll
+from anyshape.backends.llvm.ir import I32, I64, PTR, U8, VOID, Function, Module, Operand, Value
 from anyshape.runtime.abi import Header, PoolCell, Status, WorkerCell
 
 _SPINS = 8_000  # a few tenths of a millisecond

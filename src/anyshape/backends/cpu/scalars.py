@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from anyshape.backends.cpu import vector_math
-from anyshape.backends.native.division import floor_divide, truncated_quotient
-from anyshape.backends.native.llvm import BIT, F16, F32, F64, U8, U16, U32, Type, Value
+from anyshape.backends.llvm.division import floor_divide, truncated_quotient
+from anyshape.backends.llvm.ir import BIT, F16, F32, F64, U8, U16, U32, Type, Value
 from anyshape.graph.dtypes import BOOL, DType, is_float
 from anyshape.loops.functions import conversion_type
 from anyshape.target import HALF_CONVERSIONS

@@ -5,8 +5,8 @@ from __future__ import annotations
 from anyshape.backends.cpu.counting import bind_flat, ceil_div, count_of
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.nests import emit_nest
-from anyshape.backends.native.cells import Cells
-from anyshape.backends.native.llvm import I64, Function, Value
+from anyshape.backends.llvm.cells import Cells
+from anyshape.backends.llvm.ir import I64, Function, Value
 from anyshape.loops import SortKernel
 from anyshape.tiling.threads import useful_threads
 

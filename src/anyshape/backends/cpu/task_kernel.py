@@ -9,8 +9,8 @@ from anyshape.backends.cpu.accesses import Accesses
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.micro_kernel import LINE_BYTES
 from anyshape.backends.cpu.nests import emit_nest
-from anyshape.backends.native.llvm import I64, U8
-from anyshape.backends.native.sizes import Sizes
+from anyshape.backends.llvm.ir import I64, U8
+from anyshape.backends.llvm.sizes import Sizes
 from anyshape.loops import Nest
 from anyshape.loops.statements import Bind, For, OnlyIf, Prefetch, Statement, TaskKernel
 from anyshape.runtime.abi import Header

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anyshape.backends.cpu.micro_kernel import Matrix
-from anyshape.backends.native.llvm import VOID, Function, Type
+from anyshape.backends.llvm.ir import VOID, Function, Type
 
 
 def transpose_square(source: Matrix, target: Matrix, vector: Type) -> None:

@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from anyshape.backends.cpu import coefficients
-from anyshape.backends.native.llvm import F32, F64, I32, U16, U32, U64, Operand, Value
+from anyshape.backends.llvm.ir import F32, F64, I32, U16, U32, U64, Operand, Value
 
 _ZMM_LANES = 16
 _CURRENT_ROUNDING = 4

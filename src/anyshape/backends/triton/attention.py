@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from anyshape.backends.triton import scalars
 from anyshape.backends.triton.indices import Run
+from anyshape.backends.triton.matmul import dot, operand, side_for
 from anyshape.backends.triton.points import Accumulator, Point, Tile
-from anyshape.backends.triton.products import dot, operand, side_for
 from anyshape.backends.triton.routines import Routine, Scene, Writer
 from anyshape.backends.triton.softmax import Softmax, find_softmax
 from anyshape.backends.triton.values import Value, Variable

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from anyshape.backends.native.assembler import assemble
-from anyshape.backends.native.host import emit_entry
-from anyshape.backends.native.llvm import Module
+from anyshape.backends.llvm.assembler import assemble
+from anyshape.backends.llvm.host import emit_entry
+from anyshape.backends.llvm.ir import Module
 from anyshape.backends.triton import cubins
 from anyshape.backends.triton.attention import attention_routines
 from anyshape.backends.triton.driver_calls import emit_queue
 from anyshape.backends.triton.host import Compiled, GpuSteps, emit_launcher
+from anyshape.backends.triton.matmul import matmul_routines
 from anyshape.backends.triton.nests import loop_routines
-from anyshape.backends.triton.products import matmul_routines
 from anyshape.backends.triton.routines import Routine, Scene, WrittenRoutines
 from anyshape.backends.triton.sort import sort_routines
 from anyshape.host import program as host
@@ -23,7 +23,7 @@ from anyshape.loops.block_kernels import BlockAttentionKernel, BlockMatmulKernel
 from anyshape.loops.listing import Listing
 from anyshape.runtime.abi import Status
 from anyshape.runtime.cuda.abi import CudaImage, Record
-from anyshape.target import Device, Target
+from anyshape.target import Device, TargetMachine
 
 _SCHEDULES: dict[type[Kernel], Callable[[Any, Scene], Iterable[Routine]]] = {
     LoopKernel: loop_routines,
@@ -44,7 +44,7 @@ def routines_of(program: Program, device: Device) -> list[list[Routine]]:
     return found
 
 
-def build_image(program: Program, target: Target) -> CudaImage:
+def build_image(program: Program, target: TargetMachine) -> CudaImage:
     assert target.device
     routines, layout = routines_of(program, target.device), program.layout
     made = cubins.compile_routines([each for own in routines for each in own], target.device)

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from anyshape.backends.triton.routines import Routine
 from anyshape.errors import Error
-from anyshape.runtime import cache
 from anyshape.runtime.cuda.abi import Cubin
-from anyshape.runtime.pool import default_threads
+from anyshape.runtime.system.cores import default_threads
+from anyshape.storage import cache
 from anyshape.target import Device
 
 _MOST_WORKERS = 16

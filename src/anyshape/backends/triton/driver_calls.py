@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from anyshape.backends.native.cells import Cells
-from anyshape.backends.native.llvm import BIT, I32, I64, PTR, VOID, Function, Module, Value
+from anyshape.backends.llvm.cells import Cells
+from anyshape.backends.llvm.ir import BIT, I32, I64, PTR, VOID, Function, Module, Value
 from anyshape.runtime.abi import Header, Status
 from anyshape.runtime.cuda.abi import NATIVE_CALLS, QUEUE, GraphCell, Queue, Record
 

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
-from anyshape.backends.native.cells import Cells
-from anyshape.backends.native.host import StepEmitter, kernel_name
-from anyshape.backends.native.llvm import BIT, I64, PTR, U8, VOID, Module, Value
-from anyshape.backends.native.sizes import Sizes
+from anyshape.backends.llvm.cells import Cells
+from anyshape.backends.llvm.host import StepEmitter, kernel_name
+from anyshape.backends.llvm.ir import BIT, I64, PTR, U8, VOID, Module, Value
+from anyshape.backends.llvm.sizes import Sizes
 from anyshape.backends.triton.driver_calls import Driver
 from anyshape.backends.triton.routines import Routine
 from anyshape.host import program as host

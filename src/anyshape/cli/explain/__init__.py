@@ -34,7 +34,7 @@ def explain(
     as_json: options.AsJson = False,
 ) -> None:
     """Show what a model was compiled to, and where its time and memory go."""
-    from anyshape.api.entry import open_supply
+    from anyshape.api.entry import open_provider
     from anyshape.api.variants import Options
     from anyshape.cli.explain import examination, page, report, stages, text
 
@@ -42,25 +42,25 @@ def explain(
         raise Error("--ir prints one stage and --html writes a page: give one of them")
     options.check_output(html, source)
     wanted = feeds.parse_sizes(sizes)
-    supply = open_supply(source, target, Options())
-    call = feeds.prepare(files, supply.interface.required, wanted, seed)
+    provider = open_provider(source, target, Options())
+    call = feeds.prepare(files, provider.interface.required, wanted, seed)
     if stage:
-        listing = stages.listing_at(stage, examination.module_for(supply, call), supply.backend)
+        listing = stages.listing_at(stage, examination.module_for(provider, call), provider.backend)
         if as_json:
             print_json({"stage": stage, "ir": listing})
         else:
             say(listing)
         return
     found = None
-    if profile and examination.can_profile(supply.backend):
+    if profile and examination.can_profile(provider.backend):
         try:
             with call.advising():
-                found = examination.profiled(supply, call, threads)
+                found = examination.profiled(provider, call, threads)
         except InputError as error:
             if not call.drawn:
                 raise
             warn(f"there is no profile: {error}")
-    explanation = report.explanation(source, target, found or examination.lowered(supply, call))
+    explanation = report.explanation(source, target, found or examination.lowered(provider, call))
     if html:
         html.write_text(page.page_of(explanation), "utf-8")
     if as_json:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyshape import dims, progress
-from anyshape.api.backend import Backend
-from anyshape.api.cpu import CpuBackend
-from anyshape.api.supply import Supply
+from anyshape.api.provider import ProgramProvider
 from anyshape.api.variants import Variant, convert, pinned_values
+from anyshape.backends.base import Backend
+from anyshape.backends.cpu.backend import CpuBackend
 from anyshape.backends.cpu.limits import Limits
 from anyshape.cli.feeds import Call
 from anyshape.cli.profiling import ProfiledModel
@@ -64,26 +64,26 @@ def can_profile(backend: Backend) -> bool:
     return isinstance(backend, CpuBackend) and backend.target.runs_here
 
 
-def module_for(supply: Supply, call: Call) -> Module:
-    declared = {info.name: info for info in supply.interface.declared}
-    variant = Variant(overridden=supply.interface.optional.intersection(call.feed))
+def module_for(provider: ProgramProvider, call: Call) -> Module:
+    declared = {info.name: info for info in provider.interface.declared}
+    variant = Variant(overridden=provider.interface.optional.intersection(call.feed))
     while True:
         try:
-            with progress.stage("Reading the graph"), building_for(supply.backend.target.device):
-                return convert(supply.source, supply.options, variant)
+            with progress.stage("Reading the graph"), building_for(provider.backend.target.device):
+                return convert(provider.source, provider.options, variant)
         except NeedsValuesError as error:
             arrays = {n: as_input(n, call.feed[n], *declared[n][1:]) for n in error.names}
             variant = variant._replace(pinned=variant.pinned + pinned_values(arrays))
 
 
-def lowered(supply: Supply, call: Call) -> Examination:
-    module = module_for(supply, call)
+def lowered(provider: ProgramProvider, call: Call) -> Examination:
+    module = module_for(provider, call)
     with progress.stage("Optimising and fusing"):
-        return Examination(module, supply.backend.lower(module), call)
+        return Examination(module, provider.backend.lower(module), call)
 
 
-def profiled(supply: Supply, call: Call, threads: int | None) -> Examination:
-    model = ProfiledModel(supply, threads)
+def profiled(provider: ProgramProvider, call: Call, threads: int | None) -> Examination:
+    model = ProfiledModel(provider, threads)
     model(call.feed)  # it may compile a second program
     with progress.stage("Timing the kernels"):
         rows, outside = model.medians(call.feed)

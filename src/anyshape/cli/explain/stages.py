@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from anyshape.api.backend import Backend
-from anyshape.api.cpu import CpuBackend
+from anyshape.backends.base import Backend
+from anyshape.backends.cpu.backend import CpuBackend
 from anyshape.backends.cpu.codegen import emit_program
-from anyshape.backends.native.assembler import disassemble
+from anyshape.backends.llvm.assembler import disassemble
 from anyshape.backends.triton.codegen import routines_of
 from anyshape.backends.triton.source import preamble
 from anyshape.errors import Error

@@ -11,8 +11,8 @@ from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.model_files import ModelFiles
 from anyshape.frontends.onnx import wire
 from anyshape.frontends.onnx.tensors import stored_tensors
-from anyshape.runtime.container import MAGIC, SMALLEST_MAPPED_FILE
-from anyshape.runtime.lookalikes import TELLING_BYTES, what_else
+from anyshape.storage.container import MAGIC, SMALLEST_MAPPED_FILE
+from anyshape.storage.file_types import SIGNATURE_BYTES, describe_file
 
 
 def external_files(model: onnx.ModelProto) -> Iterator[str]:
@@ -35,7 +35,7 @@ def read_model(files: ModelFiles, maps_weights: bool = False) -> onnx.ModelProto
         maps_weights = maps_weights and is_large and whole[: len(MAGIC)] != MAGIC
         data = wire.without_weights(whole, path.name) if maps_weights else bytes(whole)
     except ValueError:
-        raise _refusal(bytes(whole[:TELLING_BYTES]), f"'{path}'") from None
+        raise _refusal(bytes(whole[:SIGNATURE_BYTES]), f"'{path}'") from None
     return parse_model(data, f"'{path}'")
 
 
@@ -46,13 +46,13 @@ def parse_model(data: bytes, label: str) -> onnx.ModelProto:
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise UnsupportedError(f"{label} nests its subgraphs too deeply to be read") from None
-        raise _refusal(data[:TELLING_BYTES], label) from None
+        raise _refusal(data[:SIGNATURE_BYTES], label) from None
     if not model.HasField("graph"):
-        raise _refusal(data[:TELLING_BYTES], label, "it holds no graph")
+        raise _refusal(data[:SIGNATURE_BYTES], label, "it holds no graph")
     return model
 
 
 def _refusal(start: bytes, label: str, reason: str = "it is cut short or damaged") -> ModelError:
     if start.startswith(MAGIC):
         return ModelError(f"{label} is a saved anyshape model, where an ONNX model is needed")
-    return ModelError(f"{label} is not an ONNX model: {what_else(start) or reason}")
+    return ModelError(f"{label} is not an ONNX model: {describe_file(start) or reason}")

@@ -16,7 +16,7 @@ from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.onnx.ordering import subgraphs
 from anyshape.graph import Array, DType
 from anyshape.graph.dtypes import is_computable
-from anyshape.runtime.lookalikes import LFS_POINTER, TELLING_BYTES, what_else
+from anyshape.storage.file_types import LFS_POINTER, SIGNATURE_BYTES, describe_file
 
 _LARGEST_SHAPE_TABLE = 4096
 
@@ -91,7 +91,7 @@ class TensorReader:
         needed = math.prod(tensor.dims) * dtype.itemsize
         length = int(entries.get("length", needed if is_computable(dtype) else len(data) - start))
         if not 0 <= start <= start + length <= len(data):
-            kind = what_else(bytes(data[:TELLING_BYTES])) or "it is cut short"
+            kind = describe_file(bytes(data[:SIGNATURE_BYTES])) or "it is cut short"
             raise ValueError(f"'{location}' has {len(data)} bytes, not {start} + {length}: {kind}")
         return data[start : start + length]
 
@@ -103,8 +103,8 @@ class TensorReader:
             raise ValueError(f"'{location}' is outside the model's folder")
         data = memoryview(self._read_external(str(path)))
         # A pointer may well be long enough for a small tensor.
-        if data.nbytes < TELLING_BYTES and bytes(data).startswith(LFS_POINTER):
-            raise ValueError(f"'{location}' has no weights: {what_else(LFS_POINTER)}")
+        if data.nbytes < SIGNATURE_BYTES and bytes(data).startswith(LFS_POINTER):
+            raise ValueError(f"'{location}' has no weights: {describe_file(LFS_POINTER)}")
         return data
 
     def _densified(self, tensor: SparseTensorProto) -> Array:

@@ -12,8 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from anyshape.errors import InputError
-from anyshape.runtime.arguments import as_input, check_convertible, numpy_dtype
+from anyshape.runtime.arguments import as_input, check_convertible
 from anyshape.runtime.cuda.driver import PER_THREAD_STREAM, Allocation, Gpu, driver
+from anyshape.runtime.dtypes import numpy_dtype
 from anyshape.runtime.image import Array
 
 _ALIGNMENT = 16  # kernels are compiled to rely on it

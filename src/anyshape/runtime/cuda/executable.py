@@ -14,7 +14,7 @@ from anyshape.runtime import memory
 from anyshape.runtime.cuda.abi import CudaImage
 from anyshape.runtime.cuda.arrays import Argument, Library, OnDevice, library
 from anyshape.runtime.cuda.driver import PER_THREAD_STREAM, Allocation, Gpu, MappedMemory
-from anyshape.runtime.cuda.lanes import Lane, Loaded
+from anyshape.runtime.cuda.execution_context import ExecutionContext, Loaded
 from anyshape.runtime.image import Array
 
 _MOST_STREAMS = 8  # that keep an arena
@@ -31,7 +31,7 @@ class CudaExecutable:
         layout = image.layout
         self.fallbacks, self._gpu, self._host = layout.fallbacks, gpu, library(Library, gpu)
         self._loaded = loaded = Loaded(image, gpu)
-        self._idle: dict[Hashable, list[Lane]] = {}
+        self._idle: dict[Hashable, list[ExecutionContext]] = {}
         # No memory can be pinned while a stream is captured.
         self._unwatched = MappedMemory(gpu, loaded.failure_bytes)
         loaded.weights += [self._upload(layout.constants), self._reserve(layout.persistent)]
@@ -39,7 +39,7 @@ class CudaExecutable:
             {cell: x for cell, x in layout.init_constants.items() if cell not in layout.constants}
         )
         try:
-            Lane(loaded, self._host, PER_THREAD_STREAM).init()
+            ExecutionContext(loaded, self._host, PER_THREAD_STREAM).init()
         except InputError as error:
             raise ModelError(str(error)) from None
         del only_for_init
@@ -98,7 +98,7 @@ class CudaExecutable:
         try:
             lane = self._idle[key].pop()
         except (KeyError, IndexError):
-            lane = Lane(self._loaded, arrays, stream)
+            lane = ExecutionContext(self._loaded, arrays, stream)
             for stale in list(self._idle)[: -_MOST_STREAMS + 1]:
                 self._idle.pop(stale, None)
         try:
@@ -119,7 +119,7 @@ class CudaExecutable:
                 "this call cannot be captured in a CUDA graph: it copies between the host and "
                 "the GPU, for an input or for a size that depends on data"
             )
-        return Lane(self._loaded, arrays, stream, self._unwatched).run(inputs)
+        return ExecutionContext(self._loaded, arrays, stream, self._unwatched).run(inputs)
 
 
 def _adopted(given: Argument, by: Library) -> Argument:

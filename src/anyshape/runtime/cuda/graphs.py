@@ -51,7 +51,7 @@ class Precedent:
         return self.calls > _CALLS_BEFORE_A_GRAPH and self.launches >= _FEWEST_LAUNCHES
 
 
-class Precedents(dict[Hashable, Precedent]):
+class KernelCache(dict[Hashable, Precedent]):
     """The least recently used comes first, and goes first."""
 
     def recall(self, key: Hashable) -> Precedent | None:

@@ -19,8 +19,8 @@ from anyshape.errors import UnsupportedError
 from anyshape.graph import Array, Module
 from anyshape.host import program as host
 from anyshape.runtime.abi import Status
-from anyshape.runtime.encoding import bytes_of
 from anyshape.runtime.image import Port
+from anyshape.storage.encoding import bytes_of
 from anyshape.target import Device
 
 CHIPS = {  # as Huawei's compiler names one of each family

@@ -10,7 +10,7 @@ from anyshape.frontends.layers.functions import logistic
 from anyshape.frontends.layers.norms import normalize_rows
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.operators.convolution import conv
-from anyshape.frontends.onnx.operators.products import gemm
+from anyshape.frontends.onnx.operators.matmul import gemm
 from anyshape.frontends.onnx.registry import MICROSOFT, Results, converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, INT32, widened

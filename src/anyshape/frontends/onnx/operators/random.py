@@ -10,7 +10,7 @@ from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import DType, Value
 from anyshape.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
-from anyshape.runtime.draws import Draws
+from anyshape.runtime.random_draws import Draws
 
 _LIMITS = "the draws are a fallback"
 

@@ -1,0 +1,57 @@
+"""Exports a model for an Ascend target, with a case for its self-check."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from anyshape.api.variants import Variant, convert
+from anyshape.backends.triton.ascend.backend import AscendBackend
+from anyshape.backends.triton.ascend.export import FILES, write_folder
+from anyshape.errors import Error, UnsupportedError
+from anyshape.frontends.source import NeedsValuesError
+from anyshape.primitives import interpret
+from anyshape.runtime.arguments import as_input
+from anyshape.target import building_for
+
+if TYPE_CHECKING:
+    from anyshape.api.provider import ProgramProvider
+
+
+def export(provider: ProgramProvider, folder: Path, feed: Mapping[str, Any]) -> int:
+    """`feed` is for the self-check. Returns the number of kernels."""
+    backend = provider.backend
+    assert isinstance(backend, AscendBackend)
+    try:
+        with building_for(backend.device):
+            module = convert(provider.source, provider.options, Variant())
+    except NeedsValuesError as error:
+        raise UnsupportedError(
+            f"the values of {', '.join(map(repr, error.names))} decide a rank or an axis, "
+            "so the model cannot be compiled ahead of its calls"
+        ) from None
+    declared = {info.name: info for info in provider.interface.declared}
+    inputs = [as_input(name, feed[name], *declared[name][1:]) for name in module.input_names]
+    expected = interpret(module, inputs)
+    # The folder is touched only once all of it has been made.
+    with tempfile.TemporaryDirectory() as draft:
+        program = backend.lower(module)
+        count = write_folder(Path(draft), module, program, backend.device, inputs, expected)
+        try:
+            _check_free(folder)
+            folder.mkdir(parents=True, exist_ok=True)
+            for name in FILES:
+                shutil.move(Path(draft, name), folder / name)
+        except OSError as error:
+            raise Error(f"cannot write to '{folder}': {error.strerror or error}") from error
+    return count
+
+
+def _check_free(folder: Path) -> None:
+    """An earlier export may be replaced. Somebody else's `kernels.py` may not."""
+    found = [name for name in FILES if (folder / name).exists()]
+    if 0 < len(found) < len(FILES):
+        raise Error(f"'{folder}' already has a {found[0]}: choose another folder")

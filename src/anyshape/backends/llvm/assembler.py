@@ -1,0 +1,94 @@
+"""Turns LLVM IR into object files."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Any
+
+from llvmlite import binding
+
+from anyshape.runtime.system.background import BackgroundWork
+from anyshape.runtime.system.cores import default_threads
+from anyshape.storage import cache
+from anyshape.target import TargetMachine
+
+_MOST_THREADS = 8  # Python cannot write parts for more
+
+
+@functools.cache
+def _initialise() -> None:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+
+
+def _machine(target: TargetMachine) -> binding.TargetMachine:
+    _initialise()
+    flags = [f"-{name}" for name in sorted(target.lacks)] + [
+        f"+{name}" for name in sorted(target.features)
+    ]
+    return binding.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, ",".join(flags), opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+def _prepared(text: str, target: TargetMachine) -> tuple[binding.TargetMachine, binding.ModuleRef]:
+    """Only the cheapest passes run: the loop IR has already hoisted and shared what it can."""
+    machine = _machine(target)
+    module = binding.parse_assembly(text, binding.create_context())
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(
+        module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
+    )
+    return machine, module
+
+
+@functools.cache
+def _unlocked_emitter() -> Any:
+    """llvmlite lets one thread at a time into LLVM. Those that share no context need not wait."""
+    locked = binding.ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    function = ctypes.CDLL(binding.ffi.lib._name).LLVMPY_TargetMachineEmitToMemory
+    function.argtypes, function.restype = locked.argtypes, locked.restype
+    return function
+
+
+def _emit_object(machine: binding.TargetMachine, module: binding.ModuleRef) -> bytes:
+    library, problem = binding.ffi.lib, ctypes.c_char_p()
+    buffer = _unlocked_emitter()(machine, module, 1, ctypes.byref(problem))
+    assert buffer, problem.value
+    try:
+        return ctypes.string_at(
+            library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
+        )
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
+def assemble(text: str, target: TargetMachine) -> bytes:
+    return assemble_parts([text], target)[0]
+
+
+def assemble_parts(parts: Iterable[str], target: TargetMachine) -> tuple[bytes, ...]:
+    """Other cores compile each part that the disk cache lacks while this thread writes the next."""
+    objects: list[bytes | Future[bytes]] = []
+    fresh: dict[str, Future[bytes]] = {}
+    with BackgroundWork(min(default_threads(), _MOST_THREADS)) as workers:
+        for part in parts:
+            key = f"{target.key}\n{part}"
+            if not (cached := cache.fetch_bytes(key)):
+                fresh[key] = workers.submit(_emit_object, *_prepared(part, target))
+            objects.append(cached or fresh[key])
+        cache.store_bytes({key: future.result() for key, future in fresh.items()})
+        return tuple(each.result() if isinstance(each, Future) else each for each in objects)
+
+
+def disassemble(text: str, target: TargetMachine) -> str:
+    machine, module = _prepared(text, target)
+    listing: str = machine.emit_assembly(module)
+    return listing

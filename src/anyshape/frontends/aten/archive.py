@@ -1,0 +1,88 @@
+"""An ATen program and its weights as the source of a model, fresh from torch or from a file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Set
+from typing import TYPE_CHECKING
+
+from anyshape.dims import Facts, Size, eq
+from anyshape.errors import ModelError
+from anyshape.frontends.aten.program import VERSION, Program
+from anyshape.frontends.signature import DeclaredInput, Signature
+from anyshape.frontends.source import Archive, ShapesOption
+from anyshape.runtime.dtypes import dtype_named
+
+if TYPE_CHECKING:
+    from anyshape.graph import Array, Module, TensorType, Value
+    from anyshape.primitives import GraphBuilder
+
+
+class AtenSource:
+    optional_inputs: frozenset[str] = frozenset()
+
+    def __init__(self, program: Program, weights: Mapping[str, Array]) -> None:
+        self._program, self._weights = program, weights
+        self.output_names = tuple(program["outputs"])
+        self._declared = {
+            entry["name"]: DeclaredInput(dtype_named(entry["dtype"]), tuple(entry["shape"]))
+            for entry in program["inputs"]
+        }
+
+    def signature(self, shapes: ShapesOption | None = None) -> dict[str, TensorType]:
+        return Signature(self._declared, shapes, general=False).types
+
+    def archive(self) -> Archive:
+        text = json.dumps(self._program, separators=(",", ":"), allow_nan=False)
+        return Archive("aten", text.encode(), self._weights)
+
+    def to_module(
+        self,
+        *,
+        shapes: ShapesOption | None = None,
+        general: bool = False,
+        overridden: Set[str] = frozenset(),
+        pinned: Mapping[str, Array] | None = None,
+    ) -> Module:
+        from anyshape.frontends.aten.lowering import as_output, check_support, lower_graph
+        from anyshape.graph import Module
+        from anyshape.primitives import GraphBuilder
+
+        graph = self._program["graph"]
+        check_support(graph)
+        signature = Signature(self._declared, shapes, general)
+        facts = Facts(optimistic=not general)
+        facts.reserved_names.update(signature.names)
+        b, types = GraphBuilder(facts), signature.types
+        inputs = [b.input(declared, name) for name, declared in types.items()]
+        signature.require_bounds(facts, list(types))
+        self._require_what_was_traced(b, inputs)
+        results = lower_graph(graph, self._weights, b, inputs)
+        finished = b.finish([as_output(b, x) for x in results])
+        signature.check_freed(facts)
+        return Module(finished, tuple(types), tuple(types.values()), self.output_names)
+
+    def _require_what_was_traced(self, b: GraphBuilder, inputs: list[Value]) -> None:
+        """Unlike the names in an ONNX file, these decided which nodes the graph has."""
+        from anyshape.frontends.aten.guards import lower_guard
+        from anyshape.frontends.aten.operators.sizes import require
+
+        sizes: dict[str, Size] = {}
+        b.facts.origin = "the traced program"
+        for entry, x in zip(self._program["inputs"], inputs, strict=True):
+            for axis, (traced, size) in enumerate(zip(entry["shape"], x.shape, strict=True)):
+                wanted = traced if isinstance(traced, int) else sizes.setdefault(traced, size)
+                b.facts.require(eq(size, wanted), f"axis {axis} of {x.name!r} is {traced}")
+            if "holds" in entry:
+                sizes[entry["holds"]] = b.item(x)
+        for text in self._program["guards"]:
+            require(b.facts, lower_guard(b, text, sizes), f"the trace holds only where {text}")
+
+
+def restore(archive: Archive) -> AtenSource:
+    program: Program = json.loads(archive.graph)
+    if program["version"] > VERSION:
+        raise ModelError(
+            f"a PyTorch graph of version {program['version']} needs a newer release of anyshape"
+        )
+    return AtenSource(program, archive.weights)

@@ -1,0 +1,35 @@
+"""The lowerings of ATen operators, by family. Importing this package fills the table."""
+
+from anyshape.frontends.aten.operators import (
+    attention,
+    complex_numbers,
+    control,
+    creation,
+    indexing,
+    matmul,
+    norms,
+    pointwise,
+    recurrent,
+    reductions,
+    resizing,
+    sizes,
+    views,
+    windows,
+)
+
+__all__ = [
+    "attention",
+    "complex_numbers",
+    "control",
+    "creation",
+    "indexing",
+    "matmul",
+    "norms",
+    "pointwise",
+    "recurrent",
+    "reductions",
+    "resizing",
+    "sizes",
+    "views",
+    "windows",
+]  # fmt: skip

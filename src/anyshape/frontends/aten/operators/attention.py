@@ -1,0 +1,75 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from anyshape.dims import Size, product
+from anyshape.frontends.aten.calls import Call, Number, lowers
+from anyshape.frontends.layers import heads
+from anyshape.frontends.layers.formula import Formula
+from anyshape.graph import Value
+from anyshape.graph.dtypes import BOOL
+
+
+@lowers("_safe_softmax")
+def safe_softmax(c: Call, x: Value, dim: int) -> Value:
+    """A row that is masked whole gives zeros. Only numbers of the whole row are tested for that."""
+    scores = Formula(c.b, c.with_axis(c.wide(x)))
+    peak = scores.reduce("max_number", dim)
+    weights = (scores - (peak > -math.inf).choose(peak, 0)).apply("exp")
+    total = weights.reduce("sum", dim)
+    return (weights * total.apply("eq", 0).choose(0, 1 / total)).reshape(*x.shape).value
+
+
+@lowers("scaled_dot_product_attention")
+def attend(
+    c: Call,
+    queries: Value,
+    keys: Value,
+    values: Value,
+    mask: Value | None,
+    dropout: float,
+    is_causal: bool,
+    scale: Number | None,
+    shares_heads: bool = False,
+) -> Value:
+    if dropout:
+        c.unsupported("dropout in training mode (call eval() on the module)")
+    b, tensors = c.b, (queries, keys, values)
+    outer = b.broadcast_shapes((1,), *(x.shape[:-3] for x in tensors))
+    counts = [x.shape[-3:-2] or (1,) for x in tensors]
+    if not shares_heads:
+        counts = [b.broadcast_shapes(*counts)] * 3
+
+    def with_four_axes(x: Value, inner: Sequence[Size]) -> Value:
+        return b.reshape(b.broadcast_to(x, (*outer, *inner)), (product(outer), *inner))
+
+    q, k, v = (with_four_axes(x, (*n, *x.shape[-2:])) for x, n in zip(tensors, counts, strict=True))
+    scores = heads.scaled_scores(b, q, k, None if scale is None else c.wide(scale))
+    if is_causal:
+        query, key = heads.positions(b, scores)
+        scores = scores + heads.as_bias(key <= query, scores)
+    if mask is None:
+        weights = b.softmax(scores.value, [3])
+    else:
+        bias = heads.as_bias(Formula(b, mask), scores).value if mask.dtype == BOOL else mask
+        bias = with_four_axes(bias, bias.shape[-3:]) if len(outer) > 1 and bias.rank > 3 else bias
+        weights = safe_softmax(c, heads.biased(scores, bias).value, 3)
+    y = heads.mix_values(b, weights, v)
+    return b.reshape(y, (*outer, *y.shape[1:])[-max(x.rank for x in tensors) :])
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu")
+def attend_in_blocks(
+    c: Call,
+    queries: Value,
+    keys: Value,
+    values: Value,
+    dropout: float,
+    is_causal: bool,
+    mask: Value | None,
+    scale: Number | None,
+) -> list[Value]:
+    return [attend(c, queries, keys, values, mask, dropout, is_causal, scale, True)]

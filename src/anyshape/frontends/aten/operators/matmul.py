@@ -1,0 +1,70 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from string import ascii_lowercase
+from typing import Any
+
+from anyshape.dims import Size, le
+from anyshape.frontends.aten.calls import Call, Number, lowers
+from anyshape.frontends.layers.einsum import einsum
+from anyshape.graph import Value
+
+
+@lowers("matmul mm bmm mv dot")
+def matmul(c: Call, x: Value, y: Value) -> Value:
+    return c.b.matmul(x, y)
+
+
+@lowers("linear")
+def linear(c: Call, x: Value, weights: Value, bias: Value | None) -> Value:
+    y = c.b.matmul(x, c.b.moveaxis(weights, 0, -1))
+    return c.b.add(y, bias) if bias else y
+
+
+@lowers("addmm baddbmm addmv")
+def add_product(c: Call, bias: Value, x: Value, y: Value, beta: Number, alpha: Number) -> Value:
+    b = c.b
+
+    def scaled(term: Value, factor: Number) -> Value:
+        return term if factor == 1 else b.mul(term, c.tensor(factor, term.dtype))
+
+    result = scaled(b.matmul(x, y), alpha)
+    # With a beta of 0 the bias is not read, so its NaNs stay out.
+    return result if beta == 0 else b.add(result, b.broadcast_to(scaled(bias, beta), result.shape))
+
+
+@lowers("_grouped_mm transformers::grouped_mm_fallback")
+def grouped_product(c: Call, x: Value, weights: Value, ends: Value | None, *_: Any) -> Value:
+    """Consecutive groups of rows, each times a matrix of its own. Rows past the last give 0."""
+    b = c.b
+    if ends is None:
+        return b.matmul(x, weights)
+    if (x.rank, weights.rank) != (2, 3):
+        c.unsupported("a grouped product of anything but rows")
+    parts: list[Value] = []
+    start: Size = 0
+    for group, end in enumerate(b.items(ends)):
+        for condition in (le(start, end), le(end, x.shape[0])):
+            c.facts.require(condition, "the groups must end in order, within the rows")
+        matrix = b.squeeze(b.slice(weights, 0, group, 1), [0])
+        parts.append(b.matmul(b.slice(x, 0, start, end - start), matrix))
+        start = end
+    return b.pad(b.concat(parts, 0), 0, 0, x.shape[0] - start)
+
+
+@lowers("_trilinear")
+def triple_product(c: Call, x: Value, y: Value, z: Value, *axes: Any) -> Value:
+    """What `nn.Bilinear` comes to. `axes` are those that each factor lacks, then the summed."""
+    rank = x.rank + len(axes[0])
+    *inputs, output = (
+        "".join(ascii_lowercase[a] for a in range(rank) if a not in c.b.axes(absent, rank))
+        for absent in axes[:4]
+    )
+    return einsum(c.b, f"{','.join(inputs)}->{output}", [x, y, z])
+
+
+@lowers("einsum")
+def einstein_sum(c: Call, equation: str, tensors: Sequence[Value], *_: Any) -> Value:
+    return einsum(c.b, equation, [c.b.cast(x, c.dtype) for x in tensors])

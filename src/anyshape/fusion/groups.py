@@ -1,0 +1,86 @@
+"""Fused groups, and how those without a template become kernels."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from anyshape.dims import Shape, Size, flatten
+from anyshape.fusion.domains import nest_over
+from anyshape.fusion.elements import Elements
+from anyshape.graph import Value
+from anyshape.loops import (
+    Axis,
+    Kernel,
+    LoopKernel,
+    Nest,
+    Store,
+    Term,
+)
+from anyshape.primitives.base import Standalone
+from anyshape.primitives.views import Concat
+from anyshape.target import TargetMachine
+
+
+@dataclass(frozen=True)
+class Group:
+    """Stores `roots`, and inlines what they need that is not stored."""
+
+    roots: tuple[Value, ...]
+
+    def kernel(self, elements: Elements, target: TargetMachine) -> Kernel:
+        raise NotImplementedError
+
+
+def store_of(
+    elements: Elements, root: Value, index: Shape, value: Term, axes: Sequence[Axis]
+) -> Store:
+    memory = elements.memory
+    return elements.terms.store(
+        memory.buffer(root), flatten(index, memory.strides(root)), value, axes
+    )
+
+
+@dataclass(frozen=True)
+class LoopGroup(Group):
+    """Roots of one shape, in one nest."""
+
+    def kernel(self, elements: Elements, target: TargetMachine) -> Kernel:
+        def body(index: Shape, axes: tuple[Axis, ...]) -> list[Store]:
+            elements.forget()
+            return [store_of(elements, r, index, elements.at(r, index), axes) for r in self.roots]
+
+        return LoopKernel((nest_over(elements.terms, self.roots[0].shape, body),))
+
+
+@dataclass(frozen=True)
+class ConcatGroup(Group):
+    """One nest for each piece, so that no element tests where it belongs."""
+
+    def kernel(self, elements: Elements, target: TargetMachine) -> Kernel:
+        (root,) = self.roots
+        assert isinstance(root.op, Concat)
+        along = root.op.axis
+
+        def nest(piece: Value, start: Size) -> Nest:
+            def body(index: Shape, axes: tuple[Axis, ...]) -> list[Store]:
+                elements.forget()
+                place = (*index[:along], index[along] + start, *index[along + 1 :])
+                return [store_of(elements, root, place, elements.at(piece, index), axes)]
+
+            return nest_over(elements.terms, piece.shape, body)
+
+        starts = itertools.accumulate((piece.shape[along] for piece in root.operands), initial=0)
+        pieces = zip(root.operands, starts, strict=False)
+        return LoopKernel(
+            tuple(nest(piece, start) for piece, start in pieces if 0 not in piece.shape)
+        )
+
+
+@dataclass(frozen=True)
+class StandaloneGroup(Group):
+    def kernel(self, elements: Elements, target: TargetMachine) -> Kernel:
+        (root,) = self.roots
+        assert isinstance(root.op, Standalone)
+        return root.op.kernel(elements.site(root), elements.memory.buffer(root))

@@ -1,0 +1,1 @@
+"""Text generation: `Decoder` and its KV cache."""

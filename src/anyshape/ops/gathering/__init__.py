@@ -1,0 +1,1 @@
+"""`gather`: TensorFlow's GatherV2."""

@@ -1,0 +1,1 @@
+"""`scatter_mean`, its counts and its gradient."""

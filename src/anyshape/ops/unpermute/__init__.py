@@ -1,0 +1,1 @@
+"""`moe_unpermute`: brings the experts' rows back to their tokens."""

@@ -1,0 +1,95 @@
+"""Brings the experts' rows back to their tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyshape import kit
+from anyshape.dims import Size
+from anyshape.graph import Array
+from anyshape.kit import Input, Shares, TensorType, eq, le, lt
+from anyshape.kit.device_kernel import DeviceKernel
+from anyshape.ops.unpermute import device
+
+_FLOATS = ("float16", "bfloat16", "float32")
+_LONGEST_PIECE = 2048  # its sums stay in the fastest cache
+
+
+class UnpermutePlan(NamedTuple):
+    tokens: Shares
+    piece: Size  # the elements of a token that a core sums at once
+
+
+class MoeUnpermute(kit.Operator):
+    """Each token's weighted sum of its rows of `y`. An index that names no row is skipped."""
+
+    name = "moe_unpermute"
+    inputs = (
+        Input("y", _FLOATS),
+        Input("expanded_row_idx", ("int32", "int64")),
+        Input("weights", _FLOATS),
+    )
+
+    def validate(self, call: kit.Call) -> None:
+        need, index, weights = call.require, call.expanded_row_idx, call.weights
+        need(call.y.rank in (2, 3), f"y must have rank 2, or 3 after drop/pad, not {call.y.rank}")
+        need(weights.rank == 2, f"weights must have rank 2, not {weights.rank}")
+        need(index.rank == 1, f"expanded_row_idx must have rank 1, not {index.rank}")
+        need(eq(index.count, weights.count), "expanded_row_idx must have an entry for each weight")
+
+    def infer(self, call: kit.Call) -> Sequence[TensorType]:
+        return (TensorType(call.y.dtype, (call.weights.shape[0], call.y.shape[-1])),)
+
+    def plan(self, call: kit.Call, target: kit.Target) -> UnpermutePlan:
+        longest = kit.minimum(target.fitting(target.budget, 4), _LONGEST_PIECE)
+        return UnpermutePlan(
+            Shares.of(call.weights.shape[0], target.cores),
+            kit.minimum(kit.maximum(call.y.shape[-1], 1), longest),
+        )
+
+    def kernel(self, k: kit.Kernel, call: kit.Call, plan: UnpermutePlan) -> None:
+        y, index, weights = map(k.reads, (call.y, call.expanded_row_idx, call.weights))
+        (result,), shares = k.results, plan.tokens
+        rows, hidden, width = kit.product(y.shape[:-1]), y.shape[-1], weights.shape[1]
+        work = shares.units * (width + 2) * (kit.floordiv(hidden, 4) + 8)
+        with k.tasks(shares.cores, work) as core:
+            sums = k.local(np.float32, plan.piece)
+            with (
+                k.loop(shares.start(core), shares.stop(core)) as token,
+                k.loop(0, hidden, plan.piece) as first,
+            ):
+                length = kit.minimum(plan.piece, hidden - first)
+                with k.vector(length) as j:
+                    sums[j] = 0
+                with k.loop(token * width, (token + 1) * width) as p:
+                    row, weight = k.size(index[p]), k.keep(weights[p].to(np.float32))
+                    # Not a weight of zero: a row that is not named may hold NaN.
+                    with k.when(le(0, row), lt(row, rows)), k.vector(length) as j:
+                        sums[j] += weight * y[row * hidden + first + j].to(np.float32)
+                with k.vector(length) as j:
+                    result[token, first + j] = sums[j].to(result.dtype)
+
+    def _device_kernel(self, k: DeviceKernel, call: kit.Call) -> None:
+        device.write_unpermute(k, call)
+
+    def reference(self, y: Array, expanded_row_idx: Array, weights: Array) -> Array:
+        rows = y.reshape(np.prod(y.shape[:-1]), y.shape[-1]).astype(np.float32)
+        sums = np.zeros((len(weights), y.shape[-1]), np.float32)
+        for index, weight in zip(expanded_row_idx.reshape(weights.shape).T, weights.T, strict=True):
+            named = (index >= 0) & (index < len(rows))
+            sums[named] += weight[named, None].astype(np.float32) * rows[index[named]]
+        return sums.astype(y.dtype)
+
+    def examples(self, random: np.random.Generator, size: int) -> Iterator[dict[str, Any]]:
+        for tokens, width, rows, hidden in ((size, 2, 9, 5), (3, 3, 4, size), (5, 1, size, 17)):
+            yield {
+                "y": random.standard_normal((rows, hidden), np.float32),
+                "expanded_row_idx": random.integers(-1, rows + 2, tokens * width, np.int32),
+                "weights": random.random((tokens, width), np.float32),
+            }
+
+
+moe_unpermute = kit.register(MoeUnpermute)

@@ -1,0 +1,146 @@
+"""Computes only the rows that are used, where a model ends by picking some.
+
+A classifier reads the first token, and a decoder the last. The choice moves up through whatever
+treats rows alike, so the last layer's products run on those rows alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from anyshape.dims import Facts, Shape, Size, estimate, exact_quotient, le, lt, product, symbols_of
+from anyshape.graph import Graph, Node, Value
+from anyshape.graph.dtypes import first_element
+from anyshape.passes.rewrite import Rule, rewrite
+from anyshape.passes.simplify import SimplifyingBuilder
+from anyshape.primitives import GraphBuilder
+from anyshape.primitives.base import Primitive, replaced
+from anyshape.primitives.indexing import Gather
+from anyshape.primitives.matmul import MatMul
+from anyshape.primitives.pointwise import Pointwise, as_sizes
+from anyshape.primitives.reductions import Reduce
+from anyshape.primitives.views import Broadcast, Concat, Reshape, Slice, Transpose, Window
+
+
+@dataclass(frozen=True)
+class _Part:
+    """With `axis` seen as `[outer, extent, inner]`, the positions `start` to `start + count`."""
+
+    axis: int
+    extent: Size
+    start: Size
+    count: Size
+    outer: Size = 1
+    inner: Size = 1
+
+    @property
+    def is_known_early(self) -> bool:
+        """Positions that depend on data may be learned only after the products have run."""
+        return not any(s.born for size in (self.start, self.count) for s in symbols_of(size))
+
+    def shape_in(self, whole: Shape) -> Shape:
+        return replaced(whole, self.axis, self.outer * self.count * self.inner)
+
+    def of(self, b: GraphBuilder, x: Value) -> Value:
+        cut = b.reshape(x, replaced(x.shape, self.axis, self.outer, self.extent, self.inner))
+        return b.reshape(
+            b.slice(cut, self.axis + 1, self.start, self.count), self.shape_in(x.shape)
+        )
+
+
+def push_down_slices(graph: Graph) -> Graph:
+    return rewrite(graph, _rule_for, SimplifyingBuilder)
+
+
+def _rule_for(graph: Graph) -> Rule | None:
+    wanted: dict[Value, _Part | None] = dict.fromkeys(graph.outputs)  # None is the whole
+    needs: dict[Node, Sequence[_Part | None]] = {}
+    for node in reversed(graph.nodes):
+        part = wanted.get(node.results[0]) if node.results else None
+        if part and (parts := _parts_behind(node, part)):
+            needs[node] = parts
+        else:
+            wanted.update(dict.fromkeys(node.results))
+            picked = _picked(node, graph.facts)
+            parts = [picked if picked and picked.is_known_early else None]
+            parts += [None] * len(node.operands)
+        for operand, need in zip(node.operands, parts, strict=False):
+            wanted[operand] = need if wanted.get(operand, need) == need else None
+    # Inlining narrows all else by itself, so only what follows a product is worth rebuilding.
+    narrowed: set[Value] = set()
+    for node in graph.nodes:
+        is_due = isinstance(node.op, MatMul) or not narrowed.isdisjoint(node.operands)
+        if is_due and node in needs:
+            narrowed.add(node.results[0])
+
+    def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
+        op, (result,) = node.op, node.results
+        if result not in narrowed:
+            is_picking = not narrowed.isdisjoint(node.operands)
+            return b.reshape(operands[0], result.shape) if is_picking else None
+        part = wanted[result]
+        assert part and isinstance(op, Primitive)
+        operands = [
+            need.of(b, new) if need and old not in narrowed else new
+            for old, new, need in zip(node.operands, operands, needs[node], strict=True)
+        ]
+        if isinstance(op, Reshape | Broadcast):
+            op = replace(op, shape=part.shape_in(result.shape))
+        return b.emit(op, *operands)
+
+    return rule if narrowed else None
+
+
+def _picked(node: Node, facts: Facts) -> _Part | None:
+    """What a slice, or a gather at one known position, takes of its operand."""
+    op = node.op
+    if isinstance(op, Slice) and op.step == 1:
+        part = _Part(op.axis, node.operands[0].shape[op.axis], op.start, op.count)
+        rest = part.extent - part.count
+        is_most = isinstance(rest, int) and rest < estimate(part.count)
+        return None if is_most else part
+    if isinstance(op, Gather) and not op.batch_dims:
+        x, index = node.operands
+        if index.contents is not None and index.contents.size == 1:
+            extent, given = x.shape[op.axis], first_element(as_sizes(index.contents))
+            for position in (given, given + extent):
+                if facts.proves(le(0, position)) and facts.proves(lt(position, extent)):
+                    return _Part(op.axis, extent, position, 1)
+    return None
+
+
+def _parts_behind(node: Node, part: _Part) -> list[_Part | None] | None:
+    """The part of each operand from which `part` of the result follows, by the same operation."""
+    op, result, axis = node.op, node.results[0], part.axis
+    if result.is_static or not node.operands:
+        return None
+    source = node.operands[0]
+    if (
+        isinstance(op, Pointwise)
+        or (isinstance(op, Slice | Concat) and op.axis != axis)
+        or (isinstance(op, Reduce) and axis not in op.axes)
+    ):
+        return [part] * len(node.operands)
+    if isinstance(op, MatMul) and axis < result.rank - 1 and not _shows_windows(source):
+        return [part, part if axis < result.rank - 2 else None]
+    if isinstance(op, Transpose):
+        return [replace(part, axis=op.order[axis])]
+    if isinstance(op, Broadcast) and source.shape[axis] in (1, result.shape[axis]):
+        return [part if source.shape[axis] == result.shape[axis] else None]
+    if isinstance(op, Reshape):
+        before = product(result.shape[:axis]) * part.outer
+        after = product(result.shape[axis + 1 :]) * part.inner
+        for position, size in enumerate(source.shape if 0 not in source.shape else ()):
+            outer = exact_quotient(before, product(source.shape[:position]))
+            inner = exact_quotient(after, product(source.shape[position + 1 :]))
+            if outer is not None and inner is not None and outer * part.extent * inner == size:
+                return [replace(part, axis=position, outer=outer, inner=inner)]
+    return None
+
+
+def _shows_windows(x: Value) -> bool:
+    """A convolution is left whole, since its faster forms need whole images."""
+    while isinstance(x.op, Reshape | Transpose):
+        x = x.operands[0]
+    return isinstance(x.op, Window)

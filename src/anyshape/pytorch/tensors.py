@@ -1,0 +1,41 @@
+"""Views of torch tensors as NumPy arrays, and back, without copies."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from anyshape.errors import InputError
+from anyshape.graph import Array, DType
+from anyshape.runtime.dtypes import numpy_dtype
+
+
+@functools.cache
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+def as_array(tensor: Any) -> Any:
+    """Anything but a tensor passes through."""
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
+    if not tensor.is_cpu:
+        raise InputError(f"operators run on the CPU, but a tensor is on {tensor.device}")
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy().view(numpy_dtype(tensor.dtype))
+    try:
+        return tensor.numpy()
+    except RuntimeError:  # it needs a gradient, or is a lazily negated view
+        return tensor.numpy(force=True)
+    except TypeError as error:
+        raise InputError(f"a tensor of dtype {tensor.dtype} cannot be used: {error}") from None
+
+
+def as_tensor(array: Array) -> torch.Tensor:
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch_dtype(array.dtype))
+    return torch.from_numpy(array)
