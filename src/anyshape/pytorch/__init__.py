@@ -1,1 +1,1 @@
-"""All that needs torch: graph capture, the compiled module and the Dynamo backend."""
+"""The PyTorch integration: graph capture, the compiled module and the Dynamo backend."""

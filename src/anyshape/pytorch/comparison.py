@@ -24,7 +24,7 @@ _USUAL_TOLERANCE = 1e-4
 def behaves_alike(
     program: TracedProgram, eager: ModuleCaller, leaves: Sequence[Any], is_suspect: bool
 ) -> bool:
-    """Raises `InputError` if the module fails.
+    """Whether the program agrees with the module. Raises `InputError` if the module fails.
 
     Two paths may agree on these values by chance, and do on the zeros of a warm-up. So random
     numbers are tried too: for uniform inputs, and for all if the call `is_suspect`.
@@ -49,7 +49,7 @@ def _has_floats(x: Any) -> bool:
 
 
 def _copy(x: Any) -> Any:
-    """With its gaps, if it has any."""
+    """Copies a tensor, and keeps any gaps between its elements."""
     if not torch.is_tensor(x):
         return x
     return x.clone() if 0 in x.stride() else x.new_empty_strided(x.shape, x.stride()).copy_(x)
@@ -58,7 +58,7 @@ def _copy(x: Any) -> Any:
 def _agrees(
     program: TracedProgram, eager: ModuleCaller, leaves: Sequence[Any], is_suspect: bool
 ) -> bool:
-    """Both run on copies, so that nothing is written twice."""
+    """Runs the program and the module on copies, so that nothing is written twice."""
     trace = program.trace
 
     def outcome(is_compiled: bool) -> tuple[Any, list[Any]]:

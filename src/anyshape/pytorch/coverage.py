@@ -1,4 +1,4 @@
-"""Which calls a compiled trace is right for."""
+"""Decides which calls a compiled trace is valid for, sizes of 0 and 1 among them."""
 
 from __future__ import annotations
 
@@ -18,18 +18,23 @@ from anyshape.pytorch.program import TracedProgram
 
 _MOST_SHAPES = 4096
 
-Habits = tuple[str, ...]
+BrokenGuards = tuple[str, ...]
 
 
 class Coverage:
-    """Without the `eager` module, a size of 0 or 1 is taken to be like any other."""
+    """The calls that one trace serves.
+
+    Without the `eager` module, a size of 0 or 1 is taken to be like any other.
+    """
 
     def __init__(self, program: TracedProgram, eager: ModuleCaller | None) -> None:
         self.program, self._trace, self._eager = program, program.trace, eager
         trace = program.trace
-        # By the habits that a call breaks: the sets of conditions under which that does no harm.
-        self._harmless: dict[Habits, list[list[str]]] = {} if trace.has_stand_ins else {(): [[]]}
-        self._harmful: set[Habits] = set()
+        # By the 0/1 guards that a call breaks: the sets of conditions under which that is harmless.
+        self._harmless: dict[BrokenGuards, list[list[str]]] = (
+            {} if trace.has_stand_ins else {(): [[]]}
+        )
+        self._harmful: set[BrokenGuards] = set()
         self._accepted: set[tuple[Any, ...]] = set()
         # The trace is of contiguous inputs, whose `reshape` or `contiguous` is never a copy.
         self._minds_strides = eager is not None and (
@@ -43,14 +48,16 @@ class Coverage:
             return _signature(leaves, with_strides=True) in self._accepted
         if (signature := _signature(leaves)) in self._accepted:
             return True
-        return self._is_harmless(*self._sizes_and_habits(leaves)) and self._remember(signature)
+        return self._is_harmless(*self._sizes_and_broken_guards(leaves)) and self._remember(
+            signature
+        )
 
     def accept(self, leaves: Sequence[Any]) -> bool:
-        """False if the module takes another path than it did in the trace.
+        """Returns False if the module takes another path than it did in the trace.
 
         Raises `MismatchError` if a guard fails, and `InputError` if the module does.
         """
-        sizes, broken = self._sizes_and_habits(leaves)
+        sizes, broken = self._sizes_and_broken_guards(leaves)
         if not self._is_harmless(sizes, broken):
             limits = None if broken in self._harmful else self._try(leaves, broken)
             if limits is None:
@@ -63,11 +70,13 @@ class Coverage:
             self._remember(_signature(leaves, with_strides=True))
         return True
 
-    def _sizes_and_habits(self, leaves: Sequence[Any]) -> tuple[dict[str, int], Habits]:
+    def _sizes_and_broken_guards(
+        self, leaves: Sequence[Any]
+    ) -> tuple[dict[str, int], BrokenGuards]:
         sizes = self._trace.sizes_of(leaves)
-        return sizes, failing(self._trace.habits, sizes) if self._eager else ()
+        return sizes, failing(self._trace.zero_one_guards, sizes) if self._eager else ()
 
-    def _is_harmless(self, sizes: Mapping[str, int], broken: Habits) -> bool:
+    def _is_harmless(self, sizes: Mapping[str, int], broken: BrokenGuards) -> bool:
         return any(not failing(limits, sizes) for limits in self._harmless.get(broken, ()))
 
     def _remember(self, signature: tuple[Any, ...]) -> bool:
@@ -76,8 +85,8 @@ class Coverage:
         self._accepted.add(signature)
         return True
 
-    def _try(self, leaves: Sequence[Any], broken: Habits) -> list[str] | None:
-        """The conditions under which breaking these habits is harmless, or None if it is not."""
+    def _try(self, leaves: Sequence[Any], broken: BrokenGuards) -> list[str] | None:
+        """Returns the conditions under which breaking these guards is harmless, or None."""
         assert self._eager is not None
         trace = self._trace
         branches_off = not set(broken).isdisjoint(trace.branches)
@@ -94,15 +103,18 @@ class Coverage:
             return None
         return [text for text in _limits(other, trace) if text not in trace.program["guards"]]
 
-    def guards_for_habits(self, example: Sequence[Any]) -> list[str]:
-        """A saved model has no module to compare with, so each habit is tried out beforehand."""
+    def guards_for_saving(self, example: Sequence[Any]) -> list[str]:
+        """Returns the guards that a saved model needs for sizes of 0 and 1.
+
+        It has no module to compare with, so each 0/1 guard is tried out beforehand.
+        """
         if not self._eager:
             return []
         guards = [
-            habit
-            for habit in self._trace.habits
-            if habit not in self._trace.program["guards"]
-            and not any(map(self._passes, self._breaking(habit, example)))
+            guard
+            for guard in self._trace.zero_one_guards
+            if guard not in self._trace.program["guards"]
+            and not any(map(self._passes, self._breaking(guard, example)))
         ]
         for broken in [*self._harmful, *self._harmless]:
             if broken and all(known := self._harmless.get(broken, [])):
@@ -116,13 +128,13 @@ class Coverage:
         except (MismatchError, InputError):
             return False
 
-    def _breaking(self, habit: str, example: Sequence[Any]) -> Iterator[list[Any]]:
-        """The example, cut down to the largest sizes that break `habit`."""
+    def _breaking(self, guard: str, example: Sequence[Any]) -> Iterator[list[Any]]:
+        """The example, cut down to the largest sizes that break `guard`."""
         traced = {name: size or 0 for name, size in self._trace.example_sizes.items()}
-        names = names_in(habit, traced)
+        names = names_in(guard, traced)
         for limit in range(max((traced[name] for name in names), default=0), -1, -1):
             sizes = {**traced, **{name: min(traced[name], limit) for name in names}}
-            if failing([habit], sizes):
+            if failing([guard], sizes):
                 pairs = zip(self._trace.program["inputs"], example, strict=False)
                 leaves = [
                     sizes[entry["holds"]]
@@ -137,7 +149,7 @@ class Coverage:
 
 
 def _limits(other: Trace, trace: Trace) -> list[str]:
-    """Where `other` holds, in the names of `trace`. Its sizes of 0 and 1 go without saying."""
+    """Returns the conditions of `other` in the names of `trace`, less its sizes of 0 and 1."""
     ours = {entry["name"]: entry for entry in trace.program["inputs"]}
     names: dict[str, int | str] = {}
     limits = []
@@ -148,8 +160,8 @@ def _limits(other: Trace, trace: Trace) -> list[str]:
             wanted = names.setdefault(theirs, size) if isinstance(theirs, str) else theirs
             if wanted not in (size, 0, 1):
                 limits.append(f"{size} == {wanted}")
-    # A branch that only asks whether a size is 0 or 1 has its own habit in `trace`.
-    asked = [text for text in other.branches if renamed(text, names) not in trace.habits]
+    # A branch that only asks whether a size is 0 or 1 has its own 0/1 guard in `trace`.
+    asked = [text for text in other.branches if renamed(text, names) not in trace.zero_one_guards]
     return [*limits, *(renamed(text, names) for text in (*other.program["guards"], *asked))]
 
 

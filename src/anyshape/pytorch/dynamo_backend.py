@@ -1,4 +1,4 @@
-"""The backend of `torch.compile(module, backend="anyshape")`, found through an entry point."""
+"""The Dynamo backend, `torch.compile(module, backend="anyshape")`, found by an entry point."""
 
 from __future__ import annotations
 
@@ -149,7 +149,10 @@ def _device_of(values: Sequence[Any]) -> torch.device:
 
 
 class _Graph:
-    """Its parameters and buffers arrive as inputs, but are compiled in while they stay the same."""
+    """A compiled FX graph.
+
+    Its parameters and buffers arrive as inputs, but are compiled in while they stay the same.
+    """
 
     _boxed_call = True
 
@@ -207,7 +210,10 @@ class _Graph:
 
 
 class _Differentiable:
-    """Most who leave gradients on never ask for one. So only `backward` builds autograd's graph."""
+    """Runs the compiled forward pass, and builds autograd's graph only in `backward`.
+
+    Most callers who leave gradients on never ask for one.
+    """
 
     def __init__(self, module: fx.GraphModule, forward: Callable[..., Sequence[Any]]) -> None:
         self.module, self.forward = module, forward

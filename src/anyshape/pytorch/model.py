@@ -34,7 +34,7 @@ from anyshape.pytorch.watch.attributes import EntryWatch, watch_modules
 from anyshape.pytorch.watch.weights import WeightWatch
 from anyshape.runtime.system import forks
 
-# Each holds a copy of the weights. Beyond this many, the oldest but the first is dropped.
+# Each trace holds a copy of the weights. Beyond this many, the oldest but the first is dropped.
 _MOST_TRACES = 16
 _MANY_TRACES = 6
 _INDEX_CHECK = re.compile(r"u\d+ >= 0")  # on the contents of a tensor, not on a size
@@ -129,7 +129,7 @@ class TorchModel(Model):
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """The trace of the example inputs, with the weights as they are now."""
+        """Saves the trace of the example inputs, with the weights as they are now."""
         with forks.held_off(), self._lock:
             self._forget_what_is_stale()
             if self._main not in self._traced:
@@ -137,7 +137,7 @@ class TorchModel(Model):
                 arguments = build_arguments(trees, self._example_leaves)[0] if self._caller else {}
                 self._make_main(self._trace(arguments, enlarges=True), arguments)
                 self._watch()
-            guards, program = self._main.guards_for_habits(self._example_leaves), self._main.program
+            guards, program = self._main.guards_for_saving(self._example_leaves), self._main.program
             (self._compile(program.trace, guards) if guards else program.model).save(path)
 
     def __call__(self, /, *given: Any, **named: Any) -> Any:
@@ -227,7 +227,7 @@ class TorchModel(Model):
     def _most_general(
         self, caller: ModuleCaller, example: Example, enlarges: bool
     ) -> Coverage | None:
-        """None if the module can tell the trace's stand-ins from Python's numbers."""
+        """Returns None if the module can tell the trace's stand-ins from Python's numbers."""
         choices = list(example.blanks(enlarges))
         for blanks in choices:
             is_last = blanks is choices[-1]

@@ -1,4 +1,4 @@
-"""A compiled trace, called on tensors."""
+"""Runs a compiled trace on torch tensors."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Views of torch tensors as NumPy arrays, and back, without copies."""
+"""Zero-copy conversion between torch tensors and NumPy arrays."""
 
 from __future__ import annotations
 

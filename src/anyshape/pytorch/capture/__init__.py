@@ -1,1 +1,1 @@
-"""From torch's modules and graphs to a plain-data program. Only this package imports torch."""
+"""Graph capture: turns torch's modules and FX graphs into a plain-data ATen program."""

@@ -1,4 +1,4 @@
-"""A module's arguments: by name, and as an example to trace with."""
+"""Binds a module's arguments by name, and makes the example inputs to trace with."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def name_at(names: Sequence[str], rest: str, place: int) -> str:
 
 
 class Example:
-    """Arguments taken apart. `varying` are the paths of the integers that are not constants."""
+    """Flattened example arguments. `varying` has the paths of the integers that are symbolic."""
 
     def __init__(self, arguments: Arguments, varying: Set[str] = frozenset()) -> None:
         self.integers: dict[str, int] = {}
@@ -55,7 +55,7 @@ class Example:
         self.leaves, self.paths = describer.leaves, describer.paths
 
     def blanks(self, enlarges: bool) -> Iterator[list[Any]]:
-        """Leaves to trace with, from the most general to the example's own sizes.
+        """Yields leaves to trace with, from the most general sizes to the example's own.
 
         The tracer fixes every size of 0 or 1, so those are first tried larger: all of them, and
         then only the leading ones, which are nearly always a batch.

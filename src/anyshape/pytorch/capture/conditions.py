@@ -1,4 +1,4 @@
-"""Evaluates the tracer's conditions on sizes. They come from torch, never from a saved model."""
+"""Evaluates the tracer's shape guards. They come from torch, never from a saved model."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _value_of(text: str, sizes: Mapping[str, int]) -> Any:
         return False
 
 
-def is_habit(
+def is_zero_one_guard(
     text: str, example: Mapping[str, int], inner_sizes: Sequence[str], ties: Sequence[str]
 ) -> bool:
     """Whether a guard fails only where an input or an inner tensor has a size of 0 or 1.

@@ -1,4 +1,4 @@
-"""torch's own decompositions, for the operators that have no lowering."""
+"""Applies torch's own decompositions to the operators that have no lowering."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ def decompositions(preferred: Mapping[Any, Any] | None = None) -> dict[Any, Any]
 
 
 def decomposed(program: ExportedProgram) -> ExportedProgram:
-    """Also free of writes. It takes as long as the first trace, so it is done only if needed."""
+    """Returns the program decomposed and functionalized, if an operator is unsupported.
+
+    Decomposing takes as long as the first trace, so it is skipped otherwise.
+    """
     graphs = [m for m in program.graph_module.modules() if isinstance(m, fx.GraphModule)]
     names = {operator_name(node.target) for graph in graphs for node in live_nodes(graph)}
     if all(map(is_supported, names)):

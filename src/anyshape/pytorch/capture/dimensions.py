@@ -1,4 +1,4 @@
-"""Names the sizes of a traced program's inputs, and collects what the tracer assumed of them."""
+"""Names the symbolic sizes of a traced program's inputs, and collects the tracer's guards."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
 from anyshape.frontends.aten.program import Input
-from anyshape.pytorch.capture.conditions import is_habit
+from anyshape.pytorch.capture.conditions import is_zero_one_guard
 from anyshape.pytorch.capture.graphs import dtype_name
 from anyshape.pytorch.capture.intercepts import Comparison
 
@@ -22,13 +22,17 @@ _RESERVED = ("min", "max", "abs", "math", "float", "round", "bcast")
 
 
 class Dimensions:
-    """`guards` must hold. `habits` exclude a size of 0 or 1, which seldom matters."""
+    """The input sizes of a trace, and the conditions on them.
+
+    `guards` must hold. `zero_one_guards` come from torch's 0/1 specialization: they only exclude a
+    size of 0 or 1, which seldom matters.
+    """
 
     def __init__(self) -> None:
         self.inputs: list[Input] = []
         self.examples: dict[str, int | None] = {}  # by name, the size that was traced
         self.guards: list[str] = []
-        self.habits: list[str] = []
+        self.zero_one_guards: list[str] = []
         self._names: dict[Any, str] = {}  # by sympy expression
         self._environment: Any = None
 
@@ -53,7 +57,7 @@ class Dimensions:
         return self._names[expression]
 
     def _given_name(self, expression: Any) -> str | None:
-        """That of a `torch.export.Dim`."""
+        """Returns the name that the user gave the size with a `torch.export.Dim`, if any."""
         given = self._environment.source_name_to_debug_name
         sources = self._environment.var_to_sources.get(expression, ()) if given else ()
         names = (given.get(s.name() if callable(s.name) else s.name, "") for s in sources)
@@ -71,7 +75,7 @@ class Dimensions:
         """`written` are more guards, as text. `inner_sizes` are those of all tensors."""
         symbols = self._solved()
         for name in self._names.values():
-            self.habits += [f"{name} != 0", f"{name} != 1"]
+            self.zero_one_guards += [f"{name} != 0", f"{name} != 1"]
         conditions = []
         for expression, name in self._names.items():
             if not expression.is_symbol:
@@ -97,20 +101,24 @@ class Dimensions:
         ties = [text for text in texts if re.match(r"\w+ == ", text)]
         example = {name: size or _ANY_SIZE for name, size in self.examples.items()}
         for text in dict.fromkeys([*texts, *written]):
-            kept = self.habits if is_habit(text, example, sizes, ties) else self.guards
+            is_zero_one = is_zero_one_guard(text, example, sizes, ties)
+            kept = self.zero_one_guards if is_zero_one else self.guards
             kept += [] if text in kept else [text]
 
     def collect_branches(self, comparisons: Sequence[Comparison]) -> list[str]:
-        """They count as habits too. One that the tracer has a guard for never fails alone."""
+        """Returns the comparisons as text, and adds them to the 0/1 guards.
+
+        One that the tracer has a guard for never fails alone.
+        """
         sizes = self._texts({comparison.size for comparison in comparisons})
         texts = [
             f"{sizes[size]} {how} {number}" for size, how, number in comparisons if size in sizes
         ]
-        self.habits = list(dict.fromkeys([*self.habits, *texts]))
+        self.zero_one_guards = list(dict.fromkeys([*self.zero_one_guards, *texts]))
         return list(dict.fromkeys(texts))
 
     def _texts(self, expressions: Iterable[Any]) -> dict[Any, str]:
-        """Of those that the sizes of the inputs decide."""
+        """Prints the expressions that depend only on the sizes of the inputs."""
         if self._environment is None:
             return {}
         symbols = self._solved()

@@ -1,4 +1,4 @@
-"""What `forward` does to its own module, and to its inputs, while it is traced."""
+"""Handles the side effects that `forward` has on its module and its inputs while it is traced."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from anyshape.pytorch.watch.attributes import (
 
 @contextlib.contextmanager
 def attributes_restored(module: torch.nn.Module, warns: bool = False) -> Iterator[None]:
-    """Otherwise the tracer's fake tensors would stay in the module."""
+    """Restores the module's attributes, or the tracer's fake tensors would stay in it."""
     before = [
         (part, path, table, entries_of(table))
         for part in module.modules()
@@ -93,7 +93,7 @@ def _has_type_of(x: torch.Tensor, other: torch.Tensor) -> bool:
 
 @contextlib.contextmanager
 def refusing_new_shapes(leaves: Sequence[Any], paths: Sequence[str]) -> Iterator[None]:
-    """torch's tracer would fail later, with an error that does not tell why."""
+    """Refuses an in-place reshape of an input, on which torch would fail later and obscurely."""
 
     def layout(x: Any) -> list[int | None]:
         return list(map(hint, (*x.shape, *x.stride()))) if torch.is_tensor(x) else []

@@ -1,4 +1,4 @@
-"""The graphs of `torch.compile`. torch checks their guards, and their arguments are flat."""
+"""Captures the FX graphs of `torch.compile`. torch checks their guards; arguments are flat."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from anyshape.pytorch.capture.dimensions import Dimensions
 from anyshape.pytorch.capture.graphs import GraphWriter, memory_order
 from anyshape.pytorch.capture.structure import NUMBERS
 
-# Makes one result, of the outputs that are left.
+# Builds one result from the outputs that are not yet consumed.
 _Result = Callable[[Iterator[torch.Tensor]], Any]
 
 
@@ -23,7 +23,7 @@ _Result = Callable[[Iterator[torch.Tensor]], Any]
 class Fragment:
     program: Program
     weights: dict[str, torch.Tensor]
-    places: list[int]  # of the arguments that are the program's inputs
+    places: list[int]  # the positions of the arguments that are the program's inputs
     returned: list[_Result]
 
     def results(self, outputs: Sequence[torch.Tensor]) -> list[Any]:

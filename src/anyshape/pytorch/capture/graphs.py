@@ -1,4 +1,4 @@
-"""Writes down a functional FX graph of ATen operators."""
+"""Serializes a functional FX graph of ATen operators as plain data."""
 
 from __future__ import annotations
 
@@ -268,7 +268,7 @@ class GraphWriter:
 
 
 def _squeezed(x: torch.Tensor, dim: Sequence[int] | int | None = None) -> list[list[int]]:
-    """The axes that go, and those that were asked for but stay."""
+    """Returns the axes that squeeze removes, and those that were asked for but stay."""
     asked = range(x.ndim) if dim is None or not x.ndim else [dim] if isinstance(dim, int) else dim
     axes = [axis % x.ndim for axis in asked]
     return [[a for a in axes if (hint(x.shape[a]) == 1) == goes] for goes in (True, False)]

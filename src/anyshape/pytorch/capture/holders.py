@@ -1,4 +1,4 @@
-"""Lists, dicts and plain objects: what they hold can be read, and replaced in place."""
+"""Reads and refills mutable containers (*holders*): lists, dicts and plain objects."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Steps in where torch's tracer would fix a size, miss a branch or a tensor, or give up."""
+"""Patches torch's tracer where it would specialize a size, miss a branch or a tensor, or fail."""
 
 from __future__ import annotations
 
@@ -36,7 +36,10 @@ class Calls(TorchFunctionMode):
         self._arrays: dict[int, Array] = {}
 
     def tensors_read(self) -> list[torch.Tensor]:
-        """The tracer takes numbers out of them at once, and the graph shows no sign of it."""
+        """Returns the real tensors and arrays that were read.
+
+        The tracer takes numbers out of them at once, and the graph shows no sign of it.
+        """
         arrays = [x.reshape(-1).view(np.uint8) for x in self._arrays.values() if x.dtype != object]
         return [*self._tensors.values(), *map(torch.from_numpy, arrays)]
 
@@ -82,7 +85,7 @@ def _define_stand_ins() -> Any:
 
 
 class Comparison(NamedTuple):
-    """Of a size with a number, as it came out."""
+    """A comparison of a size with a number, in the form that held during the trace."""
 
     size: Any  # a sympy expression
     relation: str
@@ -91,7 +94,10 @@ class Comparison(NamedTuple):
 
 @contextlib.contextmanager
 def comparisons_noted(noted: list[Comparison]) -> Iterator[None]:
-    """The tracer answers `if batch == 1` from its habit, and leaves no guard to tell of it."""
+    """Records the comparisons of sizes in the user's code.
+
+    The tracer decides `if batch == 1` by its 0/1 specialization, and leaves no guard for it.
+    """
 
     def noting(name: str, method: Any) -> Any:
         def compare(size: torch.SymInt, other: Any) -> Any:

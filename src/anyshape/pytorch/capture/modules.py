@@ -1,4 +1,4 @@
-"""Traces an `nn.Module` with every size free."""
+"""Traces an `nn.Module` with `torch.export`, with every size dynamic."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The nesting of arguments and results: tuples, dicts, torch's pytrees and plain objects.
+"""Flattens and rebuilds nested arguments and results: tuples, dicts, pytrees, plain objects.
 
 Lists, dicts and objects are *holders*, which a call may change, as a decoder does its cache. They
 are numbered in the order in which they are met.
@@ -70,7 +70,7 @@ def _labels(context: Any, count: int) -> Sequence[Any]:
 
 
 class Describer:
-    """Makes trees. `varies` says which numbers, by path and value, are leaves."""
+    """Flattens values into trees. `varies` says which numbers, by path and value, are leaves."""
 
     def __init__(self, varies: Callable[[str, Any], bool], holders: Sequence[Any] = ()) -> None:
         self.leaves: list[Any] = []
@@ -136,7 +136,7 @@ def _tensor(value: Any) -> Any:
 
 
 class _UnlikeError(Exception):
-    """Its path is put together only on the way out, since most calls match."""
+    """A value does not match its tree. The path is built while unwinding, as most calls match."""
 
     def __init__(self, problem: str) -> None:
         self.problem, self.labels = problem, list[Any]()
@@ -194,7 +194,7 @@ def _children(tree: Container, value: Any) -> list[Any]:
 
 
 def build(tree: Tree, leaves: Sequence[Any], holders: list[Any]) -> Any:
-    """Appends the holders that it makes."""
+    """Rebuilds the value of a tree, and appends the holders that it makes to `holders`."""
     if isinstance(tree, Slot):
         return leaves[tree.number]
     if isinstance(tree, Constant):
@@ -246,7 +246,7 @@ def observe(
 
 
 class Convention(NamedTuple):
-    """How the inputs of a program, in order, sit in a call's arguments, and its outputs after."""
+    """A calling convention: where a program's inputs and outputs sit in a call's values."""
 
     arguments: dict[str, Tree]
     input_names: list[str]

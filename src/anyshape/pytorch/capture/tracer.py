@@ -1,4 +1,4 @@
-"""The modes that torch's tracer runs in, and what becomes of its errors."""
+"""Sets the modes that torch's tracer runs in, and translates its errors."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One traced program, with what it takes to call it as its module is called."""
+"""A trace: a captured program with its weights, guards and calling convention."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ class Trace:
     program: Program
     weights: dict[str, torch.Tensor]
     convention: Convention
-    habits: list[str]  # conditions that only exclude sizes of 0 and 1
-    branches: list[str]  # those of them that Python code has asked about
+    zero_one_guards: list[str]  # from torch's 0/1 specialization: they exclude sizes of 0 and 1
+    branches: list[str]  # the 0/1 guards that Python code has branched on
     example_sizes: dict[str, int | None]
     state: dict[str, torch.Tensor]  # buffers that it writes: inputs, after the caller's
     written: list[int]  # the input that each of the last outputs is copied to
@@ -48,7 +48,10 @@ class Trace:
         return source_of(program, self.weights)
 
     def sizes_of(self, leaves: Sequence[Any]) -> dict[str, int]:
-        """Raises `MismatchError` unless the trace holds for them, habits aside."""
+        """Returns the leaves' sizes by name.
+
+        Raises `MismatchError` unless the trace holds for them, 0/1 guards aside.
+        """
         sizes: dict[str, int] = {}
         for entry, leaf in zip(self.program["inputs"], leaves, strict=False):
             if "holds" in entry:
@@ -84,7 +87,7 @@ def capture(
 ) -> Trace:
     """Only a module that was traced here has `comparisons`."""
     is_ours, written_guards = comparisons is not None, _written_guards(exported)
-    # Where no user has set bounds, the ranges only repeat the guards, and hide which are habits.
+    # Without a user's bounds, the ranges only repeat the guards, and hide which are 0/1 guards.
     ranges = {} if is_ours else exported.range_constraints
     inner_sizes = _sizes_in(exported)
     exported = decomposed(exported)
@@ -145,7 +148,7 @@ def capture(
         ),
         weights,
         convention,
-        dimensions.habits,
+        dimensions.zero_one_guards,
         branches,
         dimensions.examples,
         {_own_name(target): tensor for target, _, tensor in buffers},
@@ -165,7 +168,7 @@ def _aliases(results: Sequence[Any], given: Mapping[Any, int], inputs: int) -> d
 
 
 def _sizes_in(exported: ExportedProgram) -> set[Any]:
-    """Of every tensor, as sympy expressions."""
+    """Returns the symbolic sizes of every tensor, as sympy expressions."""
     values = pytree.tree_leaves([node.meta.get("val") for node in exported.graph.nodes])
     sizes: Any = (size for x in values if torch.is_tensor(x) for size in x.shape)
     return {size.node.expr for size in sizes if isinstance(size, torch.SymInt)}

@@ -1,1 +1,1 @@
-"""Notices, in each call, that a module or its weights are no longer what was compiled."""
+"""Change detection: checks in each call that a module and its weights are as compiled."""

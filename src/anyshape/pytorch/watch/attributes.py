@@ -37,7 +37,7 @@ def are_same(entries: list[Any], others: list[Any]) -> bool:
 
 
 def own_tables(module: torch.nn.Module) -> Iterator[tuple[str, Table]]:
-    """With their paths. Those of its submodules are not among them."""
+    """Yields a module's tables with their paths, but not those of its submodules."""
     attributes = vars(module)
     yield "", attributes
     yield from ((name, attributes[name]) for name in _MODULE_TABLES if _is_table(attributes[name]))
@@ -106,7 +106,7 @@ class EntryWatch:
 
 
 def watch_modules(*modules: torch.nn.Module) -> EntryWatch:
-    """Their parameters, buffers, submodules, hooks and attributes, `training` among them."""
+    """Watches modules' parameters, buffers, submodules, hooks and attributes (`training` too)."""
     everywhere = torch.nn.modules.module
     tables = (table for m in modules for part in m.modules() for _, table in own_tables(part))
     return EntryWatch(

@@ -1,4 +1,4 @@
-"""Asks Linux whether pages of this process have been written, without reading them.
+"""Dirty-page tracking: asks Linux whether pages have been written, without reading them.
 
 Since version 6.7, a userfaultfd can write-protect pages *asynchronously*: the first write to such
 a page takes a minor fault, which lifts the protection and goes on. Nothing else changes for the
@@ -104,7 +104,7 @@ def _note_writes() -> None:
 
 
 class PageWatch:
-    """Of each range of addresses, `covered` has the part that is watched, or None."""
+    """Watches ranges of addresses. `covered` has the watched part of each range, or None."""
 
     def __init__(self, ranges: Sequence[tuple[int, int]]) -> None:
         _note_writes()  # before any page is protected anew

@@ -58,7 +58,7 @@ class WeightWatch:
         return [*map(_version_of, self._counted), *map(np.ndarray.tobytes, self._samples)]
 
     def _current_words(self) -> Words | None:
-        """Those that lead to a tensor's object in C++ and to its memory, and then that object."""
+        """Snapshots the pointers to each tensor's C++ object and memory, then that object."""
         pointers: list[int] = []
         for x, storage in zip(self._tensors, self._storages, strict=True):
             own, shared = words_from(id(x) + FIELDS, 2), words_from(storage._cdata + 2 * WORD, 4)

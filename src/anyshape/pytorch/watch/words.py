@@ -1,4 +1,4 @@
-"""A shortcut for the watches: the raw words of the objects that they would otherwise visit.
+"""A fast path for change detection: compares the raw words of objects instead of visiting them.
 
 After a large model has run, every object is out of the cache, and visiting BERT's took a
 millisecond. One gather reads them all, and its misses overlap.
@@ -25,7 +25,10 @@ def words_from(address: int, count: int) -> range:
 
 
 class Words:
-    """Each stage of addresses need be valid only while those before it are unchanged."""
+    """A snapshot of words in memory.
+
+    Each stage of addresses need be valid only while those before it are unchanged.
+    """
 
     def __init__(self, *stages: Iterable[int]) -> None:
         self._stages = []
