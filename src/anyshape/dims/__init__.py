@@ -1,4 +1,4 @@
-"""Size expressions, their ranges, and three-valued proofs about them."""
+"""Symbolic shapes: size expressions, their ranges, and three-valued proofs about them."""
 
 from anyshape.dims.conditions import Condition, Guard, eq, le, lt, ne
 from anyshape.dims.expr import (

@@ -21,7 +21,7 @@ class Condition:
 
     @property
     def truth(self) -> Size:
-        """1 where the condition holds and 0 elsewhere."""
+        """The size that is 1 where the condition holds and 0 elsewhere."""
         gap = self.right - self.left
         match self.relation:
             case "==":
@@ -55,7 +55,10 @@ def lt(left: Size, right: Size) -> Condition:
 
 
 def deciding_test(condition: Condition) -> Condition | None:
-    """For a condition on a choice between two numbers, the test that selects the right one."""
+    """Reduces a condition on a conditional size to one on its test, where that is possible.
+
+    `(1 if n >= 0 else 2) == 1` becomes `n >= 0`.
+    """
     atoms = {*atoms_of(condition.left), *atoms_of(condition.right)}
     choice = atoms.pop()
     if atoms or not isinstance(choice, Call) or not choice.function.startswith("if_"):

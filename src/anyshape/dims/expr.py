@@ -1,4 +1,4 @@
-"""Sizes in polynomial normal form.
+"""Symbolic size expressions, canonicalized as polynomials.
 
 A size is an `int` or an `Expr`: a sorted sum of products of atoms. An atom is a symbol or an
 opaque call such as `min(seq, 512)`. Equal polynomials are structurally equal, so `==` never
@@ -21,10 +21,11 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 AtomT = TypeVar("AtomT", bound="Atom")
 
-# Sizes share their parts, so text can grow exponentially. Past these, a part is only named.
+# Subexpressions are shared, so text can grow exponentially. Past these limits, a call prints as a
+# short name.
 _LONGEST_TEXT = 10_000
 _DEEPEST_TEXT = 64
-# Of a product. Squaring a sum a few times would otherwise never end.
+# Limits on a product of polynomials, which grows explosively when a sum is squared repeatedly.
 _MOST_TERMS = 4096
 _HIGHEST_DEGREE = 256
 
@@ -41,10 +42,11 @@ os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 class Atom:
-    """A factor that polynomial arithmetic does not look into. Equal atoms are one object."""
+    """A factor that polynomial arithmetic does not look into. Atoms are interned (hash-consed)."""
 
     __slots__ = ("__weakref__", "order", "symbols")
-    # Depth first, so an atom sorts after all that it is built from. The same in every process.
+    # The sort key, equal in every process. It starts with the depth, so an atom sorts after the
+    # atoms that it is built from.
     order: tuple[int, str, int]
     symbols: frozenset[Symbol]
 

@@ -1,4 +1,4 @@
-"""What is known about sizes in one scope, and the guards that make it true."""
+"""The shape constraints of one scope: what is known about sizes, and the guards that ensure it."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from anyshape.errors import ModelError
 
 
 class Facts:
-    """Proves and simplifies; records what cannot be proved as a guard, and learns from it."""
+    """Proves and simplifies sizes. An unproved requirement becomes a guard, and then a fact."""
 
     def __init__(self, optimistic: bool = True) -> None:
         self.optimistic = optimistic
@@ -57,7 +57,7 @@ class Facts:
         self._verdicts: dict[Condition, bool | None] = {}
 
     def branch(self) -> Facts:
-        """A nested scope: it knows all that this one does, and what it learns stays in it."""
+        """A nested scope, which inherits these facts and keeps what it learns to itself."""
         inner = Facts(self.optimistic)
         inner.origin, inner.reserved_names = self.origin, self.reserved_names
         inner._births = self._births
@@ -69,18 +69,18 @@ class Facts:
 
     @property
     def knowledge(self) -> Hashable:
-        """Equal for scopes that have learned the same, and so can rely on each other's proofs."""
+        """A key that is equal for scopes with the same facts, which can share their proofs."""
         bounds = frozenset(self._ranges.items()), frozenset(self._equal.items())
         return frozenset(self._recorded), frozenset(self._nonzero), bounds
 
     def fresh(self, lower: Size | None = 0, upper: Size | None = None) -> Symbol:
-        """A symbol for a number that only the run can tell. The bounds are trusted."""
+        """A new symbol for a data-dependent size. Its bounds are trusted, not checked."""
         birth = next(n for n in self._births if f"u{n}" not in self.reserved_names)
         return Symbol.named(f"u{birth}", lower, upper, born=birth + 1)
 
     @property
     def constraints(self) -> list[Condition]:
-        """What every call must meet, without the bounds that a later one tightens."""
+        """The requirements on every call, without the bounds that a later one tightens."""
         kept: dict[object, Condition] = {}
         for condition in (guard.condition for guard in self.guards if not guard.is_assumption):
             sides = [None if isinstance(s, int) else s for s in (condition.left, condition.right)]
@@ -91,7 +91,7 @@ class Facts:
         return self._prover.interval(self.simplify(size))
 
     def prove(self, condition: Condition) -> bool | None:
-        """True or False where that is certain, else None."""
+        """Whether `condition` holds, or None if neither it nor its negation can be proved."""
         if condition not in self._verdicts:
             self._verdicts[condition] = self._decide(condition)
         return self._verdicts[condition]
@@ -129,16 +129,16 @@ class Facts:
             self._record(Guard(condition, self.origin, reason))
 
     def assume(self, condition: Condition, reason: str) -> bool:
-        """Whether the caller may rely on a condition that holds in all but freak calls.
+        """Whether the caller may rely on a condition that only unusual calls break.
 
         On False the caller must handle the general case.
         """
-        if any(symbol.born for symbol in condition.symbols):  # nothing is a freak in data
+        if any(symbol.born for symbol in condition.symbols):  # never speculate on data
             return self.proves(condition)
         return self._assume(condition, reason)
 
     def assume_within(self, size: Size, low: int, high: int, reason: str) -> bool:
-        """Like `assume`, for the wide limits of a number format, which data keeps too."""
+        """Like `assume`, for the range of an integer type; data-dependent sizes are included."""
         return self._assume(le(low, size), reason) and self._assume(le(size, high), reason)
 
     def _assume(self, condition: Condition, reason: str) -> bool:
@@ -244,7 +244,7 @@ class Facts:
         self._forget_answers()
 
     def _learn_substitution(self, zero: Size, guard: Guard) -> bool:
-        """Eliminates a symbol, but never in favour of one that a run learns later."""
+        """Eliminates a symbol by `zero == 0`, but never in favour of one that is bound later."""
         latest = max(symbol.born for symbol in symbols_of(zero))
         options: list[tuple[Symbol, Size]] = []
         for atom in set(atoms_of(zero)):
@@ -344,7 +344,7 @@ def _units(size: Size, divisor: Size) -> list[Size]:
 
 
 def _never_zero(size: Size) -> bool:
-    """Divisibility: `2*n - 1` is odd."""
+    """Whether divisibility shows that `size` is never 0: `2*n - 1` is odd."""
     terms = dict(terms_of(size))
     constant = terms.pop((), 0)
     return bool(terms) and constant % math.gcd(*terms.values()) != 0

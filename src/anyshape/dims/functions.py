@@ -1,4 +1,4 @@
-"""The non-polynomial functions of sizes, with the rewrites that hold for all integers.
+"""The non-polynomial functions of sizes, with the simplifications that hold for all integers.
 
 Each constructor also computes its function on plain integers, so substituting numbers for
 symbols evaluates an expression. Rewrites that need ranges live in `Facts.simplify`.
@@ -115,7 +115,7 @@ def mod(size: Size, divisor: Size) -> Size:
 
 
 def _commuting(function: str, a: Size, b: Size) -> Size:
-    """Orders the arguments, and absorbs f(a, f(a, b))."""
+    """A canonical call of a commutative function: sorted arguments, and f(a, f(a, b)) absorbed."""
     for outer, inner in ((a, b), (b, a)):
         atom = as_atom(inner)
         if isinstance(atom, Call) and atom.function == function and outer in atom.args:
@@ -256,7 +256,7 @@ def _expand_remainders(size: Size, wanted: Callable[[Size], bool]) -> Size:
 
 
 def recombine(size: Size) -> Size:
-    """Turns `n*(x // n) + x % n` back into `x`: what a reshape leaves in a flat offset."""
+    """Turns `n*(x // n) + x % n`, which a reshape leaves in a flat offset, back into `x`."""
     for atom in sorted(set(atoms_of(size)), key=lambda atom: atom.order, reverse=True):
         if isinstance(atom, Call) and atom.function == "mod":
             dividend, divisor = atom.args

@@ -1,4 +1,4 @@
-"""Intervals and proofs of `size >= 0`, from bounds on atoms and recorded inequalities."""
+"""Interval analysis, and proofs of `size >= 0` from bounds on atoms and recorded inequalities."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from anyshape.dims.samples import Sample
 # Proofs are searches. One that runs out of steps answers "unknown", which is always safe.
 _STEPS_PER_PROOF = 200
 _TERMS_PER_STEP = 6  # a longer goal is charged more, as it costs more and branches more
-# Round sizes, since models often require that theirs divide; and some small and odd ones.
+# Samples use round sizes, since models often require divisibility, and some small and odd ones.
 _SAMPLES = [(0, 1920), (-1, 1920), (1, 1920), (2, 1920), (3, 0), (4, 37), (-1, 37)]
 
 
@@ -52,7 +52,7 @@ def _born(size: Size) -> int:
 
 
 class Prover:
-    """Answers for one fixed set of facts, so it may cache."""
+    """A prover for one fixed set of facts, which lets it cache its answers."""
 
     def __init__(self, ranges: Mapping[Atom, Interval], nonnegative: Sequence[Size]) -> None:
         self._ranges, self._nonnegative = ranges, nonnegative
@@ -186,7 +186,7 @@ class Prover:
         if (multiple := exact_quotient(slope, b)) is not None:
             yield [multiple * (a - mod(a, b)) + rest]
         elif isinstance(b, int):
-            # Scaled by b; an integer above -1 is not negative.
+            # The goal is scaled by b, and uses that an integer above -1 is not negative.
             yield [slope * (a - mod(a, b)) + rest * b + b - 1]
         elif self.interval(a).low >= 0 and self.interval(b).low >= 0:
             if slope == -1:

@@ -1,4 +1,4 @@
-"""Concrete values for all symbols. One that makes a claim false saves the search for its proof."""
+"""Sample values for all symbols. A counterexample among them saves the search for a proof."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ Bounds = Callable[[Atom], tuple[int | float, int | float]]
 
 
 class Sample:
-    """Puts a free size at a multiple of `far`, and a counter at the end that `seed` chooses."""
+    """An assignment: a free size is a multiple of `far`; `seed` picks an end of a loop's range."""
 
     def __init__(self, bounds: Bounds, seed: int, far: int) -> None:
         self._bounds, self._seed, self._far = bounds, seed, far
         self._values: dict[Atom, int | None] = {}
 
     def value(self, size: Size) -> int | None:
-        """None if this choice breaks a bound, and so shows nothing."""
+        """The value of `size`, or None if this sample breaks a bound and so shows nothing."""
         result = 0
         for monomial, factor in terms_of(size):
             for atom in monomial:

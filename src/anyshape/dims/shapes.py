@@ -1,4 +1,4 @@
-"""Row-major arithmetic on tuples of sizes."""
+"""Row-major strides and index arithmetic on symbolic shapes."""
 
 from __future__ import annotations
 
@@ -30,5 +30,5 @@ def unflatten(flat: Size, shape: Sequence[Size], facts: Facts) -> Shape:
 
 
 def estimate(size: Size) -> int:
-    """A guess at a typical value. It may guide costs, never meaning."""
+    """A guess at a typical value of `size`. It may guide cost decisions, never results."""
     return evaluate(size, dict.fromkeys(symbols_of(size), _TYPICAL_SIZE))

@@ -1,4 +1,4 @@
-"""The tensor graph: typed SSA values with symbolic shapes, and regions."""
+"""The graph IR: typed SSA values with symbolic shapes, and regions."""
 
 from anyshape.graph.dtypes import Array, DType
 from anyshape.graph.ir import Graph, Module, Node, Op, TensorType, Value

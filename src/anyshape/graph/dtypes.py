@@ -29,7 +29,7 @@ def is_integer(dtype: DType) -> bool:
 
 
 def is_computable(dtype: DType) -> bool:
-    """Other types, such as float8 and int4, can only be moved and reinterpreted."""
+    """Whether `dtype` has arithmetic. Others, such as float8, are only moved and reinterpreted."""
     return dtype.kind in "biu" or is_float(dtype)
 
 
@@ -39,5 +39,5 @@ def widened(dtype: DType) -> DType:
 
 
 def first_element(array: Array) -> Any:
-    """`array.flat` stops at rank 32."""
+    """The first element of `array`, without `array.flat`, which fails above rank 32."""
     return array[(0,) * array.ndim]

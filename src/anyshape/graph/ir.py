@@ -1,4 +1,4 @@
-"""Typed SSA values, the nodes that define them, and graphs of nodes."""
+"""The graph IR's data structures: typed SSA values, nodes, graphs and modules."""
 
 from __future__ import annotations
 
@@ -133,7 +133,7 @@ class Node:
 
 @dataclass(eq=False, repr=False)
 class Graph:
-    """Nodes in an order that can be run. A region gets all its tensors through `inputs`."""
+    """Nodes in topological order. A region gets all its tensors through `inputs`."""
 
     facts: Facts
     inputs: list[Value] = field(default_factory=list)

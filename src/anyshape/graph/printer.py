@@ -1,4 +1,4 @@
-"""Graphs as text."""
+"""Prints the graph IR as text."""
 
 from __future__ import annotations
 

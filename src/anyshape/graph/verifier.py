@@ -1,4 +1,4 @@
-"""The invariants that every pass must keep."""
+"""The graph IR's verifier: the invariants that every pass must keep."""
 
 from __future__ import annotations
 

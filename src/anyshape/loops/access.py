@@ -1,4 +1,4 @@
-"""How index expressions depend on loop axes."""
+"""Access analysis: how index expressions depend on loop axes."""
 
 from __future__ import annotations
 

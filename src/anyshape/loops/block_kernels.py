@@ -1,4 +1,4 @@
-"""Templates for devices that multiply whole blocks, which they load straight from memory.
+"""The matmul and attention kernels of devices, which load whole blocks straight from memory.
 
 A hook is a nest of one store to a private buffer. Only the stored value matters: the back end
 evaluates it for a block of the hook's axes.
@@ -15,7 +15,7 @@ from anyshape.loops.views import Axis
 
 @dataclass(frozen=True)
 class BlockMatmulKernel(Kernel):
-    """`epilogue(a @ b)` for each point of `batch`. The epilogue loads the product from `tile`."""
+    """`epilogue(a @ b)` for each point of `batch`. The epilogue loads `a @ b` from `tile`."""
 
     batch: tuple[Axis, ...]
     row: Axis

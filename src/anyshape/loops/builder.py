@@ -1,4 +1,4 @@
-"""Builds terms: gives each its view, simplifies indices, and never builds one twice."""
+"""The builder of terms, with CSE (common subexpression elimination) and index simplification."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _SAFE_FACTOR = 2**31
 
 
 class TermBuilder:
-    """One kernel's terms. Scalar operands are left bare for `broadcast_scalars`."""
+    """Builds one kernel's terms, each with its view. `broadcast_scalars` later spreads scalars."""
 
     def __init__(self, facts: Facts) -> None:
         self.facts = facts

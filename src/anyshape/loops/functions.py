@@ -17,7 +17,7 @@ from anyshape.graph.dtypes import Array, DType, is_float, is_integer
 
 @dataclass(frozen=True)
 class Function:
-    """Operands and result share one dtype, but for comparisons and the test of `select`."""
+    """A scalar function. Operands and result share a dtype, except in comparisons and `select`."""
 
     arity: int
     accepts: str  # any of b(ool), i(nteger), f(loat)
@@ -108,7 +108,7 @@ def conversion_type(integer: DType) -> DType:
 
 
 def identity_of(reduction: str, dtype: DType) -> int | float:
-    """What `reduction` gives over no elements."""
+    """The identity element of `reduction`: its result over no elements."""
     if reduction in ("sum", "prod"):
         return int(reduction == "prod")
     rising = reduction != "min"

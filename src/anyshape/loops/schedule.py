@@ -1,8 +1,8 @@
-"""Places the terms of a nest in loops.
+"""Loop scheduling: loop order, the vector axis, and loop-invariant code motion.
 
 Each term goes in the outermost loop that binds its axes. So the mean in `x[i, j] - mean[i]`
-becomes a first pass over row `i`, and a norm or a softmax needs no rule of its own. What an
-earlier pass over a row computed at some cost is saved for the later passes.
+becomes a first pass over row `i`, and a norm or a softmax needs no rule of its own. A costly
+term that one pass over a row computes is saved for the later passes.
 """
 
 from __future__ import annotations
@@ -50,10 +50,10 @@ class Loop:
 
 
 def schedule(nest: Nest) -> list[Step]:
-    """The steps of `nest`. Axes that are not its own must be bound by whoever runs it."""
+    """The steps of `nest`. The caller must bind any axes that are not the nest's own."""
     reductions = [term for term in walk(nest.stores) if isinstance(term, Reduce)]
     axes = list(nest.axes)
-    if not nest.ordered:  # those that reductions vary along go outside, so none is repeated
+    if not nest.ordered:  # axes that reductions vary along go outside, so no reduction repeats
         axes.sort(key=lambda axis: -sum(axis in term.axes for term in reductions))
     outer = frozenset().union(*(store.axes for store in nest.stores)).difference(axes)
     return _Scheduler(_vector_axis(nest)).block(nest.stores, outer, set(), axes, None)
@@ -68,7 +68,7 @@ def _vector_axis(nest: Nest) -> Axis | None:
 
 
 def _suits_vectors(axis: Axis, roots: Sequence[Term]) -> bool:
-    """False if a reduction inside would gather along `axis` what it could load along its own."""
+    """Whether to vectorize `axis`: not if that turns a reduction's dense loads into gathers."""
     for term in walk(roots):
         if isinstance(term, Reduce) and axis in term.axes:
             for load in walk([term]):
@@ -84,7 +84,7 @@ def _suits_vectors(axis: Axis, roots: Sequence[Term]) -> bool:
 
 
 def own_cost(item: Item) -> int:
-    """Roughly, in vector instructions."""
+    """The rough cost of `item` without its operands, in vector instructions."""
     if isinstance(item, Apply):
         return FUNCTIONS[item.function].cost
     return 0 if isinstance(item, Broadcast | Literal) else 1
@@ -118,7 +118,7 @@ class _Scheduler:
         return item.axes if isinstance(item, Term) else axes_of([item.size])
 
     def _find_needs(self, item: Item) -> Sequence[Item]:
-        """What must be known before `item`. A reduction needs what its loop does not change."""
+        """The dependencies of `item`. Those of a reduction are its loop-invariant parts."""
         if isinstance(item, Reduce):
 
             def inside(part: Item) -> Sequence[Item]:

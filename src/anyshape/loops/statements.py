@@ -1,4 +1,4 @@
-"""Kernels that are written as statements, for operators whose order of work matters."""
+"""The statement form of the kernel IR, for operators that choose their own order of work."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class TaskKernel(Kernel):
-    """Each phase sees all that the ones before it stored."""
+    """A sequence of parallel phases. Each phase sees all the stores of the earlier ones."""
 
     phases: tuple[Phase, ...]
 

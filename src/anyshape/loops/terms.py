@@ -38,7 +38,7 @@ class Failure:
 
 @dataclass(eq=False, repr=False)
 class Term:
-    """`view` is None only while a kernel is being built by hand."""
+    """A value in a kernel. `view` is None only while a kernel is being built by hand."""
 
     dtype: DType
     view: View | None
@@ -94,7 +94,7 @@ class Test(Term):
 
 @dataclass(eq=False, repr=False)
 class Load(Term):
-    """Zero where `when` does not hold; memory is not touched there."""
+    """A masked load: where `when` does not hold, it gives zero and does not touch memory."""
 
     buffer: Buffer
     offset: Size
@@ -107,7 +107,7 @@ class Load(Term):
 
 @dataclass(eq=False, repr=False)
 class Store(Term):
-    """Writes its operand where `when` holds."""
+    """A masked store: it writes its operand where `when` holds."""
 
     buffer: Buffer
     offset: Size
@@ -146,7 +146,7 @@ class Reduce(Term):
 
 @dataclass(eq=False, repr=False)
 class Checked(Term):
-    """On (value, ok): the value where ok, else 1, and there it fails the run if `when` holds."""
+    """A run-time check on (value, ok). Unless ok, it gives 1, and fails the run if `when` holds."""
 
     failure: Failure
     limit: Size

@@ -1,4 +1,4 @@
-"""The invariants that back ends rely on."""
+"""The kernel IR's verifier: the invariants that back ends rely on."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ class Axis(Symbol):
 
     @classmethod
     def variable(cls, ordinal: int) -> Axis:
-        """An integer that a statement sets. Nothing is known of its range."""
+        """An integer variable that a statement sets. Nothing is known of its range."""
         axis = cls()._define(f"v{ordinal}", None, None, born=0)
         axis.extent = 1
         return axis._intern("variable", ordinal)
@@ -58,7 +58,7 @@ class View:
         return frozenset(self.axes)
 
     def provably_equals(self, other: View, facts: Facts) -> bool:
-        """Unknown counts as different."""
+        """Whether the two views are provably equal. Unknown counts as different."""
         sizes = zip(self.repeats + self.strides, other.repeats + other.strides, strict=True)
         return self is other or (self.axes == other.axes and all(facts.same(*s) for s in sizes))
 
