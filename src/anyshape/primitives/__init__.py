@@ -1,4 +1,4 @@
-"""The primitives that front ends decompose into, the builder that emits them, the interpreter."""
+"""The primitive operations that front ends decompose into, the graph builder, the interpreter."""
 
 from anyshape.primitives.builder import GraphBuilder
 from anyshape.primitives.interpreter import BrokenAssumptionError, interpret

@@ -1,4 +1,4 @@
-"""What a primitive is: a shape rule, a NumPy evaluation and a lowering, side by side."""
+"""The base classes of primitives. Each has a shape rule, a NumPy evaluation and a lowering."""
 
 from __future__ import annotations
 
@@ -35,10 +35,10 @@ class Site(Protocol):
         """An element of an operand. `index` need only be valid where all of `when` are >= 0."""
 
     def storage(self) -> Term:
-        """The element at hand, from the result's own dense memory."""
+        """Loads the current element from the result's own dense buffer."""
 
     def next_nest(self) -> None:
-        """Between the reads for one nest of a kernel and those for the next."""
+        """Separates the reads for one loop nest of a kernel from those for the next."""
 
     def new_axis(self, extent: Size) -> Axis:
         """A loop axis that is not yet in use here."""
@@ -54,7 +54,7 @@ class Primitive(Op):
     moved_operands: ClassVar[slice] = slice(0)
 
     def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
-        """The result's type. Whatever the operands must satisfy is required of `facts`."""
+        """The result's type. Constraints on the operands are recorded in `facts`."""
         raise NotImplementedError
 
     def infer_all(self, facts: Facts, *operands: TensorType) -> tuple[TensorType, ...]:
@@ -111,12 +111,12 @@ def require_same_dtype(facts: Facts, operands: Sequence[TensorType]) -> None:
 
 
 def is_fraction(number: object) -> bool:
-    """Whether it is a float that no integer equals, as an infinity is too."""
+    """Whether `number` is a float that equals no integer. Infinities and NaN count."""
     return isinstance(number, float | np.floating) and not float(number).is_integer()
 
 
 def numbers(sizes: Sequence[Size]) -> tuple[int, ...]:
-    """Narrows the type of sizes that are known to be numbers."""
+    """`sizes` typed as integers. They must all be numbers."""
     assert all(isinstance(size, int) for size in sizes), sizes
     return tuple(sizes)  # type: ignore[arg-type]
 

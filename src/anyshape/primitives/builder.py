@@ -1,4 +1,4 @@
-"""NumPy-like operations over the primitives, for front ends and passes."""
+"""The graph builder: NumPy-like operations over the primitives, for front ends and passes."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from anyshape.primitives.views import Broadcast, Concat, Reshape, Slice, Transpo
 # A number or size takes the dtype of the tensors beside it.
 Operand: TypeAlias = "Value | Size | float"
 
-# How far `items` follows the arithmetic on sizes that only a run can tell.
+# How far `items` follows the arithmetic behind data-dependent sizes.
 _MOST_STEPS = 8
 _MOST_ELEMENTS = 16
 _FOLLOWED = frozenset(map(Elementwise, ("add", "sub", "mul", "neg", "min", "max", "eq", "select")))
@@ -40,7 +40,7 @@ def _is_short(x: Value) -> bool:
 
 
 class GraphBuilder(Emitter):
-    """Axes may be negative, and elementwise operands broadcast as in NumPy."""
+    """Builds a graph. Axes may be negative, and elementwise operands broadcast as in NumPy."""
 
     def __init__(self, facts: Facts, parent: Emitter | None = None) -> None:
         super().__init__(facts, parent)
@@ -51,11 +51,11 @@ class GraphBuilder(Emitter):
         return axis % rank
 
     def axes(self, axes: Sequence[int], rank: int) -> tuple[int, ...]:
-        """Non-negative, ascending and without repeats."""
+        """`axes` in canonical form: non-negative, ascending and without repeats."""
         return tuple(sorted({self.axis(axis, rank) for axis in axes}))
 
     def shape_of(self, x: Value) -> Shape:
-        """The shape of `x`, in terms of all that is known by now."""
+        """The shape of `x`, simplified with the current facts."""
         return tuple(map(self.facts.simplify, x.shape))
 
     # Sources
@@ -127,7 +127,7 @@ class GraphBuilder(Emitter):
     # Elementwise
 
     def apply(self, function: str, *operands: Operand) -> Value:
-        """One of `loops.functions.FUNCTIONS`."""
+        """Applies one of `loops.functions.FUNCTIONS` elementwise."""
         typed = operands[1:] if function == "select" else operands
         dtype = next((x.dtype for x in typed if isinstance(x, Value)), None)
         if dtype is None:
@@ -161,14 +161,14 @@ class GraphBuilder(Emitter):
     # Views
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
-        """Every size is meant as given: neither 0 nor -1 is special."""
+        """`x` with a new shape. Sizes are meant as given: neither 0 nor -1 is special."""
         shape = tuple(map(self.facts.simplify, shape))
         while isinstance(x.op, Reshape) and shape != self.shape_of(x):
             x = x.operands[0]
         return x if shape == self.shape_of(x) else self.emit(Reshape(shape), x)
 
     def unsqueeze(self, x: Value, axes: Sequence[int]) -> Value:
-        """`axes` are positions in the result."""
+        """Inserts axes of size 1. `axes` are positions in the result."""
         rank = x.rank + len(axes)
         new, old = self.axes(axes, rank), iter(x.shape)
         expect(len(new) == len(axes), self.facts, f"the axes {list(axes)} repeat")
@@ -199,7 +199,7 @@ class GraphBuilder(Emitter):
         return tuple(map(self.facts.simplify, result))
 
     def broadcast_to(self, x: Value, shape: Sequence[Size]) -> Value:
-        """Each size of `x` must be 1 or the one in `shape`."""
+        """Broadcasts `x` to `shape`. Each size of `x` must be 1 or the one in `shape`."""
         expect(x.rank <= len(shape), self.facts, f"cannot broadcast rank {x.rank} to {len(shape)}")
         x = self.reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
         shape = tuple(map(self.facts.simplify, shape))
@@ -212,7 +212,7 @@ class GraphBuilder(Emitter):
         return [self.broadcast_to(x, shape) for x in tensors]
 
     def slice(self, x: Value, axis: int, start: Size, count: Size, step: Size = 1) -> Value:
-        """The caller must have required that every element exists: nothing is clamped."""
+        """`count` elements along `axis`, unclamped: the caller must require that all exist."""
         axis = self.axis(axis, x.rank)
         if start == 0 and step == 1 and self.facts.same(count, x.shape[axis]):
             return x
@@ -225,7 +225,7 @@ class GraphBuilder(Emitter):
     def window(
         self, x: Value, axis: int, size: Size, stride: Size = 1, dilation: Size = 1
     ) -> Value:
-        """All windows that fit, at least one: `axis` counts them, a new last axis runs in each."""
+        """The sliding windows, at least one: `axis` counts them, a new last axis runs in each."""
         axis = self.axis(axis, x.rank)
         room = x.shape[axis] - (size - 1) * dilation - 1
         self.facts.require(le(0, room), "a window must fit in its padded axis")
@@ -278,10 +278,10 @@ class GraphBuilder(Emitter):
         spread = [self.broadcast_to(index, updates.shape) for index in indices]
         return self.emit(Scatter(combine), x, updates, *spread)
 
-    # Reductions and products
+    # Reductions and matmul
 
     def reduce(self, kind: str, x: Value, axes: Sequence[int], keepdims: bool = True) -> Value:
-        """One of `loops.functions.REDUCTIONS`."""
+        """Reduces `axes` by one of `loops.functions.REDUCTIONS`."""
         axes = self.axes(axes, x.rank)
         reduced = self.emit(Reduce(kind, axes), x) if axes else x
         return reduced if keepdims else self.squeeze(reduced, axes)
@@ -297,7 +297,7 @@ class GraphBuilder(Emitter):
         return self.mul(weights, self.div(1, self.reduce("sum", weights, axes)))
 
     def log_of_total(self, shifted: Value, weights: Value, axes: Sequence[int]) -> Value:
-        """`log(sum(weights))`, for the `exp` of numbers that are `shifted` to a peak of 0."""
+        """`log(sum(weights))`, where `weights` is `exp(shifted)` and `shifted` has maximum 0."""
         # The peak's weight of 1 is kept apart, or it would swallow a small sum of the others.
         below = self.apply("lt", shifted, 0)
         others = self.reduce("sum", self.where(below, weights, 0), axes)
@@ -311,14 +311,14 @@ class GraphBuilder(Emitter):
     def argsort(
         self, x: Value, axis: int, count: Size | None = None, descending: bool = False
     ) -> Value:
-        """Where the first `count` elements in sorted order are. Stable; NaN is the largest."""
+        """The indices of the first `count` elements in stable sorted order. NaN is the largest."""
         keys = self.moveaxis(self._sort_keys(x), axis, -1)
         keys = self.apply("bit_xor", keys, -1) if descending else keys
         order = self.emit(ArgSort(keys.shape[-1] if count is None else count), keys)
         return self.moveaxis(order, -1, axis)
 
     def _sort_keys(self, x: Value) -> Value:
-        """int64 numbers in the order of `x`."""
+        """int64 keys that sort in the same order as `x`."""
         limits = np.iinfo(INT64)
         if not is_float(x.dtype):
             keys = self.cast(x, INT64)
@@ -335,7 +335,7 @@ class GraphBuilder(Emitter):
         if b.rank == 1:
             return self.squeeze(self.matmul(a, self.unsqueeze(b, [1])), [-1])
         batch = self.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        if all(size == 1 for size in b.shape[:-2]):  # one matrix for all: the batch is more rows
+        if all(size == 1 for size in b.shape[:-2]):  # one right matrix: the batch becomes rows
             rows = self.reshape(a, (dims.product(a.shape[:-1]), a.shape[-1]))
             result = self.emit(MatMul(), rows, self.reshape(b, b.shape[-2:]))
             return self.reshape(result, (*batch, a.shape[-2], b.shape[-1]))

@@ -1,4 +1,8 @@
-"""Appends nodes to a graph: infers types, folds what is known, and never repeats a node."""
+"""Appends nodes to a graph, with type inference, constant folding and CSE.
+
+Common subexpression elimination is by value numbering: an operation that is emitted again on the
+same operands gives the earlier result.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +24,14 @@ from anyshape.primitives.views import Copy
 from anyshape.runtime.abi import MOST_ELEMENTS, TOO_MANY_ELEMENTS
 
 _HIGHEST_RANK = 64  # NumPy's
-# Elements of a constant that `evaluate` computes: this many, and more for each stored one.
+# `evaluate` computes tensors of up to this many elements, plus 16 for each element of a constant
+# that it reads.
 _MOST_EVALUATED, _MOST_GROWTH = 2**22, 16
 _LONGEST_FOLDED = 24  # terms, factors or levels of a number that is computed from sizes
 
 
 class Emitter:
-    """A region's emitter has a parent, and captures the outer values that it is given."""
+    """Emits one graph. A region's emitter has a parent, and captures the outer values it uses."""
 
     def __init__(self, facts: Facts, parent: Emitter | None = None) -> None:
         self.facts = facts
@@ -126,11 +131,11 @@ class Emitter:
         return self._append(op, tuple(map(self.local, operands)), op.types)
 
     def local(self, value: Value) -> Value:
-        """`value` as this graph sees it."""
+        """`value` as a value of this graph: an outer value is captured, or rebuilt if known."""
         if value not in self._local:
             assert self._parent is not None, f"{value} belongs to another graph"
             if value.is_static or value.contents is not None:
-                # Made again here, so that it still folds, and is still computed only once.
+                # The value is rebuilt here, so that it still folds and is still computed only once.
                 for x in postorder([value], lambda x: () if x in self._local else x.operands):
                     if x not in self._local:
                         assert isinstance(x.op, Primitive)
@@ -141,7 +146,7 @@ class Emitter:
         return self._local[value]
 
     def _check_limits(self, declared: TensorType, owner: str) -> None:
-        """The host program bounds the sizes that are not fixed."""
+        """Checks the rank and the fixed sizes. The host program checks the symbolic sizes."""
         if (rank := len(declared.shape)) > _HIGHEST_RANK:
             raise UnsupportedError(
                 f"{owner}: it needs rank {rank}, but the limit is {_HIGHEST_RANK}"
@@ -165,7 +170,7 @@ class Emitter:
         return node.results
 
     def _fold(self, op: Primitive, operands: tuple[Value, ...], result: TensorType) -> Value | None:
-        """The result as a known tensor, or None if it is not known or too large to keep."""
+        """Constant folding: the result, or None if it is not known or too large to keep."""
         shape = [size for size in result.shape if isinstance(size, int)]
         if len(shape) < len(result.shape) or np.prod(shape, dtype=float) > SMALL_CONSTANT:
             return None
@@ -189,7 +194,7 @@ class Emitter:
 
 
 def _is_long(size: Size) -> bool:
-    """Such a number is left for a kernel to compute."""
+    """Whether `size` is too long an expression to fold. A kernel then computes it."""
     if not isinstance(size, Expr):
         return False
     depth = max(atom.order[0] for atom in atoms_of(size))

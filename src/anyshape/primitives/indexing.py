@@ -1,4 +1,4 @@
-"""Primitives that address elements by the values of other tensors.
+"""Gather and scatter: primitives that address elements by the values of other tensors.
 
 An index counts from the end if it is negative, and fails the run if it is out of range.
 """
@@ -50,7 +50,7 @@ def _position(site: Site, operand: int, index: Sequence[Size], size: Size) -> Si
     given, zero = terms.convert(site.read(operand, index), INT64), terms.literal(0, INT64)
     if site.operands[operand].dtype == np.uint64:
         given = site.checked(given, terms.apply("le", zero, given), operand, _BEYOND_INT64, size)
-    # A loaded position must stay a whole one: threads share a scatter's rows by it.
+    # A loaded position must stay one `Indirect` symbol: threads split a scatter's rows by it.
     if isinstance(given, Index) and not given.inputs:
         for position in (given.size, given.size + size):
             if facts.proves(le(0, position)) and facts.proves(lt(position, size)):
@@ -69,7 +69,7 @@ def _position(site: Site, operand: int, index: Sequence[Size], size: Size) -> Si
 def _after_checks(site: Site, element: Term, positions: Sequence[Size]) -> Term:
     """`element`, made to depend on each loaded position, and so on its check.
 
-    It would not along an axis of size 1 or a broadcast one, where any position gives the same.
+    Along an axis of size 1 or a broadcast one, the position is unused and its check is dead code.
     """
     terms = site.terms
     loaded = [s.term for size in positions for s in symbols_of(size) if isinstance(s, Indirect)]
@@ -88,7 +88,7 @@ def _expect_indices(facts: Facts, indices: Sequence[TensorType]) -> None:
 
 @dataclass(frozen=True)
 class NotNegative(Fusible):
-    """Its operand: indices that may not count from the end, and fail the run if they do."""
+    """The identity on indices that may not count from the end. A negative one fails the run."""
 
     def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
         _expect_indices(facts, operands)

@@ -1,4 +1,4 @@
-"""Primitives that map elements one by one. All their operands have the result's shape."""
+"""Pointwise primitives: elementwise functions and casts. Operands have the result's shape."""
 
 from __future__ import annotations
 
@@ -98,7 +98,10 @@ def _fits(facts: Facts, sizes: Array, dtype: DType) -> bool:
 
 @dataclass(frozen=True)
 class Cast(Pointwise):
-    """Integers wrap. Floats truncate, saturate in `conversion_type`, and then wrap. NaN gives 0."""
+    """A conversion to `dtype`.
+
+    Integers wrap. Floats truncate, saturate in `conversion_type`, and then wrap. NaN gives 0.
+    """
 
     dtype: DType
 
@@ -136,8 +139,8 @@ class Bitcast(Pointwise):
 
     def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
         (x,) = operands
-        alike = x.dtype.itemsize == self.dtype.itemsize and BOOL not in (x.dtype, self.dtype)
-        expect(alike, facts, f"cannot reinterpret {x.dtype} as {self.dtype}")
+        is_valid = x.dtype.itemsize == self.dtype.itemsize and BOOL not in (x.dtype, self.dtype)
+        expect(is_valid, facts, f"cannot reinterpret {x.dtype} as {self.dtype}")
         return TensorType(self.dtype, x.shape)
 
     def evaluate(self, *operands: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Primitives that combine or order the elements along an axis."""
+"""Reductions, scans and sorts along axes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Builds If and Loop nodes from Python functions that build their regions."""
+"""Control flow: builds If and Loop nodes from Python functions that build their regions."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ ENDLESS = 2**60
 
 
 class RanksDifferError(UnsupportedError):
-    """The results cannot be joined here. They may be later, if what follows joins each branch."""
+    """The branches give different ranks. Moving later nodes into both branches may cure that."""
 
 
 def build_if(b: GraphBuilder, test: Size, then: Branch, otherwise: Branch) -> Sequence[Value]:
-    """The results of `then` unless `test` is 0. Either may use any value of the outer graph."""
+    """The results of `then`, or of `otherwise` if `test` is 0. Both may use outer values."""
     verdict = b.facts.prove(dims.ne(test, 0))
     if verdict is not None:
         return (then if verdict else otherwise)(b)

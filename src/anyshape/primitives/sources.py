@@ -1,4 +1,4 @@
-"""Primitives without operands."""
+"""Primitives without operands: constants, tensors of sizes, and iota."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ class Constant(Fusible):
 
     @functools.cached_property
     def formula(self) -> tuple[bytes, tuple[int, ...]] | None:
-        """The first element and the steps, none if all are 0, where no element need be loaded."""
+        """The first element and the step on each axis, if the elements are affine in the index.
+
+        Such a constant needs no load. A uniform one has an empty tuple of steps.
+        """
         array = self.array
         if not (0 < array.size <= SMALL_CONSTANT and is_computable(array.dtype)):
             return None
@@ -85,7 +88,7 @@ class Sizes(Fusible):
 
 
 def _element_at(position: Size, elements: Shape) -> Size:
-    """By a formula where they rise evenly, and else by halving, so that it never nests deeply."""
+    """`elements[position]`: affine if they rise evenly, else a balanced tree of conditionals."""
     first, half = elements[0], len(elements) // 2
     step = elements[1] - first if half else 0
     if (

@@ -1,4 +1,4 @@
-"""A constant matrix applied to both axes of many small tiles, as fast convolutions need."""
+"""The tile transform of Winograd convolution: a constant matrix applied to both axes of a tile."""
 
 from __future__ import annotations
 
@@ -52,19 +52,19 @@ class TileTransform(Standalone):
 
 
 def _weighted(terms: TermBuilder, weights: Sequence[float], values: Sequence[Term]) -> Term:
-    """Values whose weights differ at most in sign are combined first, and scaled once."""
-    alike: dict[float, tuple[float, Term]] = {}
+    """The weighted sum. Values with weights of one magnitude are combined, then scaled once."""
+    groups: dict[float, tuple[float, Term]] = {}
     for weight, value in zip(weights, values, strict=True):
-        if abs(weight) in alike:
-            first, total = alike[abs(weight)]
-            alike[abs(weight)] = (
+        if abs(weight) in groups:
+            first, total = groups[abs(weight)]
+            groups[abs(weight)] = (
                 first,
                 terms.apply("add" if weight == first else "sub", total, value),
             )
         elif weight:
-            alike[abs(weight)] = weight, value
+            groups[abs(weight)] = weight, value
     parts = (
         total if weight == 1 else terms.apply("mul", total, terms.literal(weight, total.dtype))
-        for weight, total in alike.values()
+        for weight, total in groups.values()
     )
     return functools.reduce(functools.partial(terms.apply, "add"), parts)

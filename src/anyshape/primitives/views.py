@@ -1,4 +1,4 @@
-"""Primitives that only rearrange elements. They fold into the index expressions of loads."""
+"""Views: primitives that only rearrange elements. They fold into the index expressions of loads."""
 
 from __future__ import annotations
 
