@@ -1,4 +1,4 @@
-"""How products and attention become kernels on a device that multiplies blocks."""
+"""Lowers matmul and attention groups to the block kernels of a device."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from anyshape.target import TargetMachine
 
 
 class _Hooks:
-    """For a template whose result has the batch axes, `row` and `column`."""
+    """Builds the hooks of a template whose result has the batch axes, `row` and `column`."""
 
     def __init__(self, elements: Elements, shape: Shape) -> None:
         self.elements, self.terms = elements, elements.terms
@@ -37,10 +37,10 @@ class _Hooks:
         )
         return Nest((down, across), (store,))
 
-    def given(self, name: str, product: Value) -> Buffer:
-        """All that reads `product` does so in the row at hand."""
-        buffer, axes = Buffer(product.dtype, name), (*self.batch, self.row)
-        self.elements.given[product] = lambda index: self.terms.reload(buffer, index[-1], (), axes)
+    def given(self, name: str, matmul: Value) -> Buffer:
+        """A private buffer for the current row of `matmul`. Its users read no other row."""
+        buffer, axes = Buffer(matmul.dtype, name), (*self.batch, self.row)
+        self.elements.given[matmul] = lambda index: self.terms.reload(buffer, index[-1], (), axes)
         return buffer
 
     def epilogue(self, root: Value) -> Nest:

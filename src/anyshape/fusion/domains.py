@@ -1,4 +1,4 @@
-"""Chooses the loops of a nest so that its index expressions come out linear."""
+"""Loop splitting and coalescing: chooses a nest's axes so that its index expressions are linear."""
 
 from __future__ import annotations
 

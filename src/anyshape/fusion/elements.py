@@ -1,4 +1,4 @@
-"""Turns "this element of that value" into terms, by inlining whatever is not stored."""
+"""Producer inlining: lowers an element of a value to terms, through all unmaterialized values."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from anyshape.loops.terms import Indirect, axes_of
 from anyshape.primitives.base import Fusible
 from anyshape.primitives.views import Concat
 
-# A value that is wanted at more places than this is stored. That also bounds the time to lower.
+# A value that is read at more indices than this is materialized, which also bounds the time to
+# lower.
 _MOST_PLACES = 8
 
 
 class Memory(Protocol):
-    """Which values are in memory, and where."""
+    """Which values are materialized, and where."""
 
     def is_stored(self, value: Value) -> bool: ...
 
@@ -36,26 +37,26 @@ class MustStoreError(Exception):
 
 
 class Elements:
-    """The elements of one kernel. It computes `roots` itself, even though they are stored."""
+    """Lowers values for one kernel. It computes `roots`, and loads other materialized values."""
 
     def __init__(
         self, facts: Facts, memory: Memory, roots: Iterable[Value], unstorable: Set[Value]
     ) -> None:
-        self.unstorable = unstorable  # parts of templates
+        self.unstorable = unstorable  # values inside templates, which cannot be materialized
         self.terms = TermBuilder(facts)
         self.memory = memory
         self.given: dict[Value, Callable[[Shape], Term]] = {}  # what a template computes
         self.inlined: dict[Value, dict[tuple[Shape, When, int], Term]] = {}
-        self.reduced: list[Axis] = []  # by the nodes that are being lowered
+        self.reduced: list[Axis] = []  # the reduction axes of the nodes being lowered
         self._roots = set(roots)
         self._nest = 0
 
     def forget(self) -> None:
-        """Before the same values are lowered again over other axes."""
+        """Drops the lowered terms, so that the same values can be lowered over other axes."""
         self.inlined.clear()
 
     def next_nest(self) -> None:
-        """A term from an earlier nest is not reused: it may rely on that nest having a step."""
+        """Starts a new nest. Earlier terms are not reused: they may assume a non-empty nest."""
         self._nest += 1
 
     def at(self, value: Value, index: Sequence[Size], when: When = ()) -> Term:
@@ -93,9 +94,9 @@ class Elements:
         return self.terms.load(self.memory.buffer(value), flatten(index, strides), every)
 
     def guards(self, value: Value, index: Shape) -> When:
-        """For a load or check that will run ahead of a reduction, even of an empty one.
+        """The bounds conditions of a load or check hoisted out of a reduction that may be empty.
 
-        Along `x[5:6]`, whose length is 0 or 1, the position is just 5. But `x` may end before.
+        Along `x[5:6]`, whose length is 0 or 1, the position is just 5. But `x` may be shorter.
         """
         facts, used = self.terms.facts, axes_of(index)
         if all(axis in used or facts.proves(le(1, axis.extent)) for axis in self.reduced):
@@ -105,7 +106,7 @@ class Elements:
 
     @staticmethod
     def _is_indirect(index: Shape) -> bool:
-        """A loaded position is only within its bounds if its axis is not empty."""
+        """Whether `index` has a loaded position, which is out of bounds if its axis is empty."""
         return any(isinstance(symbol, Indirect) for i in index for symbol in symbols_of(i))
 
     def site(self, value: Value, index: Shape = (), when: When = ()) -> NodeSite:
@@ -155,7 +156,7 @@ class NodeSite:
         assert self.value.producer
         sources = self.elements.memory.sources(self.value.operands[operand])
         failure = Failure(self.value.producer.origin, reason, sources)
-        # The check runs ahead of the reductions that its operands do not vary along.
+        # The check is hoisted out of the reductions that its operands do not vary along.
         left = axes_of(self.index) - value.axes - ok.axes
         steps = self.terms.unproved(a.extent - 1 for a in self.elements.reduced if a in left)
         when = self.when + self.elements.guards(self.value, self.index) + steps

@@ -1,4 +1,4 @@
-"""Fused groups, and how those without a template become kernels."""
+"""Fusion groups, and the lowering of those without a template to kernels."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from anyshape.target import TargetMachine
 
 @dataclass(frozen=True)
 class Group:
-    """Stores `roots`, and inlines what they need that is not stored."""
+    """The work of one kernel: it stores `roots`, and inlines their unmaterialized producers."""
 
     roots: tuple[Value, ...]
 
@@ -44,7 +44,7 @@ def store_of(
 
 @dataclass(frozen=True)
 class LoopGroup(Group):
-    """Roots of one shape, in one nest."""
+    """Roots of one shape, computed in one loop nest."""
 
     def kernel(self, elements: Elements, target: TargetMachine) -> Kernel:
         def body(index: Shape, axes: tuple[Axis, ...]) -> list[Store]:
@@ -56,7 +56,7 @@ class LoopGroup(Group):
 
 @dataclass(frozen=True)
 class ConcatGroup(Group):
-    """One nest for each piece, so that no element tests where it belongs."""
+    """A concatenation with one nest for each operand, so that no element needs a condition."""
 
     def kernel(self, elements: Elements, target: TargetMachine) -> Kernel:
         (root,) = self.roots

@@ -1,4 +1,4 @@
-"""Finds attention masks that are cheaper to compute in every layer than to keep.
+"""Finds attention masks that are cheaper to recompute in every layer than to materialize.
 
 A causal mask over padded keys is a few operations on two vectors. Stored, it would be the only
 part of attention whose memory grows with the square of the length.
@@ -19,7 +19,7 @@ _MOST_COST = 8
 
 
 def cheap_masks(attentions: Iterable[Attention]) -> set[Value]:
-    """The values, square like the scores, that such masks are made of."""
+    """The values that make up the cheap masks and have both a query axis and a key axis."""
     found: set[Value] = set()
     for match in attentions:
         inside = {match.scores, *match.chain}

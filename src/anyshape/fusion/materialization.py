@@ -1,4 +1,4 @@
-"""Which values of a graph are in memory, in which buffers, and in which layouts."""
+"""Materialization: which values of a graph are in memory, in which buffers and layouts."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from anyshape.primitives.views import Copy, Transpose, behind_reshapes
 
 
 class Materialization:
-    """`passes.elements.Memory` for one graph."""
+    """Implements `fusion.elements.Memory` for one graph."""
 
     def __init__(self, graph: Graph, users: dict[Value, list[Node]]) -> None:
         self.reasons: dict[Value, str] = {}  # why each computed value is stored and not inlined
@@ -31,7 +31,7 @@ class Materialization:
         return value in self.reasons or value.op is None or isinstance(value.op, Control)
 
     def donor(self, value: Value) -> Value | None:
-        """The temporary whose memory a scatter takes over, since nothing else needs it."""
+        """The temporary that the scatter `value` updates in place, if nothing else reads it."""
         if not isinstance(value.op, Scatter) or value in self._leaving:
             return None
         data = value.operands[0]
@@ -48,7 +48,7 @@ class Materialization:
         return self._buffers[value]
 
     def strides(self, value: Value) -> Shape:
-        """Row-major, or as its only user transposes it, if that keeps rows contiguous."""
+        """The layout: row-major, or as the only user transposes it, if rows stay contiguous."""
         users = self._users[value]
         op = users[0].op if len(users) == 1 else None
         is_free = not (

@@ -1,4 +1,4 @@
-"""Finds the parts of a graph that become templates: epilogues and attention."""
+"""Pattern matching for templates: matmul epilogues and attention."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Patterns:
         self._position = {node: n for n, node in enumerate(graph.nodes)}
 
     def _closed_chains(self, start: Value, joins: Callable[[Node], bool]) -> Iterator[list[Value]]:
-        """Ever longer runs of what follows `start`, of which only the last is used elsewhere."""
+        """Ever longer chains of nodes after `start`, of which only the last is used elsewhere."""
         chain: list[Value] = []
         waiting: list[int] = []
         last = start
@@ -52,8 +52,8 @@ class Patterns:
             if not waiting:
                 yield list(chain)
 
-    def epilogue(self, product: Value, claimed: Set[Value]) -> list[Value]:
-        """The pointwise work on `product` that ends in one value, and not by widening it."""
+    def epilogue(self, matmul: Value, claimed: Set[Value]) -> list[Value]:
+        """The longest pointwise chain after `matmul` with one result that is no widening cast."""
 
         def joins(node: Node) -> bool:
             return isinstance(node.op, Pointwise) and node.results[0] not in claimed
@@ -61,7 +61,7 @@ class Patterns:
         def widens(x: Value) -> bool:
             return isinstance(x.op, Cast) and x.dtype.itemsize > x.operands[0].dtype.itemsize
 
-        chains = (chain for chain in self._closed_chains(product, joins) if not widens(chain[-1]))
+        chains = (chain for chain in self._closed_chains(matmul, joins) if not widens(chain[-1]))
         return max(chains, key=len, default=[])
 
     def attentions(self) -> list[Attention]:
@@ -86,8 +86,8 @@ class Patterns:
         if len(users) != 1 or weights in self._outputs or not _is_between_activations(users[0]):
             return None
         (result,) = users[0].results
-        is_alike = weights.shape == scores.shape and result.dtype == scores.dtype
-        fits = is_alike and users[0].operands[1] is not weights
+        is_compatible = weights.shape == scores.shape and result.dtype == scores.dtype
+        fits = is_compatible and users[0].operands[1] is not weights
         return (
             Attention(scores, tuple(chain), result)
             if fits and claimed.isdisjoint([scores, result])

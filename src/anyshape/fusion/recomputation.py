@@ -1,4 +1,4 @@
-"""Finds the inlined values whose elements a kernel would compute many times over."""
+"""The cost model of recomputation: finds inlined values that a kernel would compute many times."""
 
 from __future__ import annotations
 
@@ -19,7 +19,11 @@ _WORTH_THREADS = 16_384
 
 
 def recomputed_values(kernel: Kernel, elements: Elements, members: Sequence[Value]) -> list[Value]:
-    """The last such `members`, which are in order. Storing them may cure those before them."""
+    """The `members` to materialize because the kernel recomputes them too often.
+
+    `members` are in topological order. The producers of a value that is returned are left out,
+    since materializing it may end their recomputation too.
+    """
     counts: Counter[Item] = Counter()
     for nest in kernel.all_nests:
         outer = set().union(*(store.axes for store in nest.stores)).difference(nest.axes)
@@ -34,7 +38,7 @@ def recomputed_values(kernel: Kernel, elements: Elements, members: Sequence[Valu
                 and is_large
             )
             counts[item] += _WORTH_THREADS if blocks_threads else count
-    wasted: list[Value] = []
+    recomputed: list[Value] = []
     excused: set[Value] = set()
     for value in reversed(members):
         terms = set(elements.inlined.get(value, {}).values())
@@ -42,11 +46,11 @@ def recomputed_values(kernel: Kernel, elements: Elements, members: Sequence[Valu
         if value not in excused and computes and value not in elements.unstorable:
             repeats = sum(counts[term] for term in terms) / max(estimate(value.count), 1)
             if repeats > _MOST_REPEATS and any(_is_costly(term) for term in terms):
-                wasted.append(value)
+                recomputed.append(value)
                 excused.add(value)
         if value in excused:
             excused.update(value.operands)
-    return wasted
+    return recomputed
 
 
 def _is_costly(term: Term) -> bool:

@@ -1,4 +1,4 @@
-"""Recognises groups that would lower to the same kernel, so that twelve layers are lowered once."""
+"""Structural keys for the kernel cache: groups with equal keys are lowered only once."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from anyshape.primitives.sources import Constant
 
 @dataclass(frozen=True)
 class Lowered:
-    """A group's kernel, in terms that fit every group of its key."""
+    """An entry of the kernel cache: a kernel that fits every group with the same key."""
 
     kernel: Kernel | None
     buffers: tuple[Buffer, ...]  # as `structural_key` lists them
-    wasted: tuple[int, ...]  # the positions of the members that had better be stored
+    wasted: tuple[int, ...]  # the positions of the members to materialize
 
 
 def structural_key(
     group: Group, members: Sequence[Value], storage: Materialization, *classes: Set[Value]
 ) -> tuple[Hashable, tuple[Buffer, ...]]:
-    """All that lowering can see of `group`, and the buffers that its kernel may touch."""
+    """A key of all that lowering reads from `group`, and the buffers that its kernel may touch."""
     buffers: dict[Buffer, int] = {}
     positions = {member: position for position, member in enumerate(members)}
 

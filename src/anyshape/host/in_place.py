@@ -1,6 +1,6 @@
-"""Finds the results that can take the place of an operand, as a residual sum can.
+"""In-place analysis: finds results that can overwrite a dead operand, as a residual sum can.
 
-The line that a kernel writes is then one that it has just read, so it need not be fetched.
+The cache line that a kernel writes is then one that it has just read, so it need not be fetched.
 """
 
 from __future__ import annotations
@@ -15,26 +15,26 @@ from anyshape.primitives.views import behind_reshapes
 
 
 def in_place_candidates(fused: FusedGraph) -> dict[Value, list[Value]]:
-    """For a kernel's only result, the operands that it may overwrite and nothing reads later."""
+    """For each single-result kernel, the operands that it may overwrite, by liveness analysis."""
     storage, found = fused.storage, {}
-    needed = {storage.buffer(behind_reshapes(output)) for output in fused.graph.outputs}
+    live = {storage.buffer(behind_reshapes(output)) for output in fused.graph.outputs}
     for step in reversed(fused.steps):
         if not isinstance(step, Fused):
-            needed.update(storage.buffer(behind_reshapes(x)) for x in step.operands)
+            live.update(storage.buffer(behind_reshapes(x)) for x in step.operands)
             continue
         if step.kernel and len(step.roots) == 1:
             (root,) = step.roots
             found[root] = [
                 x
                 for x in map(step.values.__getitem__, _read_where_written(step.kernel))
-                if x.type.bytes == root.type.bytes and storage.buffer(x) not in needed
+                if x.type.bytes == root.type.bytes and storage.buffer(x) not in live
             ]
-        needed.update(map(storage.buffer, step.values.values()))
+        live.update(map(storage.buffer, step.values.values()))
     return found
 
 
 def _read_where_written(kernel: Kernel) -> Iterator[Buffer]:
-    """The buffers of which each step of the last nest reads just the element that it stores."""
+    """The buffers that the last nest reads only at the offset where it stores."""
     if not isinstance(kernel, LoopKernel | MatmulKernel):
         return
     *earlier, nest = kernel.all_nests

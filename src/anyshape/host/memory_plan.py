@@ -1,4 +1,4 @@
-"""Orders the buffers of an arena once, so that their offsets are valid at every size.
+"""Memory planning: orders an arena's buffers by liveness, with offsets valid at every size.
 
 Per call, a place starts at the highest end among the earlier places whose lifetimes overlap its
 own. That takes no proof about sizes; a trial layout at estimated sizes only chooses the order.
@@ -15,7 +15,7 @@ from anyshape.host.program import Place
 
 @dataclass(eq=False)
 class Request:
-    """A buffer that is needed from step `first` to step `last`, inclusive."""
+    """A buffer that is live from step `first` to step `last`, inclusive."""
 
     cell: int
     size: Size  # in bytes
@@ -44,21 +44,21 @@ def plan_places(requests: Sequence[Request]) -> list[Place]:
 
 
 def _trial_offsets(requests: Sequence[Request]) -> dict[Request, int]:
-    """The largest buffers first, each in the lowest gap that is free for all its life."""
+    """Offsets at estimated sizes: largest first, each in the lowest gap free while it is live."""
     sizes = {size: max(estimate(size), 1) for size in {request.size for request in requests}}
-    rivals: dict[Request, list[Request]] = {request: [] for request in requests}
-    alive: list[Request] = []
+    interfering: dict[Request, list[Request]] = {request: [] for request in requests}
+    live: list[Request] = []
     for request in sorted(requests, key=lambda request: request.first):
-        alive = [other for other in alive if other.last >= request.first]
-        for other in alive:
-            rivals[other].append(request)
-        rivals[request] += alive
-        alive.append(request)
+        live = [other for other in live if other.last >= request.first]
+        for other in live:
+            interfering[other].append(request)
+        interfering[request] += live
+        live.append(request)
     offsets: dict[Request, int] = {}
     for request in sorted(requests, key=lambda request: -sizes[request.size]):
         offset = 0
         for start, size in sorted(
-            (offsets[x], sizes[x.size]) for x in rivals[request] if x in offsets
+            (offsets[x], sizes[x.size]) for x in interfering[request] if x in offsets
         ):
             if offset + sizes[request.size] <= start:
                 break

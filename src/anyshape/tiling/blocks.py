@@ -1,4 +1,4 @@
-"""The blocks that one program of a device works on. All their sides are powers of two."""
+"""Block sizes for Triton kernels on a device. All sides are powers of two."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from anyshape.loops.terms import Broadcast, Literal, walk
 from anyshape.target import Device
 from anyshape.tiling.targets import Target
 
-SMALLEST_SIDE = 16  # of what matrix units multiply
+SMALLEST_SIDE = 16  # of a block that the matrix units multiply
 VECTOR_BYTES = 16  # of a GPU thread's widest access
 _LINE_BYTES = 32
 
 
 def fitting_elements(device: Device, element_bytes: int) -> int:
-    """The largest block that fits the budget of an NPU's buffer. None is shorter than a vector."""
+    """The most elements in a block that fits an NPU's buffer budget, and at least 64."""
     planned = Target.named(device.name)
     count = planned.fitting(planned.budget, element_bytes)
     assert isinstance(count, int)
@@ -24,8 +24,8 @@ def fitting_elements(device: Device, element_bytes: int) -> int:
 
 
 class NestBlocks(NamedTuple):
-    elements: int  # that a program takes at a time
-    longest_row: int  # that it can hold whole
+    elements: int  # how many a program takes at a time
+    longest_row: int  # the longest that a program can hold whole
 
 
 def nest_blocks(device: Device, nest: Nest) -> NestBlocks:
@@ -39,7 +39,7 @@ def nest_blocks(device: Device, nest: Nest) -> NestBlocks:
 
 
 def _buffer_bytes(term: Term, nest: Nest) -> int:
-    """Elements that are not neighbours in memory each take a whole line of the buffer."""
+    """The buffer bytes per element of `term`. A masked or strided access takes a whole line."""
     if isinstance(term, Load | Store):
         looped = [axis for axis in term.axes if axis not in nest.axes[:-1]]
         if term.when or not all(is_contiguous(term.offset, axis) for axis in looped):
@@ -57,7 +57,10 @@ class MatmulBlock(NamedTuple):
 
 
 def matmul_blocks(device: Device, element_bytes: int, is_aligned: bool = True) -> list[MatmulBlock]:
-    """From large to small. Two programs fit a core, so one's epilogue overlaps the other's loop."""
+    """The candidate blocks, from large to small.
+
+    Two programs fit a core, so the epilogue of one overlaps the loop of the other.
+    """
     most_cores = device.cores * 3 // 4
     if not device.is_gpu:
         return [MatmulBlock(32, 32, 16, 4, 1)]

@@ -1,4 +1,4 @@
-"""Deals units of work to cores, in contiguous runs. Works on numbers and on symbolic sizes."""
+"""Static partitioning of work between cores, in contiguous runs. Sizes may be symbolic."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Shares(NamedTuple):
 
     @classmethod
     def of(cls, units: Size, cores: Size) -> Shares:
-        """On at most `cores` cores; none is launched without work."""
+        """Splits `units` between at most `cores` cores. No core is launched without work."""
         used = minimum(cores, units)
         divisor = maximum(used, 1)
         return cls(units, used, floordiv(units, divisor), mod(units, divisor))

@@ -1,4 +1,4 @@
-"""One parallel step of a plan, as numbers, and the invariants that every such step must keep."""
+"""The plan checker: one parallel stage of a tiling plan, as numbers, and its invariants."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from anyshape.tiling.targets import Target
 
 
 class Stage(NamedTuple):
-    """`shares` deal out `units` units, which the problem fixes and the plan does not.
+    """A parallel stage. `shares` splits its `units`, which the problem fixes, not the plan.
 
     A task takes at most `task_units` of them, and never crosses a multiple of `boundary`, if that
     is given. `buffers` are the bytes that a task holds at once.

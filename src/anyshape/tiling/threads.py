@@ -1,4 +1,4 @@
-"""How many threads a kernel's work is worth. Works on numbers and on symbolic sizes."""
+"""The cost model of threading: how many threads a kernel's work is worth. Sizes may be symbolic."""
 
 from __future__ import annotations
 
