@@ -15,7 +15,7 @@ from anyshape.primitives.views import unbroadcast
 
 
 def select_block_matmuls(graph: Graph) -> Graph:
-    """Marks the products that are worth the template. The rest are reductions in loop nests."""
+    """Marks the matmuls that are worth the template. The rest are reductions in loop nests."""
     return rewrite(graph, _blocking_rule, SimplifyingBuilder)
 
 

@@ -21,7 +21,7 @@ def narrow_matmuls(graph: Graph) -> Graph:
     """Multiplies 16-bit floats as they are, where the graph widens both operands first.
 
     In attention, factors of the queries and keys move to the scores, so that both are plain
-    loads. With 16-bit operands its weights are rounded to 16 bits too, as in FlashAttention.
+    loads. With 16-bit operands the softmax weights are rounded too, as in FlashAttention.
     """
     return rewrite(graph, _narrowing_rule, SimplifyingBuilder)
 
@@ -35,18 +35,18 @@ def _narrowing_rule(graph: Graph) -> Rule:
     def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
         if not isinstance(node.op, MatMul) or not is_float(operands[0].dtype):
             return None
-        (product,), factors = node.results, list[Value]()
-        if product in scores:
+        (matmul,), factors = node.results, list[Value]()
+        if matmul in scores:
             operands = [_without_factors(b, x, factors) for x in operands]
-        if product in scores_of:
-            dtype = narrow[scores_of[product]]
+        if matmul in scores_of:
+            dtype = narrow[scores_of[matmul]]
             values = None if dtype is None else _narrowed(b, operands[1], dtype)
             pair = [values and b.cast(operands[0], values.dtype), values]
         else:
             dtype = next((d for d in map(_narrow_type, operands) if d is not None), None)
             pair = [None if dtype is None else _narrowed(b, x, dtype) for x in operands]
         left, right = pair
-        narrow[product] = left.dtype if left and right else None
+        narrow[matmul] = left.dtype if left and right else None
         result = (
             b.emit(MatMul(widens=True), left, right)
             if left and right
@@ -73,7 +73,7 @@ def _with_operand(b: GraphBuilder, x: Value, operand: Value) -> Value:
 
 
 def _without_factors(b: GraphBuilder, x: Value, factors: list[Value]) -> Value:
-    """`x` but for the scalars that it was last multiplied by, which are added to `factors`."""
+    """`x` without the scalars that it was last multiplied by, which are added to `factors`."""
     if _is_plain_view(x) or _is_widening(x):
         return _with_operand(b, x, _without_factors(b, x.operands[0], factors))
     if x.op == Elementwise("mul"):
@@ -91,7 +91,7 @@ def _narrow_type(x: Value) -> DType | None:
 
 
 def _narrowed(b: GraphBuilder, x: Value, dtype: DType) -> Value | None:
-    """The same numbers in `dtype`, if they were widened from it."""
+    """`x` in `dtype`, if it was widened from `dtype` or is a constant that `dtype` holds."""
     if _is_plain_view(x):
         source = _narrowed(b, x.operands[0], dtype)
         return source and _with_operand(b, x, source)

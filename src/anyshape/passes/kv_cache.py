@@ -1,8 +1,8 @@
-"""Rewrites a decoder so that its key-value caches can stay where they are.
+"""Rewrites a decoder so that its KV cache is updated in place.
 
-Exporters write `present = concat(past, new)`, so each step copies its whole history. Here `past`
+Exporters write `present = concat(past, new)`, so each step copies the whole cache. Here `past`
 becomes the filled part of a larger array, and only `new` is returned, for the caller to append.
-The concatenation is then no output, and folds into the loads of attention.
+The concatenation is then not an output, and folds into the loads of attention.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ POSITIONS = "<positions>"
 
 
 class Cache(NamedTuple):
-    """The output is the input with new positions appended along `axis`."""
+    """One tensor of the KV cache: `output` is `input` with new positions appended along `axis`."""
 
     input: str
     output: str
@@ -48,7 +48,7 @@ def find_caches(module: Module) -> list[Cache]:
 
 
 def _behind_widening(x: Value) -> Value:
-    """16-bit caches are widened for the arithmetic, and narrowed again, which changes nothing."""
+    """`x` without a cast between 16 and 32 bits. A 16-bit cache survives that round trip."""
     if isinstance(x.op, Cast) and {x.dtype.name, x.operands[0].dtype.name} in (
         {"float16", "float32"},
         {"bfloat16", "float32"},
@@ -58,7 +58,7 @@ def _behind_widening(x: Value) -> Value:
 
 
 def input_types(types: dict[str, TensorType], caches: Sequence[Cache]) -> dict[str, TensorType]:
-    """The inputs of `update_caches_in_place`."""
+    """The input types of the module that `update_caches_in_place` returns."""
     past = types[caches[0].input].shape[caches[0].axis]
     changed = dict(types)
     for name, _, axis in caches:
@@ -68,7 +68,10 @@ def input_types(types: dict[str, TensorType], caches: Sequence[Cache]) -> dict[s
 
 
 def update_caches_in_place(module: Module, caches: Sequence[Cache]) -> Module:
-    """Outputs that have one row for each new position keep only the last that are asked for."""
+    """The module with in-place caches. Other per-position outputs keep only their last rows.
+
+    The shape of the input `POSITIONS` says how many.
+    """
     old_types = dict(zip(module.input_names, module.input_types, strict=True))
     types, b = input_types(old_types, caches), GraphBuilder(module.graph.facts)
     b.facts.origin = "the key-value cache"

@@ -1,7 +1,7 @@
-"""Keeps the small terms of `log(sum(exp(x - max(x))))`, however a model spells it.
+"""Stabilizes logsumexp: keeps the small terms of `log(sum(exp(x - max(x))))`, in any spelling.
 
-The peak adds exactly 1 to that sum, which rounds away every term below the dtype's precision. A
-confident prediction would get a log probability, and so a loss, of exactly 0.
+The maximum adds exactly 1 to that sum, which rounds away every term below the dtype's precision.
+A confident prediction would get a log probability, and so a loss, of exactly 0.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def _rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | Non
 
 
 def _shifted_sum(x: Value) -> tuple[Value, Value, tuple[int, ...]] | None:
-    """`shifted`, its `exp` and the axes, if `x` sums that where `shifted` peaks at 0."""
+    """`shifted`, its `exp` and the axes, if `x` is `sum(exp(shifted))` of some `y - max(y)`."""
     total = _unwidened(x.operands[0] if isinstance(x.op, Reshape) else x)
     if not isinstance(total.op, Reduce) or total.op.kind != "sum":
         return None
@@ -50,7 +50,7 @@ def _shifted_sum(x: Value) -> tuple[Value, Value, tuple[int, ...]] | None:
 
 
 def _unwidened(x: Value) -> Value:
-    """What is behind the casts around a reduction of 16-bit floats."""
+    """`x` without the cast that surrounds a reduction of 16-bit floats."""
     if isinstance(x.op, Cast) and is_float(x.dtype):
         (source,) = x.operands
         return source if widened(source.dtype) == widened(x.dtype) else x

@@ -1,7 +1,7 @@
-"""Finds, for each row of an attention, where the keys end that its mask leaves visible.
+"""Lets attention skip masked keys: finds, for each row, where the unmasked keys end.
 
-A causal mask hides half of all keys, and padding hides more. Masks are data, so this is worked
-out per call, once for all heads and layers. A key is hidden if the mask puts it so far below
+A causal mask covers half of all keys, and padding covers more. Masks are data, so this is worked
+out per call, once for all heads and layers. A key is masked if the mask puts it so far below
 another that its weight is exactly 0 whatever the scores are, within `MODERATE`.
 """
 
@@ -21,7 +21,7 @@ from anyshape.primitives.pointwise import Elementwise
 from anyshape.primitives.reductions import Reduce
 from anyshape.primitives.views import unbroadcast
 
-_HIDING = 1e30  # far more than a score of moderate numbers, times `_LARGEST_SCALE`
+_MASKED_GAP = 1e30  # far more than a score within `MODERATE`, times `_LARGEST_SCALE`
 _LARGEST_SCALE = 2**8
 _MOST_DEPTH = 2**16
 _FEWEST_KEYS = 128
@@ -67,9 +67,9 @@ def _rule_for(graph: Graph) -> Rule | None:
 
 
 def _visible_ends(b: GraphBuilder, mask: Value) -> Value:
-    hidden = b.apply("lt", mask, b.sub(b.reduce("max_number", mask, [-1]), _HIDING))
+    masked = b.apply("lt", mask, b.sub(b.reduce("max_number", mask, [-1]), _MASKED_GAP))
     ends = b.cast(b.add(b.iota(mask.shape[-1], -1, mask.rank), 1), INT32)
-    return b.reduce("max", b.where(hidden, 0, ends), [-1])
+    return b.reduce("max", b.where(masked, 0, ends), [-1])
 
 
 def _is_worth_it(scores: Value) -> bool:
@@ -79,7 +79,7 @@ def _is_worth_it(scores: Value) -> bool:
 
 
 def _masking_steps(match: Attention) -> list[Value] | None:
-    """The way from the scores to a softmax, if it only scales and masks them."""
+    """The values between the scores and a softmax, if they only scale and mask the scores."""
     if sum(isinstance(value.op, Reduce) for value in match.chain) != 2:
         return None
     value, steps, scale = _softmax_operand(match.chain[-1]), [], 1.0
@@ -100,7 +100,7 @@ def _masking_steps(match: Attention) -> list[Value] | None:
 
 
 def _softmax_operand(weights: Value) -> Value | None:
-    """`x`, if `weights` is its softmax, with or without a guard for rows that are masked whole."""
+    """`x`, if `weights` is its softmax, with or without a guard for fully masked rows."""
     match _operands(_unless_zeroed(weights), "mul"), _operands(_unless_zeroed(weights), "div"):
         case [powers, factor], _:
             quotient = _operands(_unless_zeroed(unbroadcast(factor)), "div")

@@ -1,7 +1,8 @@
-"""Multiplies by the reciprocal of a constant where the last bit of a quotient cannot matter.
+"""Strength reduction: a division by a constant becomes a multiplication by its reciprocal.
 
-That is where the quotient only goes on to exp, erf or tanh, whose own last bits differ between
-libraries. `ceil(n / 7)`, or a quotient that is an output, stays a true division.
+That can change the last bit, so it is done only where the quotient just feeds exp, erf or tanh,
+whose own last bits differ between libraries. `ceil(n / 7)`, or a quotient that is an output,
+stays a true division.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Canonical forms, so that later passes see the same graph from every exporter.
+"""Canonicalization and algebraic simplification, so that every exporter gives the same graph.
 
 Above all, broadcasts move toward the consumers: work is done at the smallest shape, and a mask
 that only depends on the key never takes the size of the scores.
@@ -41,7 +41,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 class SimplifyingBuilder(GraphBuilder):
-    """Applies the rules to every node, also to those that the rules make."""
+    """A builder that simplifies every node, including those that the rules emit."""
 
     def emit(self, op: Primitive, *operands: Value) -> Value:
         for kind, rule in _RULES:
@@ -129,7 +129,7 @@ def _drop_neutral_operand(
 def _compare_positions_with_zero(
     b: GraphBuilder, op: Elementwise, operands: Sequence[Value]
 ) -> Value | None:
-    """Exporters build "every position" as `0 <= arange(n)`."""
+    """Folds `0 <= arange(n)`, which is how exporters write "every position"."""
     if op.function == "le" and (bound := uniform_number(operands[0])) is not None and bound <= 0:
         source = operands[1]
         while isinstance(source.op, Broadcast | Reshape | Transpose):
@@ -139,8 +139,8 @@ def _compare_positions_with_zero(
     return None
 
 
-def _widen_product(b: GraphBuilder, op: MatMul, operands: Sequence[Value]) -> Value | None:
-    """The micro-kernels multiply 32 and 64 bits."""
+def _widen_matmul(b: GraphBuilder, op: MatMul, operands: Sequence[Value]) -> Value | None:
+    """Widens a matmul of narrow types, since the micro-kernels multiply only 32 and 64 bits."""
     dtype = operands[0].dtype
     if dtype.itemsize >= 4 or op.widens:
         return None
@@ -149,7 +149,7 @@ def _widen_product(b: GraphBuilder, op: MatMul, operands: Sequence[Value]) -> Va
 
 
 def _reduce_rows_first(b: GraphBuilder, op: Reduce, operands: Sequence[Value]) -> Value | None:
-    """A reduction of a whole tensor has no axis to share between threads; that of its rows has."""
+    """Reduces a whole tensor in two stages, so that threads can share the rows of the first."""
     (x,) = operands
     long_axes = [axis for axis, size in enumerate(x.shape) if size != 1]
     if len(long_axes) < 2 or not set(long_axes) <= set(op.axes) or x.dtype != widened(x.dtype):
@@ -169,6 +169,6 @@ _RULES: list[tuple[type[Primitive], Simplification]] = [
     (Broadcast, _merge_broadcasts),
     (Transpose, _transpose_early),
     (Reshape, _reshape_early),
-    (MatMul, _widen_product),
+    (MatMul, _widen_matmul),
     (Reduce, _reduce_rows_first),
 ]

@@ -1,7 +1,7 @@
-"""Moves reshapes and transposes past the pointwise operations that follow them.
+"""Layout propagation: sinks reshapes and transposes below the pointwise operations after them.
 
 `relu(transpose(reshape(a @ b)) + r)` becomes `transpose(reshape(relu(a @ b + r')))`. The pointwise
-part can then be the product's epilogue, and the views meet their inverses in the next layer.
+part can then be the matmul's epilogue, and the views meet their inverses in the next layer.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def sink_views(graph: Graph) -> Graph:
 
 
 def _has_own_layout(x: Value) -> bool:
-    """Whether `x` is computed in each call, along its last axis. That of a window is short."""
+    """Whether `x` is computed per call and its last axis is worth keeping; a window's is short."""
     return x.op is not None and not x.is_static and not isinstance(x.op, Window)
 
 
@@ -47,10 +47,10 @@ def _along_transposed_axis(
 
 
 def _rule_for(graph: Graph) -> Rule:
-    after_product: set[Value] = set()  # pointwise functions of a product, in its shape
+    after_matmul: set[Value] = set()  # pointwise functions of a matmul, in its shape
 
-    def follows_product(x: Value) -> bool:
-        return isinstance(x.op, MatMul) or x in after_product
+    def follows_matmul(x: Value) -> bool:
+        return isinstance(x.op, MatMul) or x in after_matmul
 
     def views_to_sink(x: Value) -> list[Value]:
         """The views that end in `x`, last first. None of them splits or merges the last axis."""
@@ -61,13 +61,13 @@ def _rule_for(graph: Graph) -> Rule:
         if (
             isinstance(x.op, Reshape)
             and x.shape[-1:] == x.operands[0].shape[-1:]
-            and follows_product(x.operands[0])
+            and follows_matmul(x.operands[0])
         ):
             return [*views, x]
         moves_last_axis = any(
             isinstance(v.op, Transpose) and v.op.order[-1] != v.rank - 1 for v in views
         )
-        return views if follows_product(x) or (moves_last_axis and _has_own_layout(x)) else []
+        return views if follows_matmul(x) or (moves_last_axis and _has_own_layout(x)) else []
 
     def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
         if isinstance(node.op, Concat | Slice | Gather):
@@ -75,9 +75,7 @@ def _rule_for(graph: Graph) -> Rule:
         if not isinstance(node.op, Pointwise):
             return None
         views = (
-            []
-            if any(map(follows_product, operands))
-            else max(map(views_to_sink, operands), key=len)
+            [] if any(map(follows_matmul, operands)) else max(map(views_to_sink, operands), key=len)
         )
         for view in views:
             if isinstance(view.op, Transpose):
@@ -85,8 +83,8 @@ def _rule_for(graph: Graph) -> Rule:
             else:
                 operands = [b.reshape(x, view.operands[0].shape) for x in operands]
         result = b.emit(node.op, *operands)
-        if any(map(follows_product, operands)):
-            after_product.add(result)
+        if any(map(follows_matmul, operands)):
+            after_matmul.add(result)
         for view in reversed(views):
             if isinstance(view.op, Transpose):
                 result = b.transpose(result, view.op.order)

@@ -1,7 +1,7 @@
-"""Computes only the rows that are used, where a model ends by picking some.
+"""Slice pushdown: where a model ends by picking some rows, computes only those.
 
-A classifier reads the first token, and a decoder the last. The choice moves up through whatever
-treats rows alike, so the last layer's products run on those rows alone.
+A classifier reads the first token, and a decoder the last. The slice moves up through row-wise
+operations, so the last layer's matmuls run on those rows alone.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class _Part:
 
     @property
     def is_known_early(self) -> bool:
-        """Positions that depend on data may be learned only after the products have run."""
+        """Whether the range is free of data-dependent sizes, which may be bound too late."""
         return not any(s.born for size in (self.start, self.count) for s in symbols_of(size))
 
     def shape_in(self, whole: Shape) -> Shape:
@@ -67,29 +67,29 @@ def _rule_for(graph: Graph) -> Rule | None:
             parts += [None] * len(node.operands)
         for operand, need in zip(node.operands, parts, strict=False):
             wanted[operand] = need if wanted.get(operand, need) == need else None
-    # Inlining narrows all else by itself, so only what follows a product is worth rebuilding.
-    narrowed: set[Value] = set()
+    # Inlining pushes slices through all else, so only a matmul and what follows it are rebuilt.
+    sliced: set[Value] = set()
     for node in graph.nodes:
-        is_due = isinstance(node.op, MatMul) or not narrowed.isdisjoint(node.operands)
+        is_due = isinstance(node.op, MatMul) or not sliced.isdisjoint(node.operands)
         if is_due and node in needs:
-            narrowed.add(node.results[0])
+            sliced.add(node.results[0])
 
     def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
         op, (result,) = node.op, node.results
-        if result not in narrowed:
-            is_picking = not narrowed.isdisjoint(node.operands)
+        if result not in sliced:
+            is_picking = not sliced.isdisjoint(node.operands)
             return b.reshape(operands[0], result.shape) if is_picking else None
         part = wanted[result]
         assert part and isinstance(op, Primitive)
         operands = [
-            need.of(b, new) if need and old not in narrowed else new
+            need.of(b, new) if need and old not in sliced else new
             for old, new, need in zip(node.operands, operands, needs[node], strict=True)
         ]
         if isinstance(op, Reshape | Broadcast):
             op = replace(op, shape=part.shape_in(result.shape))
         return b.emit(op, *operands)
 
-    return rule if narrowed else None
+    return rule if sliced else None
 
 
 def _picked(node: Node, facts: Facts) -> _Part | None:
@@ -122,7 +122,7 @@ def _parts_behind(node: Node, part: _Part) -> list[_Part | None] | None:
         or (isinstance(op, Reduce) and axis not in op.axes)
     ):
         return [part] * len(node.operands)
-    if isinstance(op, MatMul) and axis < result.rank - 1 and not _shows_windows(source):
+    if isinstance(op, MatMul) and axis < result.rank - 1 and not _is_window_view(source):
         return [part, part if axis < result.rank - 2 else None]
     if isinstance(op, Transpose):
         return [replace(part, axis=op.order[axis])]
@@ -139,8 +139,8 @@ def _parts_behind(node: Node, part: _Part) -> list[_Part | None] | None:
     return None
 
 
-def _shows_windows(x: Value) -> bool:
-    """A convolution is left whole, since its faster forms need whole images."""
+def _is_window_view(x: Value) -> bool:
+    """Whether `x` is a convolution's windows, whose faster forms need whole images."""
     while isinstance(x.op, Reshape | Transpose):
         x = x.operands[0]
     return isinstance(x.op, Window)

@@ -18,7 +18,7 @@ _PARTS = 128
 
 
 def split_long_reductions(graph: Graph) -> Graph:
-    """A reduction to one number would run on one core. Its parts can run on many."""
+    """Reduces equal parts on many cores, then their results. One stage would use one core."""
 
     def is_long(node: Node) -> bool:
         if not isinstance(node.op, Reduce) or node.results[0].count != 1:

@@ -12,7 +12,7 @@ from anyshape.primitives.indexing import Scatter
 
 
 def widen_scatters(graph: Graph) -> Graph:
-    """Atomic operations take 32 and 64 bits."""
+    """Widens the scatters that combine values, since atomics take only 32 and 64 bits."""
 
     def is_narrow(node: Node) -> bool:
         combines = isinstance(node.op, Scatter) and node.op.combine is not None

@@ -1,6 +1,6 @@
-"""Computes 3x3 convolutions of stride 1 by Winograd's method, with fewer products.
+"""Winograd convolution for 3x3 filters of stride 1, which needs fewer multiplications.
 
-In F(4x4, 3x3), each 6x6 tile of the input and each filter is transformed; 36 matrix products sum
+In F(4x4, 3x3), each 6x6 tile of the input and each filter is transformed; 36 matmuls sum
 over the channels; and each 6x6 tile of their results transforms into 4x4 outputs. The rounding
 error is a few times that of the direct sum, relative to the largest numbers in the tile. An
 infinity or NaN spoils its whole tile.
@@ -32,7 +32,7 @@ class _Scheme(NamedTuple):
         return len(self.outputs.matrix)
 
 
-# For the points 0, 1, -1, 2, -2 and infinity. A quarter of the products; filters grow 4 times.
+# For the points 0, 1, -1, 2, -2 and infinity: 1/4 of the multiplications, 4 times the filters.
 _FOUR = _Scheme(
     TileTransform((
         (4, 0, -5, 0, 1, 0), (0, -4, -4, 1, 1, 0), (0, 4, -4, -1, 1, 0),
@@ -46,18 +46,18 @@ _FOUR = _Scheme(
         (1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1),
     )),
 )  # fmt: skip
-# For 0, 1, -1 and infinity. 4/9 of the products; filters grow 16/9 times.
+# For 0, 1, -1 and infinity: 4/9 of the multiplications, 16/9 times the filters.
 _TWO = _Scheme(
     TileTransform(((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1))),
     TileTransform(((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1))),
     TileTransform(((1, 1, 1, 0), (0, 1, -1, -1))),
 )
 
-_FEWEST_CHANNELS = 32  # with fewer, the transforms cost more than the products that they save
+_FEWEST_CHANNELS = 32  # with fewer, the transforms cost more than they save
 # These limits are on channels times outputs.
 _ALWAYS_WORTH_READING = 128 * 128
 _WORTH_KEEPING = {_FOUR: 256 * 256, _TWO: 512 * 512}
-_FEWEST_TILES = 6  # that make larger filters worth reading
+_FEWEST_TILES = 6  # below this, larger transformed filters are not worth reading
 
 
 def use_winograd(graph: Graph) -> Graph:
@@ -84,7 +84,7 @@ def _rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | Non
     if channels * outputs <= _ALWAYS_WORTH_READING:
         return _convolve(b, scheme, image, filters)
     tiles = batch * dims.ceildiv(height - 2, scheme.step) * dims.ceildiv(width - 2, scheme.step)
-    # The views are made again in each region, so only what they show is captured, uncopied.
+    # Each region rebuilds the views, so it captures their source and nothing is copied.
     (result,) = build_if(
         b,
         dims.le(_FEWEST_TILES, tiles).truth,
