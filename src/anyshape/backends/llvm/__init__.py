@@ -1,1 +1,1 @@
-"""What the back ends share: the LLVM builder, and native code for the host program."""
+"""What the back ends share: the LLVM IR builder, and code generation for the host program."""

@@ -1,4 +1,4 @@
-"""Turns LLVM IR into object files."""
+"""Compiles LLVM IR to object files, in parallel and through the disk cache."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from anyshape.runtime.system.cores import default_threads
 from anyshape.storage import cache
 from anyshape.target import TargetMachine
 
-_MOST_THREADS = 8  # Python cannot write parts for more
+_MOST_THREADS = 8  # Python cannot generate IR fast enough for more
 
 
 @functools.cache
@@ -35,7 +35,7 @@ def _machine(target: TargetMachine) -> binding.TargetMachine:
 
 
 def _prepared(text: str, target: TargetMachine) -> tuple[binding.TargetMachine, binding.ModuleRef]:
-    """Only the cheapest passes run: the loop IR has already hoisted and shared what it can."""
+    """Parses `text` and runs only the cheapest passes: CSE and hoisting are already done."""
     machine = _machine(target)
     module = binding.parse_assembly(text, binding.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
@@ -51,7 +51,7 @@ def _prepared(text: str, target: TargetMachine) -> tuple[binding.TargetMachine, 
 
 @functools.cache
 def _unlocked_emitter() -> Any:
-    """llvmlite lets one thread at a time into LLVM. Those that share no context need not wait."""
+    """LLVM's object emitter without llvmlite's global lock, which separate contexts do not need."""
     locked = binding.ffi.lib.LLVMPY_TargetMachineEmitToMemory
     function = ctypes.CDLL(binding.ffi.lib._name).LLVMPY_TargetMachineEmitToMemory
     function.argtypes, function.restype = locked.argtypes, locked.restype
@@ -75,7 +75,7 @@ def assemble(text: str, target: TargetMachine) -> bytes:
 
 
 def assemble_parts(parts: Iterable[str], target: TargetMachine) -> tuple[bytes, ...]:
-    """Other cores compile each part that the disk cache lacks while this thread writes the next."""
+    """One object file for each part. Workers compile cache misses while later parts are built."""
     objects: list[bytes | Future[bytes]] = []
     fresh: dict[str, Future[bytes]] = {}
     with BackgroundWork(min(default_threads(), _MOST_THREADS)) as workers:

@@ -1,4 +1,4 @@
-"""A function's access to the frame, and its calls back to Python."""
+"""Generated code's access to the frame, and its callbacks to Python."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def aligned(size: Value) -> Value:
 
 
 def reserve(frame: Cells, slot: int, size: Value, keep: Operand = 0) -> None:
-    """Grows `slot` to `size` bytes if it is smaller. Returns from the function if that fails."""
+    """Grows `slot` to at least `size` bytes. The generated function returns if that fails."""
     fn = frame.fn
     note_size(frame, size)
     with fn.when(size > frame[slot + 1]):
@@ -46,7 +46,7 @@ def note_size(frame: Cells, size: Value) -> None:
 
 
 def call_python(frame: Cells, request: Request, *arguments: Operand) -> None:
-    """Returns from the function if Python does not answer."""
+    """Calls back to Python. The generated function returns if Python does not answer."""
     with frame.fn.when(~_ask(frame, request, *arguments)):
         frame.fn.ret()
 

@@ -1,4 +1,4 @@
-"""Emits the steps of a host program. Each function leaves a status in the frame if it stops."""
+"""Code generation for the host program. A function that stops leaves a status in the frame."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from anyshape.host import program as host
 from anyshape.runtime.abi import Header, Request
 from anyshape.runtime.system import clocks
 
-# LLVM's time grows faster than the length of a function.
+# LLVM's compile time grows faster than the length of a function.
 _STEPS_PER_FUNCTION = 50
 _ITERATIONS_PER_POLL = 16  # kernels on a CPU poll too
 _LARGEST_BUFFER = 2**52  # thousands of them can be added without overflow
@@ -50,7 +50,7 @@ def _emit_steps(module: Module, steps: Sequence[host.Step], new_emitter: NewEmit
 
 
 class StepEmitter:
-    """For kernels that are functions of the same module. A device overrides what touches data."""
+    """Emits host steps for kernels in the same module. A device overrides the data accesses."""
 
     def __init__(self, frame: Cells) -> None:
         self.frame, self.fn = frame, frame.fn
@@ -91,7 +91,7 @@ class StepEmitter:
                 size = frame[step.size]
                 used = size * (0 if step.count is None else frame[step.count])
                 note_size(frame, used + size)
-                with fn.when(used + size > frame[step.slot + 1]):  # doubled, to copy little in all
+                with fn.when(used + size > frame[step.slot + 1]):  # doubling amortizes the copies
                     reserve(frame, step.slot, used * 2 + size, keep=used)
                 self.copy_into(step.slot, used, step.source, size)
             case host.Swap():
@@ -139,7 +139,7 @@ class StepEmitter:
         return nanoseconds(self.fn, clocks.PRECISE)
 
     def _compute(self, step: host.Compute) -> None:
-        """What is only compared saturates, since exporters write "to the end" as 2**63 - 1."""
+        """Computes a size. Compared operands saturate: exporters write "the end" as 2**63 - 1."""
         polynomials = Saturating(self.fn, {a: self.frame[cell] for a, cell in step.atoms.items()})
         arguments = [polynomials.evaluate(size) for size in step.arguments]
         if step.function in (None, "floordiv", "mod") and polynomials.may_overflow:

@@ -1,4 +1,4 @@
-"""Polynomials over sizes that stop at the ends of int64, and tell that they did."""
+"""Saturating int64 arithmetic for size polynomials, with an overflow flag."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ SMALLEST, LARGEST = -(2**63), 2**63 - 1
 
 
 class Saturating:
-    """Each operation is a call: spelled out, they would be most of a convolutional model's main."""
+    """Emits each operation as a call: inlined, they would be most of a CNN's main function."""
 
     def __init__(self, fn: Function, atoms: Mapping[Atom, Value]) -> None:
         self._fn, self._atoms = fn, atoms

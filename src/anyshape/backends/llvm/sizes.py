@@ -18,11 +18,11 @@ class Sizes:
         self.values = {} if values is None else values  # in the order of the loops that bind them
 
     def inner(self) -> Sizes:
-        """For a nested block, whose values the code after it cannot use."""
+        """A scope for a nested block, whose values the code after the block cannot use."""
         return Sizes(self.fn, dict(self.values))
 
     def named(self, name: str, size: Size | Value) -> Size:
-        """An opaque stand-in, so that a formula built from `size` never looks inside it."""
+        """An opaque symbol for `size`, so that a formula built from it never looks inside."""
         if isinstance(size, int):
             return size
         if isinstance(size, Value) and isinstance(size.known, int):
@@ -40,17 +40,17 @@ class Sizes:
         return self.fn.body.once(key, lambda: self._polynomial(size))
 
     def _polynomial(self, size: Size) -> Value:
-        """Oldest first, so that what a loop does not change is a part that can be hoisted."""
+        """Evaluates the oldest atoms first, so that the loop-invariant part can be hoisted."""
         age = {atom: position for position, atom in enumerate(self.values)}.__getitem__
         result = self.fn.constant(0, I64)
         for atoms, factor in sorted(terms_of(size), key=lambda t: max(map(age, t[0]), default=-1)):
             term = self.fn.constant(factor, I64)
             for atom in sorted(atoms, key=age):
-                term = operator.mul(*self.alike([term, self.values[atom]]))
-            result = operator.add(*self.alike([result, term]))
+                term = operator.mul(*self._same_lanes([term, self.values[atom]]))
+            result = operator.add(*self._same_lanes([result, term]))
         return result
 
-    def alike(self, values: Sequence[Value]) -> list[Value]:
+    def _same_lanes(self, values: Sequence[Value]) -> list[Value]:
         lanes = max(value.type.lanes for value in values)
         return [self.fn.splat(value, lanes) for value in values]
 
@@ -58,7 +58,7 @@ class Sizes:
         if atom not in self.values:
             assert isinstance(atom, Call), f"{atom} has no value here"
             self.values[atom] = apply_size_function(
-                atom.function, self.alike([self(a) for a in atom.args])
+                atom.function, self._same_lanes([self(a) for a in atom.args])
             )
         return self.values[atom]
 

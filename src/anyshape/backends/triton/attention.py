@@ -1,7 +1,7 @@
-"""The attention template. Scores exist a block at a time, and never in memory.
+"""Fused attention, as in FlashAttention: scores exist a block at a time, never in memory.
 
 Any row-wise work fits: each of its reductions is a pass over the keys that computes the scores
-again. A softmax needs only one pass, which rescales its sums whenever the maximum grows.
+again. A softmax needs one pass: online softmax rescales the sums whenever the maximum grows.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def attention_routines(kernel: BlockAttentionKernel, scene: Scene) -> Iterator[R
     with Point(writer, keys, keys).tiled(*tiles) as point:
         template = _Template(kernel, point, rows, keys, depth, columns)
         softmax = find_softmax(kernel.weigh.stores[0].operands[0], kernel.key, kernel.scores)
-        result = template.in_one_pass(softmax) if softmax else template.in_passes()
+        result = template.with_online_softmax(softmax) if softmax else template.in_passes()
         point.given[kernel.tile] = lambda *_: result
         point.run(kernel.epilogue.stores)
     tuning = {"warps": block.warps, "stages": block.stages, "registers": block.registers}
@@ -42,12 +42,12 @@ def attention_routines(kernel: BlockAttentionKernel, scene: Scene) -> Iterator[R
 
 
 def _exp(x: Value) -> Value:
-    """In float32, two instructions."""
+    """`exp(x)` through `exp2`, which takes two instructions in float32."""
     return x.fn.map("tl.exp2", x * math.log2(math.e))
 
 
 def _finite(peak: Value) -> Value:
-    """What to subtract from logits. Their peak will not do while every key is masked."""
+    """The shift for the logits: their maximum, or 0 while every key so far is masked."""
     return peak.fn.where(peak.eq(-math.inf), 0, peak)
 
 
@@ -67,7 +67,7 @@ class _Template:
         self.point.hoist([*kernel.q.stores, *kernel.k.stores, *kernel.v.stores], [])
 
     def _scores(self, point: Point, load: Load) -> Value:
-        """Those of the keys at the load's offset: a line of keys, or a single one."""
+        """The scores of the keys at the load's offset: a line of keys, or a single one."""
         kernel, position = self.kernel, point.size(load.offset)
         is_line = position.shape == (1, self.keys)
         keys = Run(
@@ -97,7 +97,7 @@ class _Template:
             total.set(dot(weights, self._values(first), total.get()))
         return total.get()
 
-    def in_one_pass(self, softmax: Softmax) -> Value:
+    def with_online_softmax(self, softmax: Softmax) -> Value:
         kernel, point, fn = self.kernel, self.point, self.fn
         point.hoist([softmax.logits], [kernel.key, kernel.column])
         line = fn.lanes(self.keys, 1, 2)
@@ -120,7 +120,8 @@ class _Template:
                 other.add(inner)
         point.values |= {term: other.result() for term, other in others.items()}
         point.values[softmax.peak] = peak.get()
-        # From our shift to the graph's. It is infinite if that has no guard against masked rows.
+        # This converts our shift to the graph's. It is infinite if the graph does not guard against
+        # fully masked rows.
         unit = _exp(_finite(peak.get()) - point.value(softmax.shift))
         point.values[softmax.mass] = mass.get() * unit
         factor = softmax.factor(point, unit)

@@ -1,4 +1,4 @@
-"""Compiles routines ahead of time, in parallel processes, through the disk cache. Needs no GPU."""
+"""Compiles routines to cubins, in parallel processes and through the disk cache. Needs no GPU."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ _LONGEST_REPORT = 4000
 
 
 def compile_routines(routines: Sequence[Routine], device: Device) -> list[Cubin]:
-    """Equal routines are compiled once, and give the same object."""
+    """A cubin for each routine. Equal routines are compiled once, and share one object."""
     jobs = [(_job(routine, device), routine.source) for routine in routines]
     triton = _triton_identity() if jobs else ""
     keys = {job: "\n".join([triton, *job]) for job in jobs}
     found = {job: data for job, key in keys.items() if (data := cache.fetch_bytes(key))}
-    # The longest first, so that none is left to the end.
+    # Matmuls take longest to compile, so they start first and none is left to the end.
     missing = sorted(keys.keys() - found.keys(), key=lambda job: ("tl.dot" not in job[1], job))
     found |= zip(missing, _run_workers(missing), strict=True)
     cache.store_bytes({keys[job]: found[job] for job in missing})
@@ -46,7 +46,7 @@ def _job(routine: Routine, device: Device) -> str:
 
 
 def _triton_identity() -> str:
-    """Found without importing it, which takes a second and leaves a second LLVM in the process."""
+    """A cache key for Triton. Importing it would take a second and load a second LLVM."""
     spec = importlib.util.find_spec("triton")
     if spec is None or spec.origin is None:
         raise Error("compiling for a GPU needs Triton 3.6 or later: pip install 'triton>=3.6'")

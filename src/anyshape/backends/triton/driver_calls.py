@@ -1,4 +1,4 @@
-"""The native functions between main and the CUDA driver. See `runtime.cuda.abi`."""
+"""Generated calls of the CUDA driver: launches and CUDA graphs. See `runtime.cuda.abi`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Driver:
         return self.queue[Queue.STREAM]
 
     def attempt(self, name: str, *arguments: Value | int) -> Value:
-        """Whether it failed, which is then noted. Plain integers are passed in 64 bits."""
+        """Calls the driver; notes and returns whether that failed. Integers pass as 64 bits."""
         function = self.queue.pointer_in(Queue.DRIVER + NATIVE_CALLS.index(name))
         code = self.fn.call(function, I32, arguments)
         with self.fn.when(code.ne(0)):
@@ -28,7 +28,7 @@ class Driver:
         return code.ne(0)
 
     def call(self, name: str, *arguments: Value | int) -> None:
-        """Returns from the function if it fails."""
+        """Calls the driver. The generated function returns if the call fails."""
         with self.fn.when(self.attempt(name, *arguments)):
             self.fn.ret(None if self.fn.result == VOID else self.frame[Header.STATUS])
 
@@ -53,7 +53,7 @@ def _parameters(record: Cells, record_cells: int) -> Value:
 
 
 def _dimensions(record: Cells) -> list[Value]:
-    """Those of the grid, those of a block, and the shared memory: seven unsigned ints."""
+    """The grid's dimensions, a block's, and the shared memory size: seven unsigned ints."""
     one = record.fn.constant(1, I32)
     programs, threads, shared_bytes = (
         record[cell].to(I32) for cell in (Record.PROGRAMS, Record.THREADS, Record.SHARED_BYTES)
@@ -62,7 +62,7 @@ def _dimensions(record: Cells) -> list[Value]:
 
 
 def _node_parameters(record: Cells, record_cells: int) -> Value:
-    """The function, the dimensions, padding, the parameters, and three null pointers."""
+    """A kernel node's parameters: function, dimensions, padding, arguments, three null pointers."""
     fn = record.fn
     node = Cells(fn.stack(I64, _NODE_CELLS))
     fn.zero(node.pointer, fn.constant(8 * _NODE_CELLS, I64))
@@ -87,7 +87,7 @@ def _emit_wait(fn: Function) -> None:
 
 
 def _emit_collect(fn: Function, statuses: int) -> None:
-    """The earliest kernel that has failed gives the status, unless Python has an error to raise."""
+    """Sets the status from the earliest failed kernel, unless Python has an error to raise."""
     frame = Cells(fn.parameters[0])
     failures = Cells(Driver(frame).queue.pointer_in(Queue.FAILURES))
     with fn.loop(0, statuses) as n:

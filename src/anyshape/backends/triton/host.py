@@ -27,7 +27,7 @@ class Compiled(NamedTuple):
 
 
 class GpuSteps(StepEmitter):
-    """`on_host` are the cells of the inputs that stay in the host's memory."""
+    """Emits host steps for a GPU. `on_host` are the cells of inputs that stay in host memory."""
 
     def __init__(self, frame: Cells, on_host: Set[int]) -> None:
         super().__init__(frame)

@@ -45,25 +45,25 @@ class Indices:
         return common_shape(*(self.runs[axis].flat for axis in axes))
 
     def mask(self, axes: frozenset[Axis], when: When = ()) -> Value | None:
-        """Where `axes` are in range and `when` holds."""
+        """The mask of the lanes where `axes` are in range and `when` holds."""
         masks = [run.mask for axis, run in self.runs.items() if axis in axes]
         return all_of(*masks, *map(self._is_nonnegative, when))
 
     def _is_nonnegative(self, size: Size) -> Value:
-        """As `a < b` or `a >= b` with a scalar `b`, so Triton sees where whole vectors agree."""
+        """`size >= 0`, compared with a scalar so that Triton sees where whole vectors agree."""
         terms = terms_of(size)
         varying = from_terms(t for t in terms if axes_of([from_terms([t])]))
         fixed = size - varying
         if any(factor > 0 for _, factor in terms_of(varying)):
-            return operator.ge(*self.alike(varying, -fixed))  # type: ignore[no-any-return]
-        return operator.lt(*self.alike(-varying, fixed + 1))  # type: ignore[no-any-return]
+            return operator.ge(*self._same_type(varying, -fixed))  # type: ignore[no-any-return]
+        return operator.lt(*self._same_type(-varying, fixed + 1))  # type: ignore[no-any-return]
 
-    def alike(self, *sizes: Size) -> list[Value]:
+    def _same_type(self, *sizes: Size) -> list[Value]:
         type = I64 if I64 in map(self.scene.index_type, sizes) else I32
         return [self.size(size, type) for size in sizes]
 
     def size(self, size: Size, type: Type | None = None) -> Value:
-        """If the result fits `type`, it does no harm that partial results wrap."""
+        """The value of `size`. Partial results may wrap, which is harmless if the result fits."""
         own = self.scene.index_type(size)
         parts = [self._polynomial(part, own) for part in self._parts(size)]
         total = functools.reduce(operator.add, parts) if parts else self.fn.constant(0, own)
@@ -93,7 +93,7 @@ class Indices:
         return functools.reduce(operator.add, summands)
 
     def _merged(self, size: Size) -> Size:
-        """Where `size` walks through neighbouring axes as one, no division need part them."""
+        """`size` with axes coalesced where it walks through them as one, which saves divisions."""
         for run in dict.fromkeys(self.runs.values()):
             slopes = [linear_in(size, axis) for axis in run.axes] if len(run.axes) > 1 else []
             start = 0
@@ -112,7 +112,7 @@ class Indices:
         return size
 
     def _span(self, run: Run, start: int, end: int) -> Value:
-        """The position among `run.axes[start:end]`. No extent of a run that is running is 0."""
+        """The position among `run.axes[start:end]`. No extent is 0 where this code runs."""
         position, count = run.flat, self.scene.count
         if end < len(run.axes):
             position = position // self.size(count(run.axes[end:]), position.type)
@@ -132,7 +132,7 @@ class Indices:
         return self._call(atom.function, atom.args)
 
     def _call(self, function: str, arguments: Sequence[Size]) -> Value:
-        fn, (a, b) = self.fn, self.alike(*arguments[-2:])
+        fn, (a, b) = self.fn, self._same_type(*arguments[-2:])
         match function:
             case "floordiv" | "mod":
                 dividend, divisor = (self.scene.interval(size).low for size in arguments)

@@ -1,4 +1,4 @@
-"""The matmul template, which is also that of convolutions: its operands are any terms."""
+"""The Triton matmul template. Its operands are any terms, so it does convolutions too."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from anyshape.loops.block_kernels import BlockMatmulKernel
 from anyshape.loops.terms import walk
 from anyshape.tiling.blocks import SMALLEST_SIDE, VECTOR_BYTES, MatmulBlock, matmul_blocks
 
-# Programs that run together take this many blocks of rows, so that they share what they load.
+# Programs that run together take this many blocks of rows, so that they share cached loads.
 _BAND = 8
 
 
@@ -33,7 +33,7 @@ def operand(point: Point, hook: Nest, summed: Axis) -> Value:
 
 
 def dot(a: Value, b: Value, sums: Value) -> Value:
-    """float32 is multiplied as it is: Triton's default would round it to TF32."""
+    """`a @ b + sums`, in full float32: Triton's default would round the operands to TF32."""
     type, shape = F64 if a.type == F64 else F32, (a.shape[0], b.shape[1])
     return a.fn.call(
         "tl.dot", type, shape, a, b, sums, input_precision="ieee", out_dtype=Name(str(type))
@@ -48,7 +48,10 @@ def banded(number: Value, height: Value, width: Value) -> tuple[Value, Value]:
 
 
 def matmul_routines(kernel: BlockMatmulKernel, scene: Scene) -> Iterator[Routine]:
-    """Rows are loaded in whole vectors only if Triton can see that their lengths allow it."""
+    """The routines of a matmul, by block size and by alignment.
+
+    Rows are loaded in whole vectors only if Triton can see that their lengths allow it.
+    """
     element_bytes = kernel.a.stores[0].dtype.itemsize
     multiple = VECTOR_BYTES // element_bytes
     is_across = any(walks_along(term, kernel.column) for term in walk(kernel.b.stores))
@@ -71,7 +74,7 @@ def matmul_routines(kernel: BlockMatmulKernel, scene: Scene) -> Iterator[Routine
 def _choices(
     kernel: BlockMatmulKernel, scene: Scene, choices: Sequence[MatmulBlock]
 ) -> Iterator[tuple[MatmulBlock, list[Size]]]:
-    """The largest block that still gives the cores enough programs is the one launched."""
+    """Each block with its launch condition: the largest that gives enough programs runs."""
     earlier: list[Size] = []
     height, width = scene.count([kernel.row]), scene.count([kernel.column])
     for choice in choices:
@@ -79,7 +82,7 @@ def _choices(
         columns = side_for(scene, kernel.column, choice.columns)
         inner = side_for(scene, kernel.inner, choice.inner)
         programs = scene.count(kernel.batch) * ceildiv(height, rows) * ceildiv(width, columns)
-        # Not negative if there are enough programs, and their rows are not mostly padding.
+        # The margin is not negative if there are enough programs and rows are not mostly padding.
         margin = minimum(programs - choice.fewest_programs, height - rows // 2 - 1)
         when = [*earlier, 0 if choice is choices[-1] else margin]
         if scene.is_possible(when):
@@ -112,8 +115,8 @@ def _routine(
                 for hook, dimension in ((kernel.a, 1), (kernel.b, 0))
             )
             sums.set(dot(a, b, sums.get()))
-        product = sums.get()
-        point.given[kernel.tile] = lambda *_: product
+        result = sums.get()
+        point.given[kernel.tile] = lambda *_: result
         point.run(kernel.epilogue.stores)
     warps = fitted(block.rows * block.columns / 128, block.warps)
     return writer.finish(when, warps=warps, stages=block.stages, contracts=True)

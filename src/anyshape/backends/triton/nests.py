@@ -1,4 +1,4 @@
-"""Schedules for loop nests: pointwise work, reductions along rows, scatters and running totals."""
+"""Triton schedules for loop nests: pointwise work, row reductions, scatters and scans."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def _not_empty(scene: Scene, axes: Sequence[Axis]) -> list[Size]:
 
 
 def _tiles(scene: Scene, axes: Sequence[Axis], lanes: int, dimension: int = 0) -> list[Tile]:
-    """A GPU flattens `axes`. An NPU cannot divide in vectors, so it has lanes along one only."""
+    """Tiles over `axes`. A GPU flattens them; an NPU has no vector division, so uses the last."""
     if scene.device.is_gpu:
         return [Tile(axes, fitted(scene.most(axes), lanes), dimension)]
     return [Tile(axes[:-1]), Tile(axes[-1:], fitted(scene.most(axes[-1:]), lanes), dimension)]
@@ -63,7 +63,7 @@ def _pointwise(nest: Nest, scene: Scene, blocks: NestBlocks) -> Routine:
 
 
 def _crossing(nest: Nest) -> int:
-    """If a full-sized load walks along an axis other than the last: the number of axes up to it."""
+    """The number of axes up to the one that a full-sized transposed load walks along, or 0."""
     for term in walk(nest.stores):
         is_full = isinstance(term, Load) and term.axes.issuperset(nest.axes)
         if is_full and nest.axes and not walks_along(term, nest.axes[-1]):
@@ -74,7 +74,7 @@ def _crossing(nest: Nest) -> int:
 
 
 def _passes(nest: Nest) -> list[Reduce]:
-    """The reductions that take blocks."""
+    """The reductions whose loops take a block at each step."""
     reductions = [term for term in walk(nest.stores) if isinstance(term, Reduce)]
     return [term for term in reductions if wants_lanes(term.axis, term.operands)]
 
@@ -132,7 +132,7 @@ def _row_wise(
 
 
 def _ordered(nest: Nest, reload: Load, scene: Scene, blocks: NestBlocks) -> Routine:
-    """The nests of scatters and of running totals, which read what they have written."""
+    """The routine of a scatter or a scan, whose nest reads what it has written."""
     (store,) = nest.stores
     value = bare(store.operands[0])
     assert isinstance(value, Apply)

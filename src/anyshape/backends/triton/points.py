@@ -1,4 +1,4 @@
-"""Evaluates terms for a block of positions, on demand. A reduction becomes a loop where it is."""
+"""Emits Triton code for terms over a block of positions, on demand. A reduction becomes a loop."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Given = Callable[["Point", ir.Load], Value]
 
 
 class Tile(NamedTuple):
-    """Each program takes `lanes` positions of `axes`, along `dimension` of its blocks."""
+    """A tile: each program takes `lanes` positions of `axes`, along `dimension` of its blocks."""
 
     axes: Sequence[Axis]
     lanes: int = 1
@@ -38,7 +38,7 @@ def bare(term: ir.Term) -> ir.Term:
 
 
 def wants_lanes(axis: Axis, roots: Sequence[ir.Term]) -> bool:
-    """Whether a loop had better take a block at each step. Of nested loops, only one can."""
+    """Whether a loop should take a block at each step. Of nested loops, only one can."""
     terms = [term for term in ir.walk(roots) if axis in term.axes]
     if any(isinstance(t, ir.Reduce) and wants_lanes(t.axis, t.operands) for t in terms):
         return False
@@ -65,7 +65,7 @@ class Point(Indices):
         self.given: dict[Buffer, Given] = {}
 
     def at(self, *runs: Run) -> Point:
-        """With more axes bound. They may hide outer loops over the same axes."""
+        """A point with more axes bound. They may shadow outer loops over the same axes."""
         inner = Point(self.writer, *self._lanes)
         bound = {axis: run for run in runs for axis in run.axes}
         inner.runs, inner.given = self.runs | bound, self.given
@@ -74,7 +74,7 @@ class Point(Indices):
 
     @contextmanager
     def program(self, count: Size) -> Iterator[Value]:
-        """The number of a piece of work. An NPU has a program for each core, which takes turns."""
+        """Yields the index of a work item. An NPU has one program per core, looping over items."""
         fn, device = self.fn, self.scene.device
         number = fn.call("tl.program_id", I32, (), 0)
         if device.is_gpu:
@@ -94,7 +94,7 @@ class Point(Indices):
 
     @contextmanager
     def tiled(self, *tiles: Tile) -> Iterator[Point]:
-        """Shares out the tiles, the last of which varies fastest."""
+        """Distributes the tiles over programs. The last tile varies fastest."""
         counts = [self.blocks(tile) for tile in tiles]
         with self.program(product(counts)) as number:
             runs = []
@@ -133,7 +133,7 @@ class Point(Indices):
         return fitted(self.scene.most([axis]), *self._lanes)
 
     def hoist(self, roots: Sequence[ir.Term], inner: Sequence[Axis]) -> None:
-        """Evaluates the loops and the checks that loops over `inner` would only repeat."""
+        """Evaluates the reductions and checks that are invariant in the loops over `inner`."""
         bound = self.runs.keys() - inner
         for term in ir.walk(roots):
             if isinstance(term, ir.Reduce | ir.Checked) and term.axes <= bound:
@@ -218,7 +218,7 @@ class Point(Indices):
         return self.fn.where(ok, value, 1)
 
     def report(self, failure: ir.Failure, bad: Value, value: Value, limit: Size = 0) -> None:
-        """A record is the limit plus one, so that it is not zero, and then a bad value."""
+        """Records a failure where `bad`: the limit plus one, so never zero, and a bad value."""
         fn, record = self.fn, self.writer.records[failure]
         with fn.when(scalars.fold("max", bad, whole=True)):
             here = fn.ordered(bad.type, bad.shape, bad.name)  # what follows from it stays in here

@@ -1,4 +1,4 @@
-"""A routine is one Triton function with its launch. A kernel of the IR becomes one or more."""
+"""Routines: Triton functions with their launch conditions. A kernel becomes one or more."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Tuning(NamedTuple):
 
 @dataclass(frozen=True)
 class Routine:
-    """It is launched where `when` holds and `programs` is positive.
+    """A Triton function, launched if `when` holds and `programs` is positive.
 
     Its parameters are the kernel's buffers, its sizes, and a record for each of its failures.
     `when` and `programs` are over `sizes`, which stand for the kernel's.
@@ -58,7 +58,7 @@ class WrittenRoutines(Kernel):
 
 
 class _Bounds(Prover):
-    """Launches share a routine, so what one launch's symbols declare does not count."""
+    """A prover that ignores the bounds of one launch's symbols, since launches share a routine."""
 
     def atom_interval(self, atom: Atom) -> Interval:
         return self._ranges[atom] if atom in self._ranges else super().atom_interval(atom)
@@ -107,7 +107,7 @@ class Scene:
 
 
 class Writer:
-    """One routine in the making. Its blocks have `rank` dimensions.
+    """Builds one routine, whose blocks have `rank` dimensions.
 
     `multiples` has, for some of the scene's stand-ins, a number that divides them.
     """

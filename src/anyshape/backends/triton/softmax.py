@@ -1,7 +1,7 @@
-"""Recognises weights of the form `exp(logits - shift) * factor`, with one of both to a row.
+"""Matches the attention weights that online softmax can compute: `exp(logits - shift) * factor`.
 
-The shift comes from the maximum of the logits, and the factor from the sum of the exponentials,
-with whatever guards an exporter puts around them.
+A row has one shift, from the maximum of its logits, and one factor, from the sum of the
+exponentials, with whatever guards an exporter puts around them.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from anyshape.loops.terms import Apply, Convert, Literal, Reduce, walk
 
 
 def _operands_of(term: Term, function: str) -> list[Term]:
-    """Empty unless `term` applies `function`."""
+    """The operands of `term` if it applies `function`, and else an empty list."""
     is_match = isinstance(term, Apply) and term.function == function
     return list(map(bare, term.operands)) if is_match else []
 
@@ -53,7 +53,7 @@ class Softmax:
         return False
 
     def _tests_for_nan(self, test: Term) -> bool:
-        """Once weights are divided by their sum, all of a row are NaN or none is."""
+        """Whether `test` looks for NaN in normalized weights, where a whole row is NaN or none."""
         operands = _operands_of(test, "ne")
         if not operands or operands[0] is not operands[1]:
             return False
@@ -93,10 +93,10 @@ def find_softmax(weights: Term, key: Axis, scores: Buffer) -> Softmax | None:
         if key in shift.axes or not (peak := next((t for t in peaks if t in walk([shift])), None)):
             continue
         others = tuple(term for term in reductions if term not in (peak, mass))
-        # The one pass cannot wait for a reduction of its own.
+        # Online softmax has one pass, so nothing inside it may depend on one of its reductions.
         inside = walk([logits, *(term.operands[0] for term in others)])
         softmax = Softmax(key, weights, logits, shift, exponential, peak, mass, others)
-        is_alike = scalars.register_type(logits.dtype) == scalars.register_type(scores.dtype)
-        if is_alike and not set(inside).intersection(reductions) and softmax.is_scaled(weights):
+        same_type = scalars.register_type(logits.dtype) == scalars.register_type(scores.dtype)
+        if same_type and not set(inside).intersection(reductions) and softmax.is_scaled(weights):
             return softmax
     return None

@@ -1,4 +1,4 @@
-"""The sort template. An element's place is the number of elements that go before it.
+"""The Triton sort template, a rank sort: an element's place is the count of those before it.
 
 That is quadratic, but stable, needs no workspace, and keeps every core busy on a single row.
 """

@@ -1,6 +1,7 @@
 """A typed builder for Triton source. Every name in the source is made here.
 
-A pure expression is written once, in the outermost loop that has all its operands.
+Pure expressions get CSE, loop-invariant code motion and dead code elimination: each is written
+once, in the outermost loop that has all its operands, and only if it is used.
 """
 
 from __future__ import annotations
@@ -98,7 +99,7 @@ class Function:
         return scope.known[text]
 
     def ordered(self, type: Type, shape: Block, text: str) -> Value:
-        """An expression that must be evaluated just here."""
+        """An expression that is evaluated exactly here: it is never hoisted, shared or dropped."""
         value = self._fresh(type, shape, len(self._scopes) - 1)
         self.statement(f"{value} = {text}")
         return value
@@ -114,7 +115,7 @@ class Function:
 
     def map(self, function: str, *operands: Operand, **options: object) -> Value:
         """A function whose operands and result have one type."""
-        values = self._alike(*operands)
+        values = self._same_type(*operands)
         return self.call(function, values[0].type, common_shape(*values), *values, **options)
 
     def constant(self, number: int | float, type: Type, shape: Block = ()) -> Value:
@@ -132,7 +133,7 @@ class Function:
         assert value.type == type, f"expected {type!r}, not {value.type!r}"
         return value
 
-    def _alike(self, *operands: Operand) -> list[Value]:
+    def _same_type(self, *operands: Operand) -> list[Value]:
         type = next(operand.type for operand in operands if isinstance(operand, Value))
         return [self.operand(operand, type) for operand in operands]
 
@@ -152,7 +153,7 @@ class Function:
             if isinstance(number, int) and abs(number) < 2**31:
                 type = BIT if symbol in _COMPARISONS else left.type
                 return self.pure(type, left.shape, f"{left} {symbol} {number}", [left])
-        a, b = self._alike(left, right)
+        a, b = self._same_type(left, right)
         type = BIT if symbol in _COMPARISONS else a.type
         return self.pure(type, common_shape(a, b), f"{a} {symbol} {b}", [a, b])
 
@@ -164,7 +165,7 @@ class Function:
         return self.pure(pointer.type, shape, f"{pointer} + {step}", [pointer, step])
 
     def where(self, test: Value | None, then: Operand, otherwise: Operand) -> Value:
-        a, b = self._alike(then, otherwise)
+        a, b = self._same_type(then, otherwise)
         if test is None:
             return a
         return self.call("tl.where", a.type, common_shape(test, a, b), test, a, b)
@@ -178,7 +179,7 @@ class Function:
         return self.pure(I32, shape, f"{line}[{index}]", [line])
 
     def load(self, pointer: Value, mask: Value | None, stays_here: bool = False) -> Value:
-        """Lanes that are masked off are zero."""
+        """A load whose masked-off lanes are zero."""
         shape, type = common_shape(pointer, mask), pointer.type._replace(is_pointer=False)
         options = {} if mask is None else {"mask": mask.spread(shape), "other": 0}
         if mask is not None and not shape and not self.for_gpu:  # an NPU would read it anyway
@@ -194,7 +195,7 @@ class Function:
         self.statement(self._write("tl.store", pointer, value, mask, **hints)[1])
 
     def atomic(self, operation: str, pointer: Value, value: Value, mask: Value | None) -> Value:
-        """`add`, `max` or `min`; returns what was there before."""
+        """An atomic `add`, `max` or `min`, which returns the old value."""
         name = f"tl.atomic_{operation}"
         return self.ordered(value.type, *self._write(name, pointer, value, mask, sem="relaxed"))
 
@@ -208,7 +209,7 @@ class Function:
         return shape, _call(function, [pointer.spread(shape), value.spread(shape)], options)
 
     def barrier(self) -> None:
-        """After it, each thread of a program sees what the others have stored."""
+        """A barrier, after which each thread of a program sees what the others have stored."""
         if self.for_gpu:
             self.statement("tl.debug_barrier()")
 
@@ -224,14 +225,14 @@ class Function:
     def loop(self, start: Operand, stop: Value, step: Operand = 1) -> Iterator[Value]:
         """`for i in range(start, stop, step)`, in the type of `stop`."""
         counter = self._fresh(stop.type, (), len(self._scopes))
-        bounds = [x.known if x.known is not None else x for x in self._alike(start, stop, step)]
+        bounds = [x.known if x.known is not None else x for x in self._same_type(start, stop, step)]
         with self._block(f"for {counter} in range({', '.join(map(repr, bounds))}):"):
             # The interpreter counts with Python's integers.
             yield self.call("tl.cast", stop.type, (), counter, Name(str(stop.type)))
 
     @contextmanager
     def when(self, test: Value) -> Iterator[None]:
-        """Pure expressions, and so loads that cannot change, may move out of it."""
+        """A branch. Pure expressions, including loads of read-only memory, may be hoisted out."""
         assert not test.shape
         with self._block(f"if {test}:"):
             yield

@@ -55,7 +55,7 @@ class Name:
 
 @dataclass(eq=False)
 class Value(Arithmetic):
-    """As in C, integer `//` and `%` truncate."""
+    """A scalar or a block. As in C, integer `//` and `%` truncate."""
 
     fn: Function
     type: Type
@@ -72,7 +72,7 @@ class Value(Arithmetic):
         return self.fn.binary("//", self, other)
 
     def __neg__(self) -> Value:
-        """Triton's own minus subtracts from zero, which loses the sign of a zero."""
+        """Negates a float by `* -1.0`: Triton's minus subtracts from zero, and loses -0.0."""
         return self * -1.0 if self.type.is_float else self.fn.binary("-", 0, self)
 
     def __invert__(self) -> Value:
@@ -105,7 +105,7 @@ def common_shape(*values: Value | None) -> Block:
 
 
 def all_of(*masks: Value | None) -> Value | None:
-    """None stands for true."""
+    """The conjunction of `masks`. None stands for true."""
     present = sorted((m for m in masks if m is not None), key=lambda m: (m.depth, m.shape))
     result = None
     for mask in dict.fromkeys(present):

@@ -1,4 +1,4 @@
-"""A script that compiles the jobs in a folder to cubins. Several run at once, and share them out.
+"""A script that compiles the jobs in a folder to cubins. Several workers share one folder.
 
 It imports nothing of anyshape, and only it imports Triton.
 """
@@ -42,7 +42,10 @@ def compile_job(source: Path, job: dict[str, Any]) -> tuple[bytes, dict[str, int
 
 
 def launch_of(kernel: Any, declared: int) -> dict[str, int]:
-    """Refuses a kernel that needs more than a plain launch, with null for what Triton appends."""
+    """The launch parameters of `kernel`. Raises if it needs more than a plain launch.
+
+    A plain launch passes null for the parameters that Triton appends.
+    """
     metadata = kernel.metadata
     head = re.search(r"\.entry\s+\w+\s*\(([^)]*)\)", kernel.asm["ptx"])
     types = re.findall(r"\.param\s+\.(\w+)", head[1] if head else "")

@@ -1,7 +1,7 @@
-"""The lines of a function. Pure instructions are not repeated, and cheap ones leave their loops.
+"""A function's instructions, with CSE and loop-invariant code motion (LICM) as they are added.
 
-LLVM's code generator could hoist them itself, but declines wherever registers are scarce. A
-depthwise convolution would then spend more on its addresses than on its sums.
+LLVM's code generator could hoist the cheap ones itself, but declines where registers are scarce.
+A depthwise convolution would then spend more on its addresses than on its sums.
 """
 
 from __future__ import annotations
@@ -17,20 +17,20 @@ from anyshape.backends.llvm.ir.values import Value
 class _Level:
     """A branch or a loop that is still open."""
 
-    before: list[str] | None  # of a loop: the lines that lead to it
+    before: list[str] | None  # a loop's preheader; None for a branch
     instructions: list[str] = field(default_factory=list)
     keys: list[Hashable] = field(default_factory=list)
 
 
 class Body:
-    """Values are named by their text, such as `%v7`."""
+    """The lines of one function. Values are named by their text, such as `%v7`."""
 
     def __init__(self) -> None:
-        self.count = 0  # of names, which is about that of lines
+        self.count = 0  # the number of names, which is about the number of lines
         self._pieces: list[list[str]] = [[]]
         self._levels = [_Level(None)]
         self._depths: dict[str, int] = {}  # the level where each value is defined, if not 0
-        self._available: dict[str, str] = {}  # by instruction: what every way here has computed
+        self._available: dict[str, str] = {}  # the available expressions, by instruction text
         self._results: dict[Hashable, Value] = {}
 
     def __iter__(self) -> Iterator[str]:
@@ -53,7 +53,10 @@ class Body:
         return name
 
     def pure(self, instruction: str, operands: Sequence[str] | None = None) -> str:
-        """With its `operands`, it goes before the outermost loop that changes none of them."""
+        """The result of a pure instruction, reused if it is available.
+
+        Given its `operands`, it is hoisted out of every loop that changes none of them.
+        """
         if instruction not in self._available:
             lines, depth = self._pieces[-1], len(self._levels) - 1
             if operands is not None:
@@ -67,7 +70,7 @@ class Body:
         return self._available[instruction]
 
     def once(self, key: Hashable, compute: Callable[[], Value]) -> Value:
-        """For several pure instructions. `key` must tell all that they depend on."""
+        """CSE for a sequence of pure instructions. `key` must cover all that they depend on."""
         if key not in self._results:
             result = self._results[key] = compute()
             self._levels[self._depths.get(result.ref, 0)].keys.append(key)
@@ -75,7 +78,7 @@ class Body:
 
     @contextmanager
     def inside(self, is_loop: bool = False) -> Iterator[None]:
-        """Around the lines of a branch, or those of a loop and the jump into it."""
+        """A scope around the lines of a branch, or those of a loop and the jump into it."""
         self._levels.append(_Level(self._pieces[-1] if is_loop else None))
         self._pieces.append([])
         yield

@@ -1,4 +1,4 @@
-"""How constants are written, and the integer arithmetic that needs no instruction."""
+"""LLVM constants: their spelling, and constant folding of integer arithmetic."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Functions, whose methods append instructions."""
+"""The builder of one LLVM function: its methods append instructions."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class Function:
         return Value(self, result, "")
 
     def pure(self, result: Type, instruction: str, *operands: Value) -> Value:
-        """For an instruction without effects. If it cannot trap, `operands` let it be hoisted.
+        """Emits a pure instruction, with CSE. Pass `operands` to hoist one that cannot trap.
 
         Vectors and floats stay where they are, since a loop has no such register to spare.
         """
@@ -118,7 +118,7 @@ class Function:
         assert value.type == type, f"expected {type!r}, not {value.type!r}"
         return value
 
-    def _alike(self, *operands: Operand) -> list[Value]:
+    def _same_type(self, *operands: Operand) -> list[Value]:
         for operand in operands:
             if isinstance(operand, Value):
                 return [self.operand(each, operand.type) for each in operands]
@@ -127,7 +127,7 @@ class Function:
     # Arithmetic
 
     def binary(self, symbol: str, left: Operand, right: Operand) -> Value:
-        a, b = self._alike(left, right)
+        a, b = self._same_type(left, right)
         has_constant = a.known is not None or b.known is not None
         if has_constant and a.type.kind in "iu" and (result := folded(symbol, a, b)) is not None:
             return result
@@ -140,33 +140,33 @@ class Function:
         return self.pure(a.type, instruction, *(() if may_trap else (a, b)))
 
     def select(self, test: Value, then: Operand, otherwise: Operand) -> Value:
-        a, b = self._alike(then, otherwise)
+        a, b = self._same_type(then, otherwise)
         if test.known is not None:
             return a if test.known else b
         return self.pure(a.type, f"select {test}, {a}, {b}", test, a, b)
 
     def intrinsic(self, name: str, *operands: Operand) -> Value:
         """An intrinsic whose operands and result have one type, such as `sqrt` or `fmuladd`."""
-        values = self._alike(*operands)
+        values = self._same_type(*operands)
         return self.call(f"llvm.{name}.{values[0].type.suffix}", values[0].type, values)
 
     def min(self, a: Operand, b: Operand) -> Value:
-        """One instruction; on floats it gives `b` if either is NaN."""
-        x, y = self._alike(a, b)
+        """The minimum, in one instruction. On floats it gives `b` if either is NaN."""
+        x, y = self._same_type(a, b)
         return self.select(x < y, x, y)
 
     def max(self, a: Operand, b: Operand) -> Value:
-        """One instruction; on floats it gives `b` if either is NaN."""
-        x, y = self._alike(a, b)
+        """The maximum, in one instruction. On floats it gives `b` if either is NaN."""
+        x, y = self._same_type(a, b)
         return self.select(x > y, x, y)
 
     def multiply_add(self, a: Operand, b: Operand, c: Operand) -> Value:
-        x, y, z = self._alike(a, b, c)
+        x, y, z = self._same_type(a, b, c)
         return self.intrinsic("fmuladd", x, y, z) if x.type.is_float else x * y + z
 
     def with_overflow(self, operation: str, a: Operand, b: Operand) -> tuple[Value, Value]:
         """A signed `add` or `mul`, and whether it overflowed."""
-        x, y = self._alike(a, b)
+        x, y = self._same_type(a, b)
         pair, name = f"{{{x.type}, i1}}", f"llvm.s{operation}.with.overflow.{x.type.suffix}"
         both = self.emit(x.type, f"call {pair} @{name}({x}, {y})").ref
         return self.emit(x.type, f"extractvalue {pair} {both}, 0"), self.emit(
@@ -244,7 +244,7 @@ class Function:
         )
 
     def load(self, pointer: Value, type: Type, mask: Value | None = None) -> Value:
-        """Lanes that are masked off are zero. A vector of pointers gathers."""
+        """A load whose masked-off lanes are zero. A vector of pointers makes it a gather."""
         if mask is None and not pointer.type.lanes:
             return self.emit(type, f"load {type}, {pointer}, align {type.bytes}")
         name = f"llvm.masked.{'gather' if pointer.type.lanes else 'load'}"
@@ -277,7 +277,7 @@ class Function:
             self.call("llvm.x86.sse2.pause", VOID, [])
 
     def prefetch(self, pointer: Value, level: int = 1, writes: bool = False) -> None:
-        """Asks for a line in the cache of `level`. Any address is safe."""
+        """Prefetches a line into the cache of `level`. Any address is safe."""
         hints = [self.constant(number, I32) for number in (writes, 4 - level, 1)]
         self.call("llvm.prefetch.p0", VOID, [pointer, *hints])
 
@@ -288,7 +288,7 @@ class Function:
         self.emit(VOID, f"store atomic {self.operand(value, I64)}, {pointer} {order}, align 8")
 
     def atomic(self, operation: str, pointer: Value, value: Operand) -> Value:
-        """`add` or `xchg`; returns what was there before."""
+        """An atomic `add` or `xchg`, which returns the old value."""
         return self.emit(
             I64, f"atomicrmw {operation} {pointer}, {self.operand(value, I64)} seq_cst"
         )

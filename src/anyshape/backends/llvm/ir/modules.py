@@ -1,4 +1,4 @@
-"""Modules: functions, declarations and tables, handed to LLVM in parts."""
+"""LLVM modules: functions, declarations and tables, compiled in parts."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from anyshape.backends.llvm.ir.values import Type
 
 
 class Module:
-    """`features` are the target's, such as "avx512f", for code that has a faster way there."""
+    """An LLVM module. `features` are the target's, such as "avx512f", and select faster code."""
 
     def __init__(self, features: Set[str] = frozenset()) -> None:
         self.features = features
@@ -18,7 +18,7 @@ class Module:
         self._declarations: dict[str, str] = {}
         self._tables: dict[tuple[int, ...], str] = {}
         self._pending: dict[str, Function] = {}
-        # Called, but left for whoever compiles the module to define, here or in another.
+        # Functions that are called here. Whoever compiles the module defines them, in any module.
         self.routines: dict[str, Callable[[Module], None]] = {}
 
     def function(
@@ -29,7 +29,7 @@ class Module:
         exported: bool = False,
         optimised: bool = True,
     ) -> Function:
-        """Code that runs once for each launch is not worth the time that optimising it takes."""
+        """A new function. Pass `optimised=False` for code that runs only once for each launch."""
         assert name not in self.functions, name
         function = Function(self, name, result, parameters, exported, optimised)
         self.functions[name] = self._pending[name] = function
@@ -47,7 +47,10 @@ class Module:
         return sum(function.body.count for function in self._pending.values())
 
     def take_part(self) -> str:
-        """The functions since the last part, which must be finished. Parts are linked by name."""
+        """Removes and returns the IR of the functions added since the last part.
+
+        They must be finished. Parts are linked by name.
+        """
         text = str(self)
         for function in self._pending.values():
             function.body = Body()

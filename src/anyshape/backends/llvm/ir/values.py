@@ -44,7 +44,7 @@ class Type(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """Of one element."""
+        """The size of one element."""
         return max(self.bits // 8, 1)
 
     @property

@@ -51,12 +51,12 @@ def evaluate(size: Any, cells: Any) -> int:
 
 
 def _padded(size: int) -> int:
-    """Never empty, and viewable as any type."""
+    """`size` rounded up, so that a block is never empty and can be viewed as any type."""
     return max(size + -size % _ALIGNMENT, _ALIGNMENT)
 
 
 class Model:
-    """With `zeroes`, memory starts as zeros, so that undefined elements are the same each time."""
+    """The exported model. With `zeroes`, memory starts zeroed, so undefined elements repeat."""
 
     def __init__(self, folder: Any = None, device: str = "npu", zeroes: bool = False) -> None:
         folder = Path(folder or Path(__file__).parent)
@@ -154,7 +154,7 @@ class Model:
                     raise ValueError(f"unknown step {step}")
 
     def _plan(self, places: list[Any], cells: list[Any]) -> None:
-        """A place starts where the highest of the places below it ends."""
+        """Lays out an arena: a place starts where the highest of the places below it ends."""
         spans: list[tuple[int, int]] = []
         for _, size, below in places:
             start = max((spans[other][1] for other in below), default=0)

@@ -23,7 +23,7 @@ _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2, "float32": 1e-4}  # of the rel
 
 
 def compare(model: Any, folder: Path = FOLDER) -> list[str]:
-    """What differs from `check.npz`, which holds the bytes of each tensor."""
+    """A message for each output that differs from `check.npz`, which holds tensors as bytes."""
     import numpy as np
     import torch
 
@@ -88,7 +88,7 @@ def _to_linalg(function: Any, signature: dict[str, str]) -> str:
 
 
 def _to_hivm(linalg: str, chip: str) -> None:
-    """Without CANN the compiler always fails at its last step, so its status says nothing."""
+    """Lowers to HIVM. The exit status is ignored: without CANN the last step always fails."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.mlir").write_text(linalg)
         command = (
@@ -97,7 +97,7 @@ def _to_hivm(linalg: str, chip: str) -> None:
         )
         done = subprocess.run(command.split(), cwd=folder, capture_output=True, text=True)
         said = done.stdout + done.stderr
-        # It also notes an overflow that it has got round by giving up double buffering.
+        # The compiler also reports an overflow that it avoided by giving up double buffering.
         if overflow := re.search(r"\w+ overflow.*", said):
             raise RuntimeError(overflow[0])
         if not Path(folder, "out", "module.hivm.opt.mlir").exists():
