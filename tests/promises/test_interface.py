@@ -1,9 +1,12 @@
 """A released line of interface.txt may gain optional parameters at its end, and never goes."""
 
+import inspect
 import re
 from pathlib import Path
 
 from promises.interface import command_lines, python_lines
+
+from anyshape.primitives import GraphBuilder
 
 HERE = Path(__file__).parent
 DOCS = HERE.parents[1] / "docs"
@@ -28,3 +31,17 @@ def test_some_page_names_each_member():
     code = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", pages))))
     members = [line.partition("(")[0] for line in python_lines()]
     assert [member for member in members if member.rpartition(".")[2] not in code] == []
+
+
+def test_the_graph_builder_has_its_documented_signatures():
+    def signature(name):
+        _, *parameters = inspect.signature(getattr(GraphBuilder, name)).parameters.values()
+        untyped = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+        return f"{name}{inspect.Signature(untyped)}"
+
+    page = (DOCS / "operator-kit.md").read_text()
+    section = page.partition("## The graph builder")[2].partition("\n## ")[0]
+    methods = " ".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE))
+    documented = re.findall(r"`(.*?)`", methods)
+    assert documented
+    assert documented == [signature(text.partition("(")[0]) for text in documented]
