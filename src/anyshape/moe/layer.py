@@ -1,4 +1,4 @@
-"""A Mixtral-style block as a torch module that runs one compiled program."""
+"""`MoELayer`: a Mixtral-style mixture-of-experts block that runs as one compiled program."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class MoELayer(nn.Module):
         self.num_experts, self.top_k, self.active_expert_range = num_experts, top_k, span
         self.threads = threads or default_threads()
         self.gate, self.experts = nn.Module(), nn.Module()
-        with torch.inference_mode(False):  # tensors that are made there count no versions
+        with torch.inference_mode(False):  # inference tensors have no version counter
             for name, shape in self._shapes().items():
                 owner, _, own_name = name.partition(".")
                 parameter = nn.Parameter(torch.zeros(shape, dtype=dtype), requires_grad=False)
@@ -90,7 +90,7 @@ class MoELayer(nn.Module):
         return cls.from_state_dict(block.state_dict(), top_k, **options)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        """`[..., hidden_size]` to the same shape and dtype."""
+        """Maps `[..., hidden_size]` to the same shape and dtype."""
         if isinstance(hidden_states, Tensor) and hidden_states.is_cuda:
             return self._on_gpu(hidden_states)
         tokens = self._tokens(hidden_states)
@@ -98,11 +98,11 @@ class MoELayer(nn.Module):
         return result.view(hidden_states.shape).to(hidden_states.dtype)
 
     def refresh(self) -> None:
-        """Forgets the packed weights. Needed only after a write that cannot be seen."""
+        """Drops the packed weights. Call it only after a write that the layer cannot detect."""
         self._compiled = None
 
     def _on_gpu(self, x: Tensor) -> Tensor:
-        """The weights are inputs, read where they lie, so layers of one shape share a program."""
+        """Runs on a GPU. Weights are inputs, read in place, so equal shapes share a program."""
         self._check_input(x, x.device)
         self._check(weights := self._weights(), x.device)
         arrays, tensors = torch_on(x.device), (x.detach().reshape(-1, self.hidden_size), *weights)
@@ -136,7 +136,7 @@ class MoELayer(nn.Module):
         weights, compiled = self._weights(), self._compiled
         settings = self.top_k, self.active_expert_range[0], self.threads
         if compiled is None or not compiled.is_for(weights, settings):
-            self._compiled = compiled = None  # the old packed weights go before the new ones come
+            self._compiled = compiled = None  # free the old packed weights before repacking
             self._check(weights, _CPU)
             self._compiled = compiled = _Compiled(weights, settings)
         return compiled

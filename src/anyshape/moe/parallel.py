@@ -13,7 +13,7 @@ _REFUSED = -1  # in place of a number of tokens
 
 
 def expert_range(num_experts: int, group: dist.ProcessGroup | None = None) -> tuple[int, int]:
-    """This rank's `active_expert_range`, when the experts are dealt evenly."""
+    """This rank's `active_expert_range`, when the experts are split evenly."""
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     if ranks > num_experts:
         raise ModelError(f"{num_experts} experts are too few for {ranks} ranks")
@@ -21,7 +21,7 @@ def expert_range(num_experts: int, group: dist.ProcessGroup | None = None) -> tu
 
 
 class ExpertParallel(nn.Module):
-    """The whole layer, from each rank's part of it. Making it and calling it are collective.
+    """The whole layer, from each rank's part of it. Construction and calls are collective.
 
     Every rank gives its own tokens, any number of them, and gets their results. All ranks see all
     tokens and compute their own experts' part; a token's owner adds the parts in the ranks' order.
@@ -43,7 +43,7 @@ class ExpertParallel(nn.Module):
             raise ModelError(f"each expert must be in one rank's active_expert_range: {spans}")
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        """`[..., hidden_size]` to the same shape, dtype and device."""
+        """Maps `[..., hidden_size]` to the same shape, dtype and device."""
         try:
             tokens = self.layer._tokens(
                 hidden_states.cpu() if isinstance(hidden_states, Tensor) else hidden_states

@@ -1,4 +1,4 @@
-"""TensorFlow's GatherV2."""
+"""The definition of `gather`, which is TensorFlow's GatherV2."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Chooses each token's experts, and their weights."""
+"""Top-k gating for a mixture of experts: the definition, the CPU kernel and the reference."""
 
 from __future__ import annotations
 
@@ -126,7 +126,7 @@ def _score(k: kit.Kernel, call: kit.Call, token: Size, scores: Memory) -> None:
 
 
 def _key(rating: Scalar) -> Scalar:
-    """NaN ranks first, so that it shows. Minus infinity is kept for what is out of the running."""
+    """The sort key of a score. NaN ranks first, so that it shows; -inf marks excluded experts."""
     return rating.apply("eq", rating).choose(rating.apply("max", _LOWEST), np.inf)
 
 

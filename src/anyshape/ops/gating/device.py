@@ -1,4 +1,4 @@
-"""Top-k gating: each program holds the scores of one token."""
+"""The Triton kernel of top-k gating: each program holds the scores of one token."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _scores(logits: Value, is_there: Value, by_sigmoid: bool) -> Value:
 
 
 def _key(rating: Value) -> Value:
-    """NaN ranks first, so that it shows. Minus infinity is kept for what is out of the running."""
+    """The sort key of a score. NaN ranks first, so that it shows; -inf marks excluded experts."""
     return rating.fn.where(
         rating.eq(rating), rating.fn.map("tl.maximum", rating, _LOWEST), math.inf
     )
@@ -84,7 +84,7 @@ def _take_best(keys: Variable, positions: Value) -> Value:
 def _drop_groups(p: Program, call: kit.Call, keys: Variable, expert: Value) -> None:
     fn, groups = p.fn, call.group_count
     group_of = expert // (p.long(call.logits.shape[1]) // groups).to(I32)
-    ratings = Variable(fn.constant(-math.inf, F32, expert.shape))  # each expert has its group's
+    ratings = Variable(fn.constant(-math.inf, F32, expert.shape))  # per expert: its group's rating
     with fn.loop(0, fn.constant(groups, I32)) as group:
         own = fn.where(group_of.eq(group), keys.get(), -math.inf)
         rating = fold("max_number", own)

@@ -1,6 +1,6 @@
-"""Multiplies each group of rows by a matrix of its own.
+"""Grouped GEMM: multiplies each group of rows by a matrix of its own.
 
-The matmul template needs its right operand packed. That is free for constant weights, and pays
+The matmul template needs its right operand packed. Weight packing is free for constants, and pays
 for itself over many rows. Otherwise a kernel streams each matrix once, as it lies in memory.
 """
 
@@ -25,7 +25,7 @@ from anyshape.primitives import GraphBuilder
 from anyshape.primitives.regions import build_if
 
 _FLOATS = ("float16", "bfloat16", "float32")
-_FEW_ROWS = 10  # up to here, in the mean over the blocks, packing costs more than it saves
+_FEW_ROWS = 10  # up to this mean number of rows per block, packing costs more than it saves
 _TERMS_AT_ONCE = 8
 _SHORTEST_PIECE, _LONGEST_PIECE = 256, 2048
 
@@ -72,14 +72,14 @@ class GroupedMatmul(kit.Operator):
         listed = call.group_list, call.group_list_type
         cut = cut_into_blocks(call.builder, *listed, rows, weight.shape[0], call.expert_start)
 
-        def product(b: GraphBuilder, block: Value, group: Size) -> Value:
+        def block_matmul(b: GraphBuilder, block: Value, group: Size) -> Value:
             result = b.matmul(b.cast(block, FLOAT32), member(b, b.cast(weight, FLOAT32), group))
             if bias is not None:
                 result = b.add(result, b.cast(member(b, bias, group), FLOAT32))
             return b.cast(result, x.dtype)
 
         def packed(b: GraphBuilder) -> Sequence[Value]:
-            stack, ones = map_blocks(b, cut, x, product), b.full((rows, 1), 1, FLOAT32)
+            stack, ones = map_blocks(b, cut, x, block_matmul), b.full((rows, 1), 1, FLOAT32)
             return kit.apply(b, moe_unpermute, stack, cut.places, ones)
 
         def streamed(b: GraphBuilder) -> Sequence[Value]:
@@ -132,7 +132,7 @@ class _StreamPlan(NamedTuple):
 
 
 class _Streamed(kit.Operator):
-    """Adds a few rows of a matrix at a time to the sums of a few rows of the result."""
+    """Grouped GEMM without packing: streams each matrix into a few rows of sums at a time."""
 
     name = "streamed_product"
     inputs = (Input("x"), Input("weight"), Input("bias", optional=True), Input("table"))
@@ -157,7 +157,7 @@ class _Streamed(kit.Operator):
         with k.tasks(shares.cores, work) as core:
             sums = k.local(FLOAT32, _FEW_ROWS, plan.piece)
             with k.loop(shares.start(core), shares.stop(core)) as unit:
-                # Piece by piece, so that the cores have equal work however the blocks differ.
+                # Units are ordered piece by piece, so cores have equal work however blocks differ.
                 block = k.size(kit.mod(unit, kit.maximum(call.blocks, 1)))
                 left = k.size(kit.floordiv(unit, kit.maximum(call.blocks, 1)) * plan.piece)
                 length = k.size(kit.minimum(plan.piece, columns - left))

@@ -1,6 +1,6 @@
-"""Grouped matmul, without the host ever seeing the groups.
+"""The Triton kernels of grouped GEMM. The host never reads the group sizes.
 
-One program cuts the groups into blocks of rows. The product is launched for as many blocks as
+One program cuts the groups into blocks of rows. The matmul is launched for as many blocks as
 there can be, and each program looks up its own.
 """
 
@@ -22,23 +22,23 @@ from anyshape.primitives.views import Transpose
 from anyshape.tiling.blocks import SMALLEST_SIDE, MatmulBlock, matmul_blocks
 
 _ENTRIES_AT_ONCE = 256
-_FEW_ROWS = 24  # in the mean over the groups: up to here, reading the weights is all the work
+_FEW_ROWS = 24  # up to this mean number of rows per group, reading the weights dominates
 _MAYBE_EARLIER = ", in this call or an earlier one"
 
 
 def write_grouped_matmul(k: DeviceKernel, call: kit.Call) -> None:
-    product = _Product(k, call)
+    matmul = _GroupedMatmul(k, call)
     element_bytes, (groups, *sides) = call.x.dtype.itemsize, call.weight.shape
     excess = call.x.shape[0] - _FEW_ROWS * groups
     for multiple, is_aligned in k.alignments(element_bytes, *sides):
         choices = matmul_blocks(k.device, element_bytes, is_aligned=multiple > 1)
         flat = choices[-1]._replace(rows=SMALLEST_SIDE, columns=64)
         for block, has_such_rows in ((choices[0], excess - 1), (flat, -excess)):
-            product.cut(block.rows, [*is_aligned, has_such_rows])
-            product.multiply(block, multiple, [*is_aligned, has_such_rows])
+            matmul.cut(block.rows, [*is_aligned, has_such_rows])
+            matmul.multiply(block, multiple, [*is_aligned, has_such_rows])
 
 
-class _Product:
+class _GroupedMatmul:
     def __init__(self, k: DeviceKernel, call: kit.Call) -> None:
         self.k, self.call, self.entries = k, call, call.group_list.shape[0]
         self.is_transposed = call.weight.op == Transpose((0, 2, 1))
@@ -55,7 +55,7 @@ class _Product:
         k.reports_late = True
 
     def _entry(self, p: Program, entry: Value, is_there: Value, zeros: Variable) -> list[Value]:
-        """Its group and its size, which is 0 if it is bad or past the end of the list."""
+        """An entry's group and size. The size is 0 if it is bad or past the end of the list."""
         call, kind = self.call, self.call.group_list_type
         size = p.load(self.listed, entry * 2 + 1 if kind == PAIRS else entry, is_there).to(I64)
         group = entry

@@ -31,13 +31,13 @@ class RowBlocks(NamedTuple):
     places: Value  # for each row its row in the stack, or -1 if it is in no group
     blocks: Size
     height: Size  # the most rows in a block
-    rows: Size  # those that are in a group
+    rows: Size  # the number of rows that are in a group
 
 
 def cut_into_blocks(
     b: GraphBuilder, group_list: Value, kind: int, rows: Size, groups: Size, start: Size = 0
 ) -> RowBlocks:
-    """`start` is the id of the first group in a list of pairs."""
+    """Cuts the groups into blocks. `start` is the id of the first group in a list of pairs."""
     table, places, summary = kit.apply(b, _Cut, group_list, kind, rows, groups, start)
     return RowBlocks(table, places, *(b.item(b.slice(summary, 0, i, 1), 0) for i in range(3)))
 

@@ -1,10 +1,10 @@
-"""The tiling and the kernel of routing.
+"""The tiling plan and the CPU kernel of MoE routing.
 
 1. Each core counts a run of the assignments, by expert.
 2. One core turns those counts into the first row of each (expert, core).
 3. Each core walks its run again, and gives every assignment its row.
-4. Tokens are dealt to cores. Each is read once and written to its rows.
-5. Under drop/pad, experts are dealt to cores, which zero the rows that stayed empty.
+4. Tokens are split between cores. Each is read once and written to its rows.
+5. Under drop/pad, experts are split between cores, which zero the rows that stayed empty.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from anyshape.dims import Size
 from anyshape.kit import Memory, Scalar, Shares, eq, le, lt
 from anyshape.ops.routing.modes import COPY, DYNAMIC, ENDS, PAIRS, STATIC, Modes
 
-# A core is launched for no less than this.
+# The least work that is worth launching a core for.
 _ASSIGNMENTS_PER_CORE = 4096
 _BYTES_PER_CORE = 32 * 1024
 _VECTOR_BYTES = 64
@@ -175,7 +175,7 @@ class _Routing:
                         self.scales[row] = step
 
     def _shared_by_rows(self, token: Size, held: Memory, scale_row: Size | None) -> None:
-        """All the token's rows are alike, so each piece is made once."""
+        """Writes a token whose rows are all equal, so each piece is computed once."""
         k, is_wanted = self.k, self.k.local(bool)
         is_wanted[()] = False
         with self._rows_of(token):

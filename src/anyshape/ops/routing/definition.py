@@ -1,4 +1,4 @@
-"""Routes the tokens of a mixture of experts: a stable counting sort, and a copy."""
+"""The definition of MoE routing: a stable counting sort of tokens by expert, and a copy."""
 
 from __future__ import annotations
 

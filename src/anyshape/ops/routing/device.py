@@ -1,4 +1,4 @@
-"""Routing: a stable counting sort, and a copy that reads each token once.
+"""The Triton kernels of MoE routing: a stable counting sort, and a copy that reads a token once.
 
 1. Each chunk of assignments is counted by expert, and ranked among its own.
 2. Each expert's counts are summed along the chunks.
@@ -50,14 +50,14 @@ class _Routing:
         self.scale = call.scale and k.reads(call.scale)
         self.offset = k.reads(call.offset) if call.quant_mode == STATIC else None
         self.expanded, self.row_idx, self.counts, self.scales = k.results
-        self.chunk = 128 if k.device.is_gpu else 32  # its square must fit
+        self.chunk = 128 if k.device.is_gpu else 32  # a block holds chunk x chunk elements
         self.chunks = kit.ceildiv(self.assignments, self.chunk)
         self.ranks = k.workspace(np.int32, self.assignments)
         self.table = k.workspace(np.int32, self.experts * self.chunks)
         self.totals, self.firsts = (k.workspace(np.int32, self.experts) for _ in range(2))
 
     def _expert(self, p: Program, assignment: Value, is_there: Value | None = None) -> Value:
-        """Its place in the range, or -1 if the assignment is not selected."""
+        """The assignment's expert, counted from the range's start, or -1 if it is not selected."""
         is_there = assignment < p.long(self.assignments) if is_there is None else is_there
         given = p.load(self.ids, assignment, is_there)
         is_selected = is_there & (given >= self.start) & (given < self.start + self.experts)
@@ -151,7 +151,7 @@ class _Routing:
         lanes = self.k.lanes(
             call.x.shape[1], 512 if by_expert else 2048, 64 if call.quant_mode == COPY else 256
         )
-        # A dynamic scale needs the whole row. Even a row of nothing has an index to write.
+        # A dynamic scale needs the whole row. Even an empty row has an index to write.
         pieces = 0 if call.quant_mode == DYNAMIC else kit.ceildiv(call.x.shape[1], lanes)
         groups = kit.ceildiv(width, height)
         with p.grid(tokens, groups, kit.maximum(pieces, 1)) as (token, group, piece):
@@ -213,7 +213,7 @@ class _Routing:
 def _columns(
     p: Program, hidden: Value, lanes: int, piece: Value | None
 ) -> Iterator[tuple[Value, Value]]:
-    """Those of one piece of a row, or a loop over all of it."""
+    """The columns of one piece of a row with their mask, or a loop over the whole row."""
     if piece is None:
         with p.steps(hidden, lanes) as step:
             yield step

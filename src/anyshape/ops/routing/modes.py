@@ -1,4 +1,4 @@
-"""What the attributes of a call of routing ask for."""
+"""The modes of MoE routing, decoded from a call's attributes."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ ENDS, SIZES, PAIRS = range(3)  # those of `expert_tokens_num_type`, and of `grou
 
 class Modes(NamedTuple):
     start: int  # the first expert that is selected
-    experts: int  # how many are
-    counts: int | None  # their format, if they are wanted
+    experts: int  # the number of selected experts
+    counts: int | None  # the format of the counts, if they are wanted
     has_scales: bool
 
     @classmethod

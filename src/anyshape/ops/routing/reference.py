@@ -1,4 +1,4 @@
-"""What routing computes, in plain NumPy."""
+"""The NumPy reference of MoE routing."""
 
 from __future__ import annotations
 

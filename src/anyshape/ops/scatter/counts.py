@@ -1,4 +1,4 @@
-"""The counts that scatter mean divides by."""
+"""`scatter_count`: the counts that scatter mean divides by."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Scatter mean and its gradient.
+"""The Triton kernels of scatter mean and its gradient.
 
 Adding rows atomically would read and write a target for each of its sources. So the forward pass
 first lists each target's sources, and then reads each row once. A list has room for about twice
@@ -30,12 +30,12 @@ _ENTRIES = 256
 class _Tile(NamedTuple):
     rows: int
     columns: int
-    multiple: int  # of the tail
+    multiple: int  # a known divisor of the row length
     when: list[Size]
 
 
 def _tiles(k: DeviceKernel, tail: Size) -> Iterator[_Tile]:
-    """For short rows and for long ones. An NPU moves long rows one at a time."""
+    """The tiles for short rows and for long ones. An NPU moves long rows one at a time."""
     columns = k.lanes(tail, 8, 1) if k.device.is_gpu else 8
     yield _Tile(k.lanes(2**20, 1024, 256) // columns, columns, 1, [_SHORT_ROW - 1 - tail])
     columns = k.lanes(tail, 128, 64)
@@ -64,7 +64,7 @@ def write_gradient(k: DeviceKernel, call: kit.Call, layout: Layout) -> None:
     gradient, index, count = map(k.reads, (call.grad_out, call.index, call.count))
     failure, wide = k.failure(OUT_OF_RANGE), register_type(gradient.dtype)
     for tile in _tiles(k, layout.tail):
-        # Even the indices of rows of nothing are checked.
+        # Even the indices of empty rows are checked.
         pieces = kit.maximum(kit.ceildiv(layout.tail, tile.columns), 1)
         with (
             k.routine("scatter_gradient", 1 + (tile.rows > 1), tile.when) as p,

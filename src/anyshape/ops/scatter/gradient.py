@@ -124,7 +124,7 @@ class _Gather:
         k, (_, length, after, _, targets) = self.k, self.layout
 
         def origin(group: Size) -> tuple[Size, Size, Size]:
-            """Its place along `before` and `after`, and its first target."""
+            """The group's place along `before` and `after`, and its first target."""
             head = k.size(floordiv(group, plan.slices))
             return (
                 k.size(floordiv(head, after)),
@@ -190,7 +190,7 @@ class _Gather:
                     self.result[first * tail + j] = rows[j].to(dtype)
 
     def by_lines_in_memory(self, plan: LinePlan) -> None:
-        """The same shares where the buffer is a cache, through which rows pass by themselves."""
+        """Line mode for a target whose buffer is a cache, so rows need no staging copy."""
         k, (_, length, after, tail, _), dtype = self.k, self.layout, self.result.dtype
         with k.tasks(plan.shares.cores, plan.shares.units * (floordiv(tail, 4) + 2)) as core:
             first, end = plan.shares.start(core), plan.shares.stop(core)

@@ -1,4 +1,4 @@
-"""The tiling of scatter mean's gradient. It works on numbers and on symbolic sizes alike.
+"""The tiling plan of scatter mean's gradient. Sizes may be numbers or symbolic.
 
 With rows of one element, a *head* is one combination of the index's other axes: `length` indices
 into `targets` gradients. Its gradients are resident in the buffer, whole (small mode) or in slices
@@ -65,7 +65,7 @@ class HeadPlan:
 
 @dataclass(frozen=True)
 class LinePlan:
-    """A task takes `task_lines` indices. It batches their rows, or streams each in pieces."""
+    """Line mode: a task takes `task_lines` indices, and batches their rows or streams each."""
 
     shares: Shares
     task_lines: Size
@@ -85,7 +85,7 @@ class LinePlan:
 
 @dataclass(frozen=True)
 class GradientPlan:
-    """Only the part for `mode` launches any core."""
+    """The plans of all modes. Only the one for `mode` launches any core."""
 
     mode: Size
     heads: HeadPlan
@@ -94,7 +94,7 @@ class GradientPlan:
 
 
 def gradient_stages(layout: Any, plan: Any) -> list[Stage]:
-    """For a layout and its plan, both in numbers."""
+    """The stages for the plan checker. `layout` and `plan` must hold numbers, not symbols."""
     results = layout.indices if layout.tail else 0
     if plan.mode == LINE:
         lines = plan.lines
@@ -112,7 +112,7 @@ def gradient_stages(layout: Any, plan: Any) -> list[Stage]:
 
 
 def plan_gradient(layout: Layout, target: Target, element_bytes: int = 4) -> GradientPlan:
-    """`element_bytes` is that of the type that the division runs in."""
+    """Chooses the mode and its tiling. `element_bytes` is of the type that the division runs in."""
     # Four buffers are each rounded up.
     room = target.budget - 4 * target.alignment
     per_index, per_gradient = 4 + element_bytes, 2 * element_bytes

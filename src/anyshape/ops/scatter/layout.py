@@ -18,7 +18,7 @@ OUT_OF_RANGE = "index {value} is out of range for {limit} targets"
 class Layout(NamedTuple):
     """The index is `[before, length, after]`; its targets are `[before, targets, after]`.
 
-    Each holds a row of `tail` elements.
+    Each entry and each target has a row of `tail` elements.
     """
 
     before: Size
@@ -41,7 +41,7 @@ class Layout(NamedTuple):
 
 
 def resolve_dim(call: kit.Call, values: Any, name: str) -> int:
-    """Checks that `values` match the leading axes of the index, but for the one returned."""
+    """`dim` as an axis. Checks that the index's other axes match the leading ones of `values`."""
     rank, dim = call.index.rank, call.dim
     call.require(1 <= rank <= values.rank, f"index must have rank 1 to {values.rank}, not {rank}")
     call.require(-rank <= dim < rank, f"dim must be in [{-rank}, {rank}), not {dim}")

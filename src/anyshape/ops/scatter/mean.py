@@ -1,4 +1,4 @@
-"""The mean of the rows that point at each target."""
+"""Scatter mean: the mean of the rows that point at each target, with its plan and CPU kernel."""
 
 from __future__ import annotations
 

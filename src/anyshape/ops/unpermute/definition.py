@@ -1,4 +1,4 @@
-"""Brings the experts' rows back to their tokens."""
+"""MoE unpermute: sums each token's weighted expert rows. The definition and the CPU kernel."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from anyshape.kit.device_kernel import DeviceKernel
 from anyshape.ops.unpermute import device
 
 _FLOATS = ("float16", "bfloat16", "float32")
-_LONGEST_PIECE = 2048  # its sums stay in the fastest cache
+_LONGEST_PIECE = 2048  # a piece's sums stay in the L1 cache
 
 
 class UnpermutePlan(NamedTuple):
@@ -66,7 +66,7 @@ class MoeUnpermute(kit.Operator):
                     sums[j] = 0
                 with k.loop(token * width, (token + 1) * width) as p:
                     row, weight = k.size(index[p]), k.keep(weights[p].to(np.float32))
-                    # Not a weight of zero: a row that is not named may hold NaN.
+                    # This is a branch, not a zero weight, since an unused row may hold NaN.
                     with k.when(le(0, row), lt(row, rows)), k.vector(length) as j:
                         sums[j] += weight * y[row * hidden + first + j].to(np.float32)
                 with k.vector(length) as j:

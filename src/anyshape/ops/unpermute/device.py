@@ -1,4 +1,4 @@
-"""Unpermute: each program sums a piece of one token's rows, in their order."""
+"""The Triton kernel of unpermute: each program sums a piece of one token's rows, in order."""
 
 from __future__ import annotations
 
