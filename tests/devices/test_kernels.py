@@ -133,7 +133,7 @@ def test_scatter(gpu, dtype, combine):
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, np.float64])
-def test_products_in_blocks_of_every_size(gpu, dtype):
+def test_matmuls_in_blocks_of_every_size(gpu, dtype):
     def build(b, x, y, bias):
         return b.apply("max", b.add(b.matmul(x, y), bias), 0)
 
@@ -144,7 +144,7 @@ def test_products_in_blocks_of_every_size(gpu, dtype):
         graph.check(arrays)
 
 
-def test_float32_products_keep_all_their_bits(gpu):
+def test_float32_matmuls_keep_all_their_bits(gpu):
     graph = OnGpu(lambda b, x, y: b.matmul(x, y), ("m", 64), (64, 64))
     graph.check([graph.inputs(m=64)[0], np.eye(64, dtype=np.float32)], tolerance=0)
 

@@ -69,13 +69,13 @@ def test_scatters_update_a_temporary_in_place_but_never_an_input():
 
 
 @pytest.mark.parametrize(("then", "divides"), [("erf", False), ("ceil", True), ("neg", True)])
-def test_a_division_becomes_a_product_only_where_no_one_can_tell(then, divides):
+def test_a_division_becomes_a_multiplication_only_where_no_one_can_tell(then, divides):
     program = program_of(lambda b, x: b.apply(then, b.add(b.div(x, 7), 1)), ("n",))
     assert ("div" in functions(program)) == divides
 
 
 @pytest.mark.parametrize("near_miss", [None, "weights are an output", "softmax over queries"])
-def test_attention_is_any_row_wise_work_between_two_products(near_miss):
+def test_attention_is_any_row_wise_work_between_two_matmuls(near_miss):
     def build(b, x):
         q = b.matmul(x, weights(b, 8, 8))
         capped = b.apply("tanh", b.matmul(q, b.transpose(x, (0, 2, 1))))

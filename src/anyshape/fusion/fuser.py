@@ -270,7 +270,7 @@ class _Fuser:
             )
             self._lowered[group, members] = (
                 Fused(group.roots, members, lowered.kernel, values),
-                [members[position] for position in lowered.wasted],
+                [members[position] for position in lowered.recomputed],
             )
         return self._lowered[group, members]
 

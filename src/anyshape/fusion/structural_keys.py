@@ -18,7 +18,7 @@ class Lowered:
 
     kernel: Kernel | None
     buffers: tuple[Buffer, ...]  # as `structural_key` lists them
-    wasted: tuple[int, ...]  # the positions of the members to materialize
+    recomputed: tuple[int, ...]  # the positions of the members to materialize
 
 
 def structural_key(

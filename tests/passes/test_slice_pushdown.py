@@ -55,7 +55,7 @@ def test_a_value_that_is_also_an_output_stays_whole():
 
 
 @pytest.mark.parametrize("gathers", [False, True])
-def test_a_row_that_is_only_known_after_the_product_is_picked_there(gathers):
+def test_a_row_that_is_only_known_after_the_matmul_is_picked_there(gathers):
     def build(b, x, position):
         y = b.matmul(x, weights(b, 8, 48))
         row = dims.minimum(dims.maximum(b.item(position), 0), 4)
