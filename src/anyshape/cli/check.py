@@ -71,11 +71,11 @@ def _first_difference(
     import onnx
 
     from anyshape.frontends.onnx import OnnxSource
-    from anyshape.frontends.onnx.ordering import describe, in_run_order
+    from anyshape.frontends.onnx.ordering import describe, topological_sort
 
     _, graph, weights = source.archive()  # so that no part copies the weights
     whole = onnx.ModelProto.FromString(graph)
-    nodes = in_run_order(whole.graph.node, ())
+    nodes = topological_sort(whole.graph.node, ())
 
     @functools.cache
     def wrong_tensor(last: int) -> str | None:

@@ -1,1 +1,1 @@
-"""Importers from model formats to graphs of primitives."""
+"""Front ends: importers from model formats to the graph IR."""

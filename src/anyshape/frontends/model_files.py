@@ -1,4 +1,4 @@
-"""The files of a model on disk or on the Hugging Face Hub. No front end is needed to find them."""
+"""Finds and memory-maps a model's files, on disk or on the Hugging Face Hub, for any front end."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class ModelFiles:
 
     @property
     def mappings(self) -> dict[str, mmap.mmap]:
-        """Those that something still refers to."""
+        """The memory maps that are still in use, by file name."""
         return dict(self._mappings)
 
     def read(self, name: str) -> bytes | mmap.mmap:
@@ -55,7 +55,10 @@ class ModelFiles:
             return mapping
 
     def _check_beside(self, name: str) -> None:
-        """A link may lead to where the model's own link does, or into the Hub cache's blobs."""
+        """Refuses a missing file, or a symbolic link that leaves the model's folder.
+
+        A link may lead to where the model's own link does, or into the Hub cache's blobs.
+        """
         real = Path(os.path.realpath(self.path.parent / name))
         folder = Path(os.path.realpath(self.path.parent))
         homes = [folder, Path(os.path.realpath(self.path)).parent]

@@ -1,4 +1,4 @@
-"""The types of a model's inputs: what it declares, changed by the `shapes=` option."""
+"""A model's input signature: the declared types, as changed by the `shapes=` option."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a front end gives to `Model`. Importing this file imports no front end."""
+"""The interface between a front end and `Model`. Importing this file imports no front end."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class NeedsValuesError(Exception):
 
 
 class Archive(NamedTuple):
-    """A whole model in its front end's own terms, which every later release must understand."""
+    """A serialized model in its front end's format, which every later release must read."""
 
     kind: str
     graph: bytes  # refers to the weights by name
@@ -57,14 +57,14 @@ class Source(Protocol):
         overridden: Set[str] = frozenset(),
         pinned: Mapping[str, Array] | None = None,
     ) -> Module:
-        """The model as primitives. May raise `NeedsValuesError`.
+        """Imports the model as a module of primitives. May raise `NeedsValuesError`.
 
         A `general` module assumes nothing, not even that axes of one name agree. Optional inputs
         are constants unless `overridden`. `pinned` inputs become the given constants.
         """
 
     def archive(self) -> Archive:
-        """What a saved model carries."""
+        """Serializes the model, for a saved file to carry."""
 
 
 def restore(archive: Archive) -> Source:

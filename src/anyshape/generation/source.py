@@ -23,7 +23,7 @@ class DecoderSource:
         self, given: Any, shapes: ShapesOption | None, constants: Mapping[str, Any]
     ) -> None:
         self._onnx, self._shapes = OnnxSource(given), shapes
-        self._onnx.caches_only_grow = True
+        self._onnx.kv_cache_appends = True
         self.output_names = self._onnx.output_names
         types = self._onnx.signature(shapes)
         if unknown := sorted(constants.keys() - types.keys()):

@@ -1,1 +1,1 @@
-"""PyTorch programs. `capture/` needs torch to make a plain-data graph; lowering it does not."""
+"""The ATen front end: imports the graphs that `pytorch/capture/` makes, and needs no torch."""

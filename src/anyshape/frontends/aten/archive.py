@@ -1,4 +1,4 @@
-"""An ATen program and its weights as the source of a model, fresh from torch or from a file."""
+"""The `Source` for an ATen program and its weights, fresh from torch or from a saved model."""
 
 from __future__ import annotations
 
@@ -63,7 +63,10 @@ class AtenSource:
         return Module(finished, tuple(types), tuple(types.values()), self.output_names)
 
     def _require_what_was_traced(self, b: GraphBuilder, inputs: list[Value]) -> None:
-        """Unlike the names in an ONNX file, these decided which nodes the graph has."""
+        """Turns the traced sizes and guards into requirements.
+
+        Unlike the names of axes in an ONNX file, they decided which nodes the graph has.
+        """
         from anyshape.frontends.aten.guards import lower_guard
         from anyshape.frontends.aten.operators.sizes import require
 

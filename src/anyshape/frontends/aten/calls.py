@@ -1,4 +1,4 @@
-"""The table of lowerings, and what each is given."""
+"""The registry of ATen lowerings, the `Call` that each receives, and torch's type promotion."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from anyshape.primitives import GraphBuilder
 
 @dataclass(frozen=True)
 class Real:
-    """A Python float that only the run knows. Such an int or bool is a size."""
+    """A Python float that is known only at run time. An int or bool of that kind is a size."""
 
     value: Value  # a float64 scalar
 
@@ -28,7 +28,10 @@ Operand: TypeAlias = "Value | Number"
 
 @dataclass(frozen=True)
 class Call:
-    """One node. Its results are converted to `dtypes` afterwards, so torch does the promoting."""
+    """The node being lowered.
+
+    Its results are cast to `dtypes` afterwards, so type promotion is torch's own.
+    """
 
     b: GraphBuilder
     op: str
@@ -55,7 +58,7 @@ class Call:
         return self.b.axis(dim, max(x.rank, 1))
 
     def with_axis(self, x: Value) -> Value:
-        """torch lets a scalar have the axis 0."""
+        """Reshapes a scalar to a vector, since torch lets a scalar have the axis 0."""
         return x if x.rank else self.b.reshape(x, (1,))
 
     def fixed(self, number: Number, what: str) -> float:
@@ -73,7 +76,10 @@ LOWERINGS: dict[str, Callable[..., Any]] = {}
 
 
 def lowers(*names: str) -> Callable[[Lowering], Lowering]:
-    """Each text lists operators, as "relu add.Tensor". A default overload goes by the bare name."""
+    """Registers a lowering.
+
+    Each string lists operators, as "relu add.Tensor". A default overload goes by the bare name.
+    """
 
     def register(function: Lowering) -> Lowering:
         for name in " ".join(names).split():
@@ -85,7 +91,10 @@ def lowers(*names: str) -> Callable[[Lowering], Lowering]:
 
 
 def promoted(*operands: Operand) -> DType:
-    """torch's common type: a scalar tensor, and then a number, count only with a higher kind."""
+    """Returns torch's promoted dtype.
+
+    A scalar tensor, and after it a Python number, counts only if its kind is higher.
+    """
 
     def standing(x: Operand) -> tuple[int, int, DType]:
         if isinstance(x, Value):

@@ -1,4 +1,4 @@
-"""The tracer's conditions on sizes, which are Python expressions over the inputs' dimensions."""
+"""Lowers the tracer's shape guards, which are Python expressions over the inputs' sizes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _OPERATORS = {
 
 
 def lower_guard(b: GraphBuilder, text: str, sizes: Mapping[str, Size]) -> Number:
-    """1 where the guard holds, and 0 elsewhere."""
+    """Returns a size that is 1 where the guard holds, and 0 elsewhere."""
 
     def apply(name: str | None, *operands: Number) -> Number:
         if (op := f"number.{name}") not in LOWERINGS:

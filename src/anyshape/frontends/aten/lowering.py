@@ -1,4 +1,4 @@
-"""Turns the nodes of an ATen graph into primitives."""
+"""Lowers an ATen graph to primitives, node by node."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def is_supported(op: str) -> bool:
 
 
 def check_support(graph: Graph) -> None:
-    """Names all the operators that are missing, each with its first use."""
+    """Raises one error that names the unsupported operators, each with its first use."""
     missing: dict[str, str] = {}
     for node in _all_nodes(graph):
         if not is_supported(node["op"]):
@@ -58,7 +58,7 @@ def _all_nodes(graph: Graph) -> Iterator[Node]:
 def lower_graph(
     graph: Graph, weights: Mapping[str, Array], b: GraphBuilder, arguments: Sequence[Any]
 ) -> list[Any]:
-    """The results, which are tensors and numbers."""
+    """Lowers every node, and returns the graph's results, which are tensors and numbers."""
     values = dict(zip(graph["parameters"], arguments, strict=True))
 
     def decode(data: Any) -> Any:
@@ -94,7 +94,7 @@ def lower_graph(
 
 
 def as_output(b: GraphBuilder, x: Operand | Complex) -> Value:
-    """A number becomes a scalar."""
+    """Returns a result as a tensor: a number becomes a scalar."""
     if isinstance(x, Complex):
         raise UnsupportedError("a result cannot be complex: return its torch.view_as_real")
     if isinstance(x, Real):
@@ -110,7 +110,7 @@ def _converted(c: Call, results: Any) -> Any:
 
 
 def _extension(c: Call, inputs: list[Value | None], attributes: dict[str, Any]) -> Any:
-    """An operator of the kit. Its attributes that vary follow its inputs."""
+    """Lowers a custom operator of the kit. Its attributes that vary follow its inputs."""
     name = c.op.removeprefix(_EXTENSION)
     extension = find_extension(name)
     assert extension is not None

@@ -1,4 +1,4 @@
-"""An ATen program as plain data. Saved models carry it as JSON, so it may only ever be added to.
+"""The serialized ATen program. Saved models carry it as JSON, so it may only ever be added to.
 
 docs/pytorch.md describes the format.
 """

@@ -1,1 +1,1 @@
-"""What convolution, attention, norms and the like mean, in primitives, for every front end."""
+"""Decompositions that the front ends share: convolution, attention, norms and other layers."""

@@ -1,4 +1,4 @@
-"""Convolutions, as matrix products over windows of a channels-last tensor."""
+"""Convolutions, as matmuls over windows of a channels-last tensor (implicit im2col)."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from anyshape.primitives.base import expect, replaced
 
 
 def apply_filters(b: GraphBuilder, windows: Value, weights: Value, groups: int) -> Value:
-    """`[rows..., kernel..., c]` and `[m, c / groups, kernel...]` to `[rows..., m]`."""
+    """Convolves `[rows..., kernel..., c]` by `[m, c / groups, kernel...]` into `[rows..., m]`."""
     _check_groups(b, weights, groups)
     outputs, inputs, *kernel = weights.shape
     b.facts.require(
@@ -26,14 +26,14 @@ def apply_filters(b: GraphBuilder, windows: Value, weights: Value, groups: int) 
 
 
 def _contract(b: GraphBuilder, windows: Value, filters: Value) -> Value:
-    """`[rows..., kernel..., g*c]` and `[g, kernel..., c, m]` to `[rows..., g, m]`."""
+    """Contracts `[rows..., kernel..., g*c]` with `[g, kernel..., c, m]` into `[rows..., g, m]`."""
     groups, *kernel, inputs, outputs = filters.shape
     rows, taps = windows.shape[: -1 - len(kernel)], product(kernel)
     if groups == 1:
         matrix = b.reshape(windows, (product(rows), taps * inputs))
         result = b.matmul(matrix, b.reshape(filters, (taps * inputs, outputs)))
         return b.reshape(result, (*rows, 1, outputs))
-    if inputs == 1:  # depthwise: nothing to multiply matrices by, so vectorise over the groups
+    if inputs == 1:  # depthwise: there is no matmul to do, so vectorise over the groups
         wide = widened(windows.dtype)
         factors = b.moveaxis(b.reshape(filters, (groups, *kernel, outputs)), 0, -1)
         if outputs == 1:
@@ -73,7 +73,7 @@ def convolve_transposed(
     dilations: Sequence[int],
     crops: Sequence[tuple[Size, Size]],
 ) -> Value:
-    """An ordinary convolution that computes each phase of the stride as more channels.
+    """A transposed convolution, as an ordinary one with more channels for each stride phase.
 
     With stride `s`, `y[q*s + p]` is the sum of `x[q - j] * w[j*s + p]` over `j`. So no zeros are
     put between the inputs, and nothing is scattered. The result is channels-last; each of `crops`
@@ -110,7 +110,7 @@ def convolve_transposed(
 
 
 def _split_phases(b: GraphBuilder, filters: Value, axis: int, stride: int, dilation: int) -> Value:
-    """A kernel axis as two: the taps in reverse, and the phases."""
+    """Splits a kernel axis into two: the taps in reverse, and the phases."""
     shape, size = filters.shape, filters.shape[axis]
     span = (size - 1) * dilation + 1
     spread = b.pad(b.unsqueeze(filters, [axis + 1]), axis + 1, 0, dilation - 1)
@@ -128,7 +128,7 @@ def _crop(b: GraphBuilder, x: Value, axis: int, start: Size, count: Size) -> Val
 
 
 def add_columns(b: GraphBuilder, columns: Value, windows: Sequence[Sliding]) -> Value:
-    """The image that the blocks `[n, c * block, positions]` add up to."""
+    """col2im: sums the blocks `[n, c * block, positions]` into an image."""
     block = [window.size for window in windows]
     counts = [window.count for window in windows]
     for window in windows:

@@ -1,4 +1,4 @@
-"""Einsum, as a chain of batched matrix products."""
+"""Einsum, as a chain of batched matmuls."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
 
 class _Labelled(NamedTuple):
-    """One label per axis: a letter, or for an axis of the ellipsis its distance from the end."""
+    """A tensor with a label for each axis.
+
+    A label is a letter, or for an axis of the ellipsis its distance from the end.
+    """
 
     value: Value
     labels: Sequence[str]

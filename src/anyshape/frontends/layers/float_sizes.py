@@ -1,4 +1,4 @@
-"""Sizes that exporters compute through floats, such as `int(ceil(float(n) / 7))`.
+"""Shape inference for sizes that are computed through floats, as `int(ceil(float(n) / 7))`.
 
 Such a size stays symbolic only where exact arithmetic provably gives what the floats would. With
 p bits of precision, a fraction over a power of two is held exactly while its numerator is within
@@ -45,7 +45,7 @@ class _Ratio:
 
 
 def truncated(b: GraphBuilder, x: Value, dtype: DType) -> Value:
-    """The floats `x` cast to integers, with symbolic contents if they provably have them."""
+    """Casts the floats `x` to integers, with symbolic contents if they provably have them."""
     if x.contents is None and _is_short(x):
         try:
             # A trial first, so that a failure leaves no assumptions behind.

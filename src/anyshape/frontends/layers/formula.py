@@ -1,4 +1,4 @@
-"""Arithmetic on tensors with Python's operators, for converters that compute long formulas."""
+"""Operator overloading on graph values, for converters that compute long formulas."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ class Formula:
         return Formula(self.b, self.b.cast(self.value, dtype))
 
     def stored(self) -> Formula:
-        """Computed once, rather than anew for each element that reads it."""
+        """Materializes the tensor, so that it is not recomputed for each element that reads it."""
         return Formula(self.b, self.b.emit(Copy(), self.value))
 
     def reshape(self, *shape: Size) -> Formula:

@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with a matrix of roots of unity."""
+"""Discrete Fourier transforms, as matmuls with a matrix of roots of unity."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _LONGEST_MATRIX = 2048
 
 
 def transform(b: GraphBuilder, x: Value, period: Size, inverse: bool, onesided: bool) -> Value:
-    """Along the last axis but one; the last has a real and perhaps an imaginary part."""
+    """Transforms the last axis but one. The last has a real and perhaps an imaginary part."""
     length, parts = x.shape[-2:]
     b.facts.require(le(1, period), "the length of a transform must be positive")
     b.facts.require(le(1, parts), "a number must have a real part")
@@ -42,7 +42,7 @@ def _root(power: Formula, period: Size, sign: int) -> tuple[Formula, Formula]:
 
 
 def _by_matrix(z: Formula, period: Size, count: Size, sign: int) -> Formula:
-    """The first `count` frequencies, by one product with the real form of the complex matrix."""
+    """Computes `count` frequencies, by one matmul with the real form of the DFT matrix."""
     b, (*outer, length, parts) = z.b, z.value.shape
     source, part, target, result_part = (
         Formula(b, b.iota(size, axis, 4)) for axis, size in enumerate((length, parts, count, 2))
@@ -57,7 +57,8 @@ def _by_matrix(z: Formula, period: Size, count: Size, sign: int) -> Formula:
 def _by_convolution(z: Formula, period: Size, count: Size, sign: int) -> Formula:
     """Bluestein's algorithm: between two chirps, a transform of any length is a convolution.
 
-    That may be padded to a square length, whose transform needs only matrices of its root.
+    The convolution may be padded to a square length, whose transform needs only matrices of
+    its root.
     """
     b, (length, parts) = z.b, z.value.shape[-2:]
     least = Formula(b, b.scalar(2 * period, FLOAT64)).apply("sqrt").apply("ceil")

@@ -1,4 +1,4 @@
-"""Activations and other functions that are formulas over the primitives."""
+"""Activations and other math functions, decomposed into primitives."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from anyshape.graph import Value
 from anyshape.graph.dtypes import is_float
 from anyshape.primitives import GraphBuilder
 
-# Up to here, repeated multiplication stays within a few units in the last place.
+# Up to this exponent, repeated multiplication stays within a few units in the last place.
 _LARGEST_UNROLLED_POWER = 8
-# From here on, the continued fraction of erfc converges in so many terms, by the bytes of a float.
+# Where the tail of erfc starts, and the terms that its continued fraction needs there, by the
+# float's size in bytes.
 _ERFC_TAIL, _ERFC_TERMS = 2, {4: 14, 8: 56}
 
 
@@ -66,7 +67,7 @@ def log_softmax(b: GraphBuilder, x: Value, axes: Sequence[int]) -> Value:
 
 
 def log2(b: GraphBuilder, x: Value) -> Value:
-    """Exact for powers of two, since the result is often rounded down to an exponent."""
+    """The result is exact for powers of two, since it is often rounded down to an exponent."""
     rough = b.div(b.apply("log", x), math.log(2))
     bits = b.bitcast(x, np.dtype(f"i{x.dtype.itemsize}"))
     fraction = b.apply("bit_and", bits, 2 ** np.finfo(x.dtype).nmant - 1)
@@ -74,7 +75,7 @@ def log2(b: GraphBuilder, x: Value) -> Value:
 
 
 def erfc(b: GraphBuilder, tensor: Value) -> Value:
-    """`1 - erf(x)` would cancel to 0 in the tail, so that is Laplace's continued fraction."""
+    """Uses Laplace's continued fraction in the tail, where `1 - erf(x)` would cancel to 0."""
     x = denominator = Formula(b, tensor)
     for term in range(_ERFC_TERMS[tensor.dtype.itemsize], 0, -1):
         denominator = x + term / 2 / denominator
@@ -94,7 +95,7 @@ def small_power(b: GraphBuilder, x: Value, exponent: float) -> Value | None:
 
 
 def floored_remainder(b: GraphBuilder, x: Value, y: Value) -> Value:
-    """Of floats, with the sign of the divisor."""
+    """The remainder of floats, with the sign of the divisor."""
     rest, downward = b.apply("rem", x, y), b.apply("lt", y, 0)
     moved = b.where(b.apply("ne", b.apply("lt", rest, 0), downward), b.add(rest, y), rest)
     zero = b.where(downward, b.scalar(-0.0, x.dtype), 0.0)

@@ -1,4 +1,7 @@
-"""The parts that all attention operators share. Tensors are `[batch, heads, sequence, size]`."""
+"""Building blocks of attention: heads, GQA, scores, masks and rotary embeddings (RoPE).
+
+Tensors are `[batch, heads, sequence, size]`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from anyshape.primitives.base import expect, require_same_shape
 
 
 def split_heads(b: GraphBuilder, x: Value, heads: Size) -> Value:
-    """From `[batch, sequence, heads * size]`."""
+    """Splits `[batch, sequence, heads * size]` into heads."""
     expect(x.rank == 3, b.facts, f"a tensor to split into heads must have rank 3, not {x.rank}")
     b.facts.require(le(1, heads), "there must be at least one head")
     b.facts.require(eq(dims.mod(x.shape[2], heads), 0), "the heads must be of one size")
@@ -26,8 +29,8 @@ def merge_heads(b: GraphBuilder, x: Value) -> Value:
     return b.reshape(b.moveaxis(x, 1, 2), (batch, length, heads * size))
 
 
-def _for_each_query_head(b: GraphBuilder, x: Value, like: Value) -> Value:
-    """Keys or values, with each head repeated for its group of query heads."""
+def _repeat_kv_heads(b: GraphBuilder, x: Value, like: Value) -> Value:
+    """Repeats each head of keys or values for its group of query heads, as GQA needs."""
     batch, shared, *rest = x.shape
     heads = like.shape[1]
     b.facts.require(eq(batch, like.shape[0]), "queries, keys and values must have one batch size")
@@ -42,9 +45,9 @@ def _for_each_query_head(b: GraphBuilder, x: Value, like: Value) -> Value:
 def scaled_scores(
     b: GraphBuilder, queries: Value, keys: Value, scale: Value | float | None
 ) -> Formula:
-    """In at least float32, times `scale`, by default `1 / sqrt(size)`."""
+    """Returns `Q K^T * scale` in at least float32. The default scale is `1 / sqrt(size)`."""
     queries = b.cast(queries, widened(queries.dtype))
-    keys = b.moveaxis(_for_each_query_head(b, keys, queries), -1, -2)
+    keys = b.moveaxis(_repeat_kv_heads(b, keys, queries), -1, -2)
     usual = 1 / Formula(b, b.scalar(queries.shape[3], queries.dtype)).apply("sqrt")
     return Formula(b, b.matmul(queries, keys)) * (usual if scale is None else scale)
 
@@ -54,7 +57,7 @@ def soft_capped(scores: Formula, cap: float) -> Formula:
 
 
 def biased(scores: Formula, bias: Value) -> Formula:
-    """The bias broadcasts to the scores, but not they to it."""
+    """Adds a bias. It broadcasts to the scores, but the scores do not broadcast to it."""
     b = scores.b
     return scores + b.broadcast_to(b.cast(bias, scores.value.dtype), scores.value.shape)
 
@@ -64,17 +67,17 @@ def as_bias(allowed: Formula, scores: Formula, penalty: float = -math.inf) -> Fo
 
 
 def positions(b: GraphBuilder, scores: Formula) -> tuple[Formula, Formula]:
-    """The numbers of the queries and of the keys, on the axes that they have in `scores`."""
+    """Returns the indices of the queries and of the keys, on their axes of `scores`."""
     queries, keys = (Formula(b, b.iota(scores.value.shape[axis], axis, 4)) for axis in (2, 3))
     return queries, keys
 
 
 def mix_values(b: GraphBuilder, weights: Value, values: Value) -> Value:
-    return b.matmul(weights, _for_each_query_head(b, values, weights))
+    return b.matmul(weights, _repeat_kv_heads(b, values, weights))
 
 
 def rotate(b: GraphBuilder, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
-    """Turns pairs of leading features by the angles of tables `[batch, sequence, pairs]`."""
+    """RoPE: rotates pairs of leading features by the tables `[batch, sequence, pairs]`."""
     require_same_shape(b.facts, cos.shape, sin.shape, "the cosines and the sines")
     *outer, size = x.shape
     pairs, wide = cos.shape[-1], widened(x.dtype)

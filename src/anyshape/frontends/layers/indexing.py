@@ -1,4 +1,4 @@
-"""Finding elements, and taking them by what was found."""
+"""Index computations: take-along-axis, argmax, nonzero and unique."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from anyshape.primitives.regions import Turn
 
 
 def coordinates_along(b: GraphBuilder, indices: Value, axis: int) -> list[Value]:
-    """`indices` for `axis`, and each element's own position for every other axis."""
+    """Returns `indices` for `axis`, and each element's own position for every other axis."""
     return [
         indices if other == axis else b.iota(size, other, indices.rank)
         for other, size in enumerate(indices.shape)
@@ -30,7 +30,7 @@ def take_along(b: GraphBuilder, x: Value, indices: Value, axis: int) -> Value:
 def position_of_extreme(
     b: GraphBuilder, kind: str, x: Value, axis: int, last: bool = False
 ) -> Value:
-    """Where the `max` or `min` along `axis` is. NaN beats every number. The axis stays."""
+    """The argmax or argmin along `axis`, which is kept. NaN beats every number."""
     found = b.apply("eq", x, b.reduce(kind, x, [axis]))
     if is_float(x.dtype):
         found = b.apply("or", found, b.apply("ne", x, x))
@@ -41,7 +41,7 @@ def position_of_extreme(
 
 
 def true_positions(b: GraphBuilder, mask: Value) -> Value:
-    """Where a boolean tensor is true, as ascending positions in its flattened form."""
+    """Returns the ascending flat positions at which a boolean tensor is true."""
     length = mask.count
     mask = b.reshape(mask, (length,))
     ones = b.cast(mask, INT64)
@@ -52,7 +52,7 @@ def true_positions(b: GraphBuilder, mask: Value) -> Value:
 
 
 def nonzero_places(b: GraphBuilder, x: Value) -> Value:
-    """`[rank, count]`: the coordinates of the elements that are not 0, in row-major order."""
+    """Returns the coordinates of the nonzero elements as `[rank, count]`, in row-major order."""
     flat = b.unsqueeze(true_positions(b, b.cast(x, BOOL)), [0])
     rows: list[Value] = []
     for size in reversed(x.shape[1:]):
@@ -65,7 +65,7 @@ def nonzero_places(b: GraphBuilder, x: Value) -> Value:
 
 
 def distinct(b: GraphBuilder, x: Value, axis: int, is_sorted: bool = True) -> Sequence[Value]:
-    """The distinct slices, where each is first, which one each slice is, and their counts."""
+    """Returns the unique slices, their first indices, the inverse indices, and the counts."""
     length, width = x.shape[axis], dims.product(x.shape[:axis] + x.shape[axis + 1 :])
     rows = b.reshape(b.moveaxis(x, axis, 0), (length, width))
     order, places = _lexicographic_order(b, rows), b.iota(length)

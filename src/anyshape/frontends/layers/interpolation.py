@@ -1,4 +1,4 @@
-"""Reading a tensor between its elements."""
+"""Linear and cubic interpolation: the taps and their weights."""
 
 from __future__ import annotations
 

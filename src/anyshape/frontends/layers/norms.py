@@ -1,4 +1,4 @@
-"""Normalisations. Half precision is computed in float32."""
+"""Layer, RMS, batch and group normalisation. Half precision is computed in float32."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from anyshape.primitives import GraphBuilder
 def normalize_rows(
     b: GraphBuilder, x: Value, axes: Sequence[int], epsilon: float, centres: bool
 ) -> tuple[Value, Value | None, Value]:
-    """A layer norm, or an RMS norm unless it `centres`; then the mean and the inverse deviation."""
+    """A layer norm if it `centres`, else an RMS norm.
+
+    Returns the result, the mean and the inverse deviation.
+    """
     centred, mean = b.cast(x, widened(x.dtype)), None
     if centres:
         mean = b.mean(centred, axes)
@@ -32,7 +35,7 @@ def inverse_deviation(variance: Formula, epsilon: float) -> Formula:
 def normalize_by_statistics(
     x: Formula, scale: Formula, bias: Formula, mean: Formula, variance: Formula, epsilon: float
 ) -> Formula:
-    """A batch norm in inference: one product and one sum for each element."""
+    """A batch norm in inference: one multiplication and one addition for each element."""
     factor = scale * inverse_deviation(variance, epsilon)
     return x * factor + (bias - mean * factor)
 
@@ -48,7 +51,7 @@ def normalize_groups(
     batch, channels, *lengths = tensor.shape
 
     def spread(values: Value) -> Formula:
-        """`[rows, count, 1]` as `[rows, channels, 1...]`."""
+        """Expands `[rows, count, 1]` to `[rows, channels, 1...]`."""
         rows, count, _ = values.shape
         copies = b.broadcast_to(values, (rows, count, dims.floordiv(channels, count)))
         return Formula(b, copies).reshape(rows, channels, *[1] * len(lengths))

@@ -55,7 +55,10 @@ def pool_means(
     counted: Sequence[Sliding] | None,
     fixed_divisor: int | None = None,
 ) -> Value:
-    """Divides by the elements of `x` in each window, and by those of the padding of `counted`."""
+    """Average pooling.
+
+    The divisor counts the elements of `x` in each window, and the padding of `counted`.
+    """
     wide = widened(x.dtype)
     elements = patches(b, b.cast(channels_last(b, x), wide), windows)
     total = b.reduce("sum", elements, kernel_axes(windows), keepdims=False)

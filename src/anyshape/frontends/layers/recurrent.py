@@ -1,4 +1,4 @@
-"""The steps of RNN, GRU and LSTM, and the loop over them."""
+"""The cells of RNN, GRU and LSTM, and the loop over time steps."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Activation = Callable[[Formula], Formula]
 
 @dataclass(frozen=True)
 class Cell:
-    """What a step needs of one direction. The tensors belong to the graph around the loop."""
+    """The weights and options of one direction. They belong to the graph around the loop."""
 
     hidden: Size
     recurrence: Value  # [gates * hidden, hidden]
@@ -25,14 +25,14 @@ class Cell:
     peepholes: Value | None
     activations: Sequence[Activation]
     clip: float | None = None
-    resets_last: bool = False  # a GRU resets after its product
-    couples_gates: bool = False  # an LSTM retains what it does not admit
+    resets_last: bool = False  # a GRU applies its reset gate after the matmul
+    couples_gates: bool = False  # an LSTM's forget gate is one minus its input gate
 
     def gate(self, x: Formula, index: int) -> Formula:
         return x.slice(-1, index * self.hidden, self.hidden)
 
     def recur(self, h: Formula, first: int, count: int) -> Formula:
-        """The state's part of `count` gates."""
+        """Returns the hidden state's contribution to `count` gates, from gate `first` on."""
         b, start, length = h.b, first * self.hidden, count * self.hidden
         matrix = b.transpose(b.slice(self.recurrence, 0, start, length), (1, 0))
         return Formula(b, b.matmul(h.value, matrix)) + b.slice(self.bias, 0, start, length)
@@ -86,7 +86,7 @@ def run_steps(
     lengths: Value | None,
     reverse: bool,
 ) -> list[Value]:
-    """The outputs of all steps, then the last states. A sequence idles past its length."""
+    """Returns the outputs of all steps, then the last states. A sequence idles past its length."""
     steps = inputs.shape[0]
 
     def body(r: GraphBuilder, turn: Size, carried: list[Value]) -> Turn:

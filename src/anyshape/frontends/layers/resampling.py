@@ -1,4 +1,4 @@
-"""Resizing one axis at a time, and reading an image at the points of a grid."""
+"""Image resampling: separable resizing, one axis at a time, and grid sampling."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _ENOUGH_CHANNELS = 8
 
 
 def framed(b: GraphBuilder, x: Value, margin: int = 0) -> Formula:
-    """Channels-last, and framed by `margin` zeros, which a position outside is clamped to."""
+    """Returns `x` channels-last, padded with `margin` zeros for outside positions to clamp to."""
     image = b.cast(channels_last(b, x), widened(x.dtype) if is_float(x.dtype) else FLOAT64)
     for axis in range(1, x.rank - 1):
         image = b.pad(image, axis, margin, margin)
@@ -81,7 +81,7 @@ def interpolate(
     sharpness: Formula | None = None,
     excludes_outside: bool = False,
 ) -> Value:
-    """Axis `place` at the coordinates `source`: linear, or with the coefficient `cubic`.
+    """Samples axis `place` at the coordinates `source`: linear, or with the coefficient `cubic`.
 
     A `sharpness` below 1 widens the filter against aliasing.
     """

@@ -1,4 +1,4 @@
-"""Cutting, padding and repeating."""
+"""Slicing, splitting, padding and tiling, with symbolic sizes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ AMBIGUOUS = "-1 is ambiguous beside a size of 0"
 def slice_span(
     facts: Facts, length: Size, start: Size, end: Size, step: Size, forward: bool
 ) -> tuple[Size, Size]:
-    """The first position and the number of elements.
+    """Returns the first position of a slice, and its number of elements.
 
     Each bound is clamped only on the side where the count is not 0 anyway, which keeps both plain.
     """
@@ -107,7 +107,7 @@ def keep_triangle(b: GraphBuilder, x: Value, offset: Value | Size, upper: bool) 
 
 
 def missing_size(facts: Facts, source: Sequence[Size], given: Sequence[Size]) -> Size:
-    """What -1 stands for. Equal factors cancel, so that it is also known for an empty batch."""
+    """Infers a reshape's -1. Equal factors cancel, so it is also known for an empty batch."""
     remaining, divisors = list(source), []
     for size in given:
         if size in remaining and size != 0:

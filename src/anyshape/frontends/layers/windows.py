@@ -26,7 +26,8 @@ class Sliding:
     dilation: int = 1
     before: Size = 0
     after: Size = 0
-    given_count: Size | None = None  # may be 0; without it, all windows that fit, at least one
+    # The number of windows, which may be 0; by default, all that fit and at least one.
+    given_count: Size | None = None
 
     @property
     def span(self) -> Size:
@@ -52,14 +53,14 @@ def channels_first(b: GraphBuilder, x: Value) -> Value:
 
 
 def slide(b: GraphBuilder, x: Value, axis: int, window: Sliding) -> Value:
-    """On a padded `x`: `axis` counts the windows, and a new last axis runs through each."""
+    """Slides over a padded `x`: `axis` counts the windows, and a new last axis spans each."""
     if window.given_count is None:
         return b.window(x, axis, window.size, window.stride, window.dilation)
     return b.emit(Window(axis, window.count, window.size, window.stride, window.dilation), x)
 
 
 def patches(b: GraphBuilder, x: Value, windows: Sequence[Sliding], fill: float = 0) -> Value:
-    """`[n, spatial..., c]` as `[n, positions..., kernel..., c]`."""
+    """Views `[n, spatial..., c]` as `[n, positions..., kernel..., c]`."""
     for axis, window in enumerate(windows, 1):
         x = b.pad(x, axis, window.before, window.after, fill)
     for axis, window in enumerate(windows, 1):
@@ -68,5 +69,5 @@ def patches(b: GraphBuilder, x: Value, windows: Sequence[Sliding], fill: float =
 
 
 def kernel_axes(windows: Sequence[Sliding]) -> range:
-    """Where `patches` puts the kernel."""
+    """The axes on which `patches` puts the kernel."""
     return range(1 + len(windows), 1 + 2 * len(windows))

@@ -1,4 +1,4 @@
-"""An ONNX model as a saved model carries it: a `ModelProto` whose weights are external data."""
+"""Serializes an ONNX model for a saved file: a `ModelProto` whose weights are external data."""
 
 from __future__ import annotations
 

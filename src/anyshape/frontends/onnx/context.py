@@ -1,4 +1,4 @@
-"""One ONNX node, as its converter sees it."""
+"""`NodeContext`: a converter's access to one ONNX node's inputs, attributes and builder."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ class NodeContext:
         return self.b.items(x)
 
     def known(self, x: Value, what: str) -> Array:
-        """The elements of `x`, which decide the structure of the graph."""
+        """Returns the compile-time value of `x`, which decides the structure of the graph."""
         if x.constant is not None:
             return x.constant
         if self.b.shape_of(x) == (0,):
@@ -119,7 +119,7 @@ class NodeContext:
         return [int(number) for number in self.known(x, what).flat]
 
     def fixed(self, size: Size, what: str) -> int:
-        """`size`, which must be the same in every call."""
+        """Returns `size` as an int, and refuses one that may differ from call to call."""
         size = self.facts.simplify(size)
         if isinstance(size, Expr):
             self.unsupported(f"{what} that is not fixed ({size})")
@@ -193,7 +193,7 @@ class NodeContext:
         return str(self._attribute(name, AttributeProto.STRING, default))
 
     def choice(self, name: str, *options: str) -> str:
-        """One of `options`, by default the first."""
+        """Reads a string attribute that must be one of `options`, by default the first."""
         chosen = self.text(name, options[0])
         self.expect(chosen in options, f"{name} must be one of {list(options)}, not '{chosen}'")
         return chosen

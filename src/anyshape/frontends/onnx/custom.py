@@ -1,4 +1,4 @@
-"""Nodes that ONNX does not define: those of the domain `anyshape`, and those with a shape rule."""
+"""Custom ONNX operators: those of the domain `anyshape`, and those with a shape rule."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _text(n: NodeContext, attribute: AttributeProto) -> str:
 
 
 def convert_by_rule_alone(n: NodeContext) -> Sequence[Value]:
-    """For an unknown operator, where only shapes are wanted."""
+    """Gives an unknown operator the shapes of its rule. Only shape inference can use it."""
     origin, inputs = n.facts.origin, _tensors(n)
 
     def run(*_: Array) -> NoReturn:
@@ -55,7 +55,10 @@ def convert_by_rule_alone(n: NodeContext) -> Sequence[Value]:
 def with_node_rule(
     n: NodeContext, results: Sequence[Entry | None], is_body: bool
 ) -> Sequence[Entry | None]:
-    """A node's rule comes before its body and fresh symbols, but after any shape function."""
+    """Applies a node's shape rule to its results.
+
+    The rule takes precedence over a body and over fresh symbols, but not over a shape function.
+    """
     values = [x for x in results[: n.output_count] if isinstance(x, Value)]
     if not is_body and _symbols_from_data(n, values) <= _symbols_from_data(n, n.inputs):
         return results

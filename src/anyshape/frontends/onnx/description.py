@@ -1,4 +1,4 @@
-"""What a model says about itself, as plain data. None of it is trusted: it is only passed on."""
+"""A model's metadata and declared types, as plain data. It is only passed on, never trusted."""
 
 from __future__ import annotations
 

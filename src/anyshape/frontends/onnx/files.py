@@ -1,4 +1,4 @@
-"""Parses model files."""
+"""Reads and parses ONNX model files."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from anyshape.storage.file_types import SIGNATURE_BYTES, describe_file
 
 
 def external_files(model: onnx.ModelProto) -> Iterator[str]:
-    """With repeats. Lazy, since only a model on the Hub needs the walk."""
+    """Yields the names of the external data files, with repeats.
+
+    It is lazy, since only a model on the Hub needs the walk.
+    """
     for tensor, _ in stored_tensors(model):
         yield from (str(entry.value) for entry in tensor.external_data if entry.key == "location")
 

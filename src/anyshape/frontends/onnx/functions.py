@@ -1,4 +1,4 @@
-"""The bodies of operators that ONNX defines in terms of others."""
+"""ONNX operator schemas, and the function bodies that define operators in terms of others."""
 
 from __future__ import annotations
 

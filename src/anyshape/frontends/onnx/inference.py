@@ -1,4 +1,4 @@
-"""Writes symbolic shapes into a model."""
+"""Symbolic shape inference: writes the shape of every tensor into an ONNX model."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""Conversions of the types of at most 8 bits that kernels can only move: float8, int4 and kin.
+"""Casts to and from float8, int4 and the other narrow types, which kernels can only move.
 
-Each element takes one byte, with its code in the low bits.
+Each element takes one byte, with its bit pattern in the low bits.
 """
 
 from __future__ import annotations
@@ -22,25 +22,25 @@ def _limits(dtype: DType) -> Any:
 
 
 def _values(dtype: DType) -> Array:
-    """What each of the 256 bytes stands for."""
+    """The value of each of the 256 bit patterns, as float32."""
     with np.errstate(invalid="ignore"):
         return np.arange(256, dtype=UINT8).view(dtype).astype(FLOAT32)
 
 
-def _code(number: float, dtype: DType) -> int:
+def _pattern_of(number: float, dtype: DType) -> int:
     with np.errstate(all="ignore"):
         return int(np.array(number, FLOAT32).astype(dtype).view(UINT8))
 
 
 def decode(b: GraphBuilder, x: Value) -> Value:
-    """`x` as float32, which holds every value exactly."""
+    """Converts `x` to float32, which holds every value exactly."""
     return b.gather(b.constant(_values(x.dtype)), b.cast(b.bitcast(x, UINT8), INT32))
 
 
 def encode(
     b: GraphBuilder, x: Value, dtype: DType, saturate: bool = True, rounding: str = "up"
 ) -> Value:
-    """`x` as `dtype`. `rounding` is for float8e8m0; other floats round to even.
+    """Converts `x` to `dtype`. `rounding` is for float8e8m0; other floats round to even.
 
     An integer type wraps integers. For a float that it cannot hold ONNX defines nothing, and its
     reference gives 0.
@@ -52,37 +52,38 @@ def encode(
                 "and", b.apply("le", limits.min, whole), b.apply("le", whole, limits.max)
             )
             whole = b.where(inside, whole, 0)
-        codes = b.apply("bit_and", whole, 2**limits.bits - 1)
+        patterns = b.apply("bit_and", whole, 2**limits.bits - 1)
     elif _limits(dtype).nmant == 0:
-        codes = _power_of_two_codes(b, b.cast(x, FLOAT32), saturate, rounding)
+        patterns = _power_of_two_patterns(b, b.cast(x, FLOAT32), saturate, rounding)
     else:
-        codes = _float_codes(b, b.cast(x, FLOAT64), dtype, saturate)
-    return b.bitcast(b.cast(codes, UINT8), dtype)
+        patterns = _float_patterns(b, b.cast(x, FLOAT64), dtype, saturate)
+    return b.bitcast(b.cast(patterns, UINT8), dtype)
 
 
-def _float_codes(b: GraphBuilder, x: Value, dtype: DType, saturate: bool) -> Value:
+def _float_patterns(b: GraphBuilder, x: Value, dtype: DType, saturate: bool) -> Value:
     info = _limits(dtype)
     digits, bias, lowest = np.finfo(FLOAT64).nmant, 1023, int(info.minexp)
     magnitude = b.apply("min", b.apply("abs", x), 2 * float(info.max))
     exponent = b.sub(b.apply("shift_right", b.bitcast(magnitude, INT64), digits), bias)
     exponent = b.apply("max", exponent, lowest)
-    # Codes count up with the magnitude, so a mantissa that rounds up carries into the exponent.
+    # Bit patterns count up with the magnitude, so a mantissa that rounds up carries into the
+    # exponent.
     scale = b.bitcast(b.apply("shift_left", b.sub(bias + info.nmant, exponent), digits), FLOAT64)
     steps = b.cast(b.apply("round", b.mul(magnitude, scale)), INT64)
-    codes = b.add(b.apply("shift_left", b.sub(exponent, lowest), info.nmant), steps)
-    largest = _code(float(info.max), dtype)
-    overflow = largest if saturate else _code(math.inf, dtype)
-    codes = b.where(b.apply("lt", largest, codes), overflow, codes)
+    patterns = b.add(b.apply("shift_left", b.sub(exponent, lowest), info.nmant), steps)
+    largest = _pattern_of(float(info.max), dtype)
+    overflow = largest if saturate else _pattern_of(math.inf, dtype)
+    patterns = b.where(b.apply("lt", largest, patterns), overflow, patterns)
     negative = b.apply("lt", b.bitcast(x, INT64), 0)
-    if _code(-0.0, dtype) == 0:  # the code of -0 stands for NaN
-        negative = b.apply("and", negative, b.apply("ne", codes, 0))
-    codes = b.where(negative, b.apply("bit_or", codes, 1 << (info.bits - 1)), codes)
-    return b.where(b.apply("ne", x, x), _code(math.nan, dtype), codes)
+    if _pattern_of(-0.0, dtype) == 0:  # the pattern of -0 stands for NaN
+        negative = b.apply("and", negative, b.apply("ne", patterns, 0))
+    patterns = b.where(negative, b.apply("bit_or", patterns, 1 << (info.bits - 1)), patterns)
+    return b.where(b.apply("ne", x, x), _pattern_of(math.nan, dtype), patterns)
 
 
-def _power_of_two_codes(b: GraphBuilder, x: Value, saturate: bool, rounding: str) -> Value:
+def _power_of_two_patterns(b: GraphBuilder, x: Value, saturate: bool, rounding: str) -> Value:
     digits, nan = np.finfo(FLOAT32).nmant, 255
     bits = b.cast(b.bitcast(b.apply("abs", x), INT32), INT64)
     carry = {"up": (1 << digits) - 1, "nearest": 1 << (digits - 1), "down": 0}[rounding]
-    codes = b.apply("shift_right", b.add(bits, carry), digits)
-    return b.where(b.apply("ne", x, x), nan, b.apply("min", codes, nan - 1 if saturate else nan))
+    patterns = b.apply("shift_right", b.add(bits, carry), digits)
+    return b.where(b.apply("ne", x, x), nan, b.apply("min", patterns, nan - 1 if saturate else nan))

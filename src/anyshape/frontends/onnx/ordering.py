@@ -1,4 +1,4 @@
-"""Puts nodes in an order that can be run. Some exporters and editors do not."""
+"""Topological sort of ONNX nodes, which some exporters and editors leave out of order."""
 
 from __future__ import annotations
 
@@ -32,8 +32,13 @@ def names_read(node: onnx.NodeProto) -> Iterator[str]:
         yield from (name for name in [*used, *(o.name for o in graph.output)] if name not in own)
 
 
-def in_run_order(nodes: Sequence[onnx.NodeProto], given: Container[str]) -> list[onnx.NodeProto]:
-    """`nodes`, each after its producers and otherwise in place. `given` may not be redefined."""
+def topological_sort(
+    nodes: Sequence[onnx.NodeProto], given: Container[str]
+) -> list[onnx.NodeProto]:
+    """Puts each node after its producers, and otherwise keeps the order.
+
+    The names in `given` may not be redefined.
+    """
     nodes = list(nodes)
     producers: dict[str, int] = {}
     for index, node in enumerate(nodes):

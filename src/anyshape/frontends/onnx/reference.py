@@ -1,4 +1,4 @@
-"""The fallback for rare operators: the NumPy evaluations that come with the onnx package."""
+"""The fallback for rare operators: the NumPy reference implementations of the onnx package."""
 
 from __future__ import annotations
 

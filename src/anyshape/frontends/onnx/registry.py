@@ -1,4 +1,4 @@
-"""The table from ONNX operators to the functions that decompose them into primitives."""
+"""The registry of converters, which decompose ONNX operators into primitives."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ class TensorList:
 
 @dataclass(frozen=True)
 class TensorStack:
-    """A sequence whose length only a run tells. Its tensors have one shape, and are stacked."""
+    """A sequence whose length is known only at run time.
+
+    Its tensors share a shape, and are stacked.
+    """
 
     stack: Value
 

@@ -1,4 +1,4 @@
-"""Walks graphs and function bodies, and hands each node to its converter."""
+"""The ONNX importer's walk: resolves names, inlines functions and calls each node's converter."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from anyshape.frontends import extensions
 from anyshape.frontends.onnx import custom, functions, reference
 from anyshape.frontends.onnx.context import RULE, NodeContext
 from anyshape.frontends.onnx.functions import canonical_domain, opset_versions
-from anyshape.frontends.onnx.ordering import describe, in_run_order, subgraphs
+from anyshape.frontends.onnx.ordering import describe, subgraphs, topological_sort
 from anyshape.frontends.onnx.registry import Convert, Entry, Results, find_converter
 from anyshape.frontends.onnx.tensors import TensorReader, numpy_dtype
 from anyshape.graph import TensorType, Value
@@ -37,7 +37,7 @@ class ModelContext:
         self.opsets = opset_versions(proto.opset_import)
         self.inputs: dict[str, Value] = {}
         self.forks_left = _MOST_FORKS
-        self.uses_extensions = self.caches_only_grow = False
+        self.uses_extensions = self.kv_cache_appends = False
         self._functions = {
             (canonical_domain(f.domain), f.name, f.overload): f for f in proto.functions
         }
@@ -48,7 +48,11 @@ class ModelContext:
         return self._functions.get((canonical_domain(node.domain), node.op_type, node.overload))
 
     def converter_of(self, node: onnx.NodeProto, opset: int) -> Convert | None:
-        """The first there is of: a definition, a reference evaluation, a standard body, a rule."""
+        """Finds a node's converter.
+
+        In order, it tries a definition, a reference implementation, a standard body and a shape
+        rule.
+        """
         domain, name = canonical_domain(node.domain), node.op_type
         if domain == extensions.DOMAIN and (extension := extensions.find_extension(name)):
             self.uses_extensions = True
@@ -108,7 +112,7 @@ class Scope:
         return {name: attribute for name, attribute in given if attribute is not None}
 
     def convert_graph(self, graph: onnx.GraphProto) -> list[Value]:
-        """The outputs of `graph`, whose inputs must be in `values`."""
+        """Converts `graph`, whose inputs must be in `values`, and returns its outputs."""
         outputs = self._convert_graph(graph)
         for info, output in zip(graph.output, outputs, strict=True):
             if not isinstance(output, Value):
@@ -137,7 +141,7 @@ class Scope:
     def subgraph(
         self, graph: onnx.GraphProto, builder: GraphBuilder, inputs: Sequence[Entry | None] = ()
     ) -> list[Entry | None]:
-        """The outputs of a branch or loop body, built with `builder`."""
+        """Converts a branch or loop body with `builder`, and returns its outputs."""
         origin = builder.facts.origin
         if len(graph.input) != len(inputs):
             raise ModelError(f"{origin}: the body has {len(graph.input)} inputs, not {len(inputs)}")
@@ -184,7 +188,7 @@ class Scope:
 
     def _convert_nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> None:
         facts = self.builder.facts
-        ordered = in_run_order(nodes, self.values.maps[0])
+        ordered = topological_sort(nodes, self.values.maps[0])
         for index, node in enumerate(ordered):
             if self._names_nodes:
                 facts.origin = describe(node)

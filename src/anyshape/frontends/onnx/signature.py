@@ -1,4 +1,4 @@
-"""The inputs that an ONNX model declares."""
+"""Reads and checks the inputs that an ONNX model declares."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _PLACEHOLDERS = frozenset(["", "?", "*", "-1", "None", "unk", "unknown"])
 
 
 def check_interface(graph: onnx.GraphProto) -> None:
-    """Callers go by the names of inputs, outputs and sizes. Protobuf gives bytes for bad text."""
+    """Checks the names of inputs, outputs and sizes, which callers rely on.
+
+    Protobuf gives bytes for text that is not UTF-8.
+    """
     for info in (*graph.input, *graph.output):
         for name in (info.name, *(dim.dim_param for dim in info.type.tensor_type.shape.dim)):
             if not isinstance(name, str):

@@ -1,4 +1,4 @@
-"""An ONNX model, and its conversion to a module of primitives."""
+"""The `Source` for an ONNX model: loads it, and imports it as a module of primitives."""
 
 from __future__ import annotations
 
@@ -54,7 +54,8 @@ class OnnxSource:
         self._files = source if isinstance(source, ModelFiles) else None
         self._external = self._files.read if self._files else external
         self.path = self._files.path if self._files else None
-        self.caches_only_grow = False  # whether to require that of the fused attention operators
+        # Whether GroupQueryAttention is required to append to its KV cache, and do no more.
+        self.kv_cache_appends = False
         self.uses_extensions = False  # as far as the conversions so far have seen
         if isinstance(source, onnx.ModelProto):
             model = source
@@ -108,7 +109,7 @@ class OnnxSource:
         overridden: Set[str] = frozenset(),
         pinned: Mapping[str, Array] | None = None,
     ) -> Module:
-        """The module of `convert`."""
+        """Like `convert`, but returns only the module."""
         return self.convert(
             shapes=shapes, general=general, overridden=overridden, pinned=pinned
         ).module
@@ -133,7 +134,7 @@ class OnnxSource:
         proto = self._take_model()
         read = TensorReader(self._external, weights_are_needed)
         model = ModelContext(proto, read, weights_are_needed)
-        model.caches_only_grow = self.caches_only_grow
+        model.kv_cache_appends = self.kv_cache_appends
         check_support(model)
         signature = Signature(self._declared, shapes, general)
         facts = Facts(optimistic=not general)

@@ -1,4 +1,4 @@
-"""Finds all the operators of a model that cannot be converted, before any work is done."""
+"""Finds all unsupported operators of a model, before any conversion starts."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class _Survey:
         self._counts: dict[int, int | None] = {}  # by function; None while inside it
 
     def count(self, nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) -> int:
-        """How many nodes these stand for."""
+        """Counts the nodes, with functions inlined and subgraphs, and notes unsupported ones."""
         total = 0
         for node in nodes:
             domain, name = canonical_domain(node.domain), node.op_type
@@ -58,7 +58,9 @@ class _Survey:
             elif not self._model.converter_of(node, opsets.get(domain, 1)):
                 self.missing.add(f"{domain}.{name}" if domain else f"{name} (opset {opsets['']})")
             elif not domain and opsets[""] > _KNOWN_OPSET:
-                self.missing.update(f"{name} with {new}" for new in _novelties(node, opsets[""]))
+                self.missing.update(
+                    f"{name} with {new}" for new in _newer_features(node, opsets[""])
+                )
             total += 1 + sum(self.count(graph.node, opsets) for graph in subgraphs(node))
         return total
 
@@ -72,8 +74,8 @@ class _Survey:
         return count
 
 
-def _novelties(node: onnx.NodeProto, opset: int) -> Iterator[str]:
-    """What the node uses of a later opset than its converter knows, which would ignore that."""
+def _newer_features(node: onnx.NodeProto, opset: int) -> Iterator[str]:
+    """Yields the node's attributes and inputs from later opsets, which its converter ignores."""
     known, current = (find_schema("", node.op_type, version) for version in (_KNOWN_OPSET, opset))
     if known and current and find_converter("", node.op_type, opset):
         added = current.attributes.keys() - known.attributes.keys()

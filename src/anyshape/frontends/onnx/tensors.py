@@ -1,4 +1,4 @@
-"""Element types and stored tensors. Weights in files are mapped, and may be unaligned."""
+"""Reads ONNX dtypes and tensors. Weights in files are memory-mapped, and may be unaligned."""
 
 from __future__ import annotations
 
@@ -121,7 +121,10 @@ class TensorReader:
 
 
 def stored_tensors(model: onnx.ModelProto) -> Iterator[tuple[TensorProto, bool]]:
-    """Each tensor, and whether it is read by us alone. Fallbacks need their attributes inline."""
+    """Yields each tensor, and whether only the importer reads it.
+
+    Fallbacks need their attributes inline.
+    """
     yield from _tensors_of_graph(model.graph)
     for function in model.functions:
         yield from _tensors_of_nodes(function.node)

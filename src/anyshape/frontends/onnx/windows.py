@@ -1,4 +1,4 @@
-"""The attributes that say how a window slides."""
+"""Reads the window attributes of convolution and pooling: strides, dilations and padding."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ def auto_pad(n: NodeContext) -> str:
 
 
 def split_padding(total: Size, mode: str) -> tuple[Size, Size]:
-    """Before and after. Only SAME_UPPER puts the odd element at the end."""
+    """Splits padding into before and after. Only SAME_UPPER puts the odd element at the end."""
     half = dims.floordiv(total, 2)
     return (half, total - half) if mode == "SAME_UPPER" else (total - half, half)
 
 
 def read_windows(n: NodeContext, lengths: Sequence[Size], kernel: Sequence[Size]) -> list[Sliding]:
-    """From the attributes `strides`, `dilations`, `pads` and `auto_pad`."""
+    """Builds the windows from the attributes `strides`, `dilations`, `pads` and `auto_pad`."""
     rank, mode = len(lengths), auto_pad(n)
     n.expect(len(kernel) == rank, f"the kernel must have {rank} axes, not {len(kernel)}")
     strides, dilations = per_axis(n, "strides", rank, 1), per_axis(n, "dilations", rank, 1)

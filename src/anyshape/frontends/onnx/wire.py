@@ -56,7 +56,7 @@ def _reference(location: str, offset: int, length: int) -> bytes:
 def _edited(
     data: memoryview, start: int, end: int, number: int, edit: Callable[[_Field], bytes]
 ) -> bytes:
-    """A message with each large field `number` replaced."""
+    """Returns a message with each large field `number` replaced by its `edit`."""
     pieces = []
     for field in _fields(data, start, end):
         if field.number == number and field.end - field.payload >= _SMALLEST_MAPPED_TENSOR:
@@ -84,7 +84,7 @@ def _fields(data: memoryview, start: int, end: int) -> Iterator[_Field]:
 
 
 def _varint(data: memoryview, start: int) -> tuple[int, int]:
-    """A number, and where it ends."""
+    """Decodes a varint, and returns it with the offset of its end."""
     number = 0
     for place, byte in enumerate(data[start : start + 10]):
         number |= (byte & 0x7F) << 7 * place

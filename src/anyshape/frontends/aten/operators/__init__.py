@@ -1,4 +1,4 @@
-"""The lowerings of ATen operators, by family. Importing this package fills the table."""
+"""The lowerings of ATen operators, by family. Importing this package fills the registry."""
 
 from anyshape.frontends.aten.operators import (
     attention,

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention."""
+"""Lowerings of scaled dot-product attention (SDPA), with grouped-query attention (GQA)."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from anyshape.graph.dtypes import BOOL
 
 @lowers("_safe_softmax")
 def safe_softmax(c: Call, x: Value, dim: int) -> Value:
-    """A row that is masked whole gives zeros. Only numbers of the whole row are tested for that."""
+    """A softmax in which a fully masked row gives zeros.
+
+    Only the row's maximum and sum are tested for that, not each element.
+    """
     scores = Formula(c.b, c.with_axis(c.wide(x)))
     peak = scores.reduce("max_number", dim)
     weights = (scores - (peak > -math.inf).choose(peak, 0)).apply("exp")
@@ -33,14 +36,14 @@ def attend(
     dropout: float,
     is_causal: bool,
     scale: Number | None,
-    shares_heads: bool = False,
+    enable_gqa: bool = False,
 ) -> Value:
     if dropout:
         c.unsupported("dropout in training mode (call eval() on the module)")
     b, tensors = c.b, (queries, keys, values)
     outer = b.broadcast_shapes((1,), *(x.shape[:-3] for x in tensors))
     counts = [x.shape[-3:-2] or (1,) for x in tensors]
-    if not shares_heads:
+    if not enable_gqa:
         counts = [b.broadcast_shapes(*counts)] * 3
 
     def with_four_axes(x: Value, inner: Sequence[Size]) -> Value:
@@ -62,7 +65,7 @@ def attend(
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
-def attend_in_blocks(
+def flash_attention(
     c: Call,
     queries: Value,
     keys: Value,

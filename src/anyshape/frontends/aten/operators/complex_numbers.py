@@ -1,4 +1,4 @@
-"""Complex tensors within a program, each as a pair of real ones, and Fourier transforms."""
+"""Lowerings of complex tensors, each as a pair of real ones, and of Fourier transforms."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from anyshape.frontends.layers.fourier import transform
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL
 
-# These only move or add up the elements of their first argument, so each part goes alone.
+# These operators only move or add up the elements of their first argument, so the real and
+# imaginary parts are lowered separately.
 _LINEAR = frozenset(
     "alias clone contiguous detach lift_fresh_copy _to_copy to resolve_conj view reshape "
     "_unsafe_view flatten unsqueeze squeeze permute transpose t expand repeat slice select split "
@@ -38,7 +39,7 @@ def involves_complex(c: Call, args: Sequence[Any]) -> bool:
 
 
 def lower_complex(c: Call, args: Sequence[Any]) -> Any:
-    """The lowerings see the dtype of a part."""
+    """Lowers a node with complex operands or results. The lowerings see the dtype of one part."""
     name, is_real = c.op.partition(".")[0], c.dtypes[0] is None or c.dtype.kind != "c"
     c = replace(c, dtypes=[d if d is None or is_real else np.finfo(d).dtype for d in c.dtypes])
     if name in _OWN:
@@ -140,7 +141,7 @@ def _divide(c: Call, z: Any, w: Any) -> Complex:
 
 @lowers("_fft_r2c _fft_c2c _fft_c2r")
 def fourier(c: Call, x: Complex | Value, axes: Sequence[int], scaling: int, option: Any) -> Any:
-    """`option` is, in turn: whether one side will do, whether it is forward, and the last size."""
+    """`option` is `onesided` for r2c, `forward` for c2c, and the last axis's size for c2r."""
     b, to_real = c.b, c.op.endswith("r")
     z = to_pairs(c, x) if isinstance(x, Complex) else b.unsqueeze(x, [-1])
     is_inverse = to_real or (c.op.endswith("c2c") and not option)

@@ -1,4 +1,4 @@
-"""torch.cond, while_loop, map and scan."""
+"""Lowerings of control flow: torch.cond, while_loop, map and scan."""
 
 from __future__ import annotations
 

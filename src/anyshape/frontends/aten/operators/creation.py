@@ -1,4 +1,4 @@
-"""Tensors made from numbers and shapes. Uninitialised ones hold zeros."""
+"""Lowerings of tensor factories, such as full and arange. Uninitialised tensors hold zeros."""
 
 from __future__ import annotations
 

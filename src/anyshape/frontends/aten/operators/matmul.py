@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Lowerings of matmuls: linear, addmm, grouped matmul and einsum."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def linear(c: Call, x: Value, weights: Value, bias: Value | None) -> Value:
 
 
 @lowers("addmm baddbmm addmv")
-def add_product(c: Call, bias: Value, x: Value, y: Value, beta: Number, alpha: Number) -> Value:
+def addmm(c: Call, bias: Value, x: Value, y: Value, beta: Number, alpha: Number) -> Value:
     b = c.b
 
     def scaled(term: Value, factor: Number) -> Value:
@@ -36,8 +36,8 @@ def add_product(c: Call, bias: Value, x: Value, y: Value, beta: Number, alpha: N
 
 
 @lowers("_grouped_mm transformers::grouped_mm_fallback")
-def grouped_product(c: Call, x: Value, weights: Value, ends: Value | None, *_: Any) -> Value:
-    """Consecutive groups of rows, each times a matrix of its own. Rows past the last give 0."""
+def grouped_matmul(c: Call, x: Value, weights: Value, ends: Value | None, *_: Any) -> Value:
+    """Multiplies each consecutive group of rows by its own matrix. Rows past the last give 0."""
     b = c.b
     if ends is None:
         return b.matmul(x, weights)
@@ -55,8 +55,11 @@ def grouped_product(c: Call, x: Value, weights: Value, ends: Value | None, *_: A
 
 
 @lowers("_trilinear")
-def triple_product(c: Call, x: Value, y: Value, z: Value, *axes: Any) -> Value:
-    """What `nn.Bilinear` comes to. `axes` are those that each factor lacks, then the summed."""
+def trilinear(c: Call, x: Value, y: Value, z: Value, *axes: Any) -> Value:
+    """Lowers the operator behind `nn.Bilinear`.
+
+    `axes` lists the axes that each factor lacks, then the summed axes.
+    """
     rank = x.rank + len(axes[0])
     *inputs, output = (
         "".join(ascii_lowercase[a] for a in range(rank) if a not in c.b.axes(absent, rank))

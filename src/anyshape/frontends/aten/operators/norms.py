@@ -1,4 +1,4 @@
-"""Normalisations."""
+"""Lowerings of layer, RMS, group and batch normalisation."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Elementwise operators."""
+"""Lowerings of elementwise operators."""
 
 from __future__ import annotations
 
@@ -148,7 +148,7 @@ def angle(c: Call, y: Value, x: Value) -> Value:
 
 
 def _is_negative(x: Formula) -> Formula:
-    """By the sign bit, so also for -0.0."""
+    """Tests the sign bit, so -0.0 counts as negative."""
     return Formula(x.b, x.b.bitcast(x.value, np.dtype(f"i{x.value.dtype.itemsize}"))) < 0
 
 

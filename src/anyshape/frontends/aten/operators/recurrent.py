@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, as loops over a sequence of any length."""
+"""Lowerings of RNN, GRU and LSTM, as loops over a sequence of any length."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ def _tanh(x: Formula) -> Formula:
     return x.apply("tanh")
 
 
-# The step, where torch has each gate that it expects, and the activations.
+# For each operator: its step function, the position in torch's weights of each gate that the step
+# expects, and the activations.
 _KINDS: dict[str, tuple[Step, tuple[int, ...], list[Activation]]] = {
     "lstm.input": (lstm_step, (0, 3, 1, 2), [_sigmoid, _tanh, _tanh]),
     "gru.input": (gru_step, (1, 0, 2), [_sigmoid, _tanh]),

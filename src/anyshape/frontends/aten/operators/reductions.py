@@ -1,4 +1,4 @@
-"""Reductions, running totals and sorting."""
+"""Lowerings of reductions, prefix scans, sorting and softmax."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _KINDS = {"amax": "max", "amin": "min", "any": "max", "all": "min"}
 
 
 def _axes(c: Call, x: Value, given: Axes) -> Sequence[int]:
-    """None and the empty list mean all."""
+    """Returns the axes to reduce. None and the empty list mean all of them."""
     listed = [given] if isinstance(given, int) else given
     return c.b.axes(listed, x.rank) if listed and x.rank else range(x.rank)
 
@@ -152,7 +152,7 @@ def top(c: Call, x: Value, count: Size | None, dim: int, largest: bool, *_: Any)
 
 @lowers("sort sort.stable")
 def sort(c: Call, x: Value, *options: Any) -> list[Value]:
-    """Always stable."""
+    """The sort is always stable."""
     return top(c, x, None, *options[-2:])
 
 
@@ -168,7 +168,7 @@ def ranked(c: Call, x: Value, rank: Size, dim: int, keepdim: bool) -> list[Value
 
 @lowers("median median.dim")
 def median(c: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
-    """The lower of two middle elements, or the first NaN."""
+    """Gives the lower of two middle elements, or the first NaN."""
     b, axis = c.b, dim or 0
     rows = b.reshape(x, (x.count,)) if dim is None else c.with_axis(x)
     middle = ranked(c, rows, dims.floordiv(rows.shape[axis] + 1, 2), axis, keepdim)

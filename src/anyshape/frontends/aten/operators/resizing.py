@@ -1,4 +1,4 @@
-"""Interpolation. Coordinates are computed as torch computes them, so that they round alike."""
+"""Lowerings of interpolation. Coordinates are computed as in torch, so that they round alike."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ def _smooth(
     else:
         step = _step(c, length, count, scale, x.dtype)
         if scale is not None and (antialias or "linear" in c.op):
-            # These copy an axis that keeps its length, whatever the scale.
+            # These kernels of torch copy an axis that keeps its length, whatever the scale.
             step = _holds(c, eq(count, length)).choose(1, step)
     source = step * target if aligned and not antialias else step * (target + 0.5) - 0.5
     cubic = (-0.5 if antialias else -0.75) if "cubic" in c.op else None

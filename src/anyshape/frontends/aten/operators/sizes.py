@@ -1,4 +1,4 @@
-"""Arithmetic on Python's numbers, and the assertions about them."""
+"""Lowerings of scalar arithmetic (SymInt, SymFloat, SymBool) and of run-time assertions."""
 
 from __future__ import annotations
 
@@ -138,7 +138,7 @@ def rounded(c: Call, number: Number, digits: int | None = None) -> Number:
 
 
 def whole(c: Call, real: Value) -> Size:
-    """Truncated, and still an expression in the sizes wherever that is exact."""
+    """Truncates a float to a size, which stays a symbolic expression wherever that is exact."""
     return c.b.item(truncated(c.b, real, INT64))
 
 

@@ -1,4 +1,4 @@
-"""Operators that rearrange elements. Every tensor is taken as dense and row-major."""
+"""Lowerings of views and data movement. Every tensor is taken as contiguous and row-major."""
 
 from __future__ import annotations
 

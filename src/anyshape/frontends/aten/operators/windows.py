@@ -1,4 +1,4 @@
-"""Convolution and pooling."""
+"""Lowerings of convolution and pooling."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _windows(
 
 
 def _batched(c: Call, x: Value, rank: int) -> Value:
-    """torch lets an image go without its batch axis."""
+    """Adds the batch axis, which torch lets an image omit."""
     return c.b.unsqueeze(x, range(rank + 2 - x.rank))
 
 
@@ -147,7 +147,10 @@ def average_pool(c: Call, x: Value, *options: Any) -> Value:
 
 
 def _bins(b: GraphBuilder, x: Value, axis: int, count: Size) -> tuple[Value, Formula | None]:
-    """`axis` as `count` bins and their elements; and which elements count, unless all do."""
+    """Splits `axis` into `count` bins.
+
+    Also returns a mask of their real elements, or None if all are real.
+    """
     length = b.shape_of(x)[axis]
     if (size := dims.exact_quotient(length, count)) is not None:
         return b.reshape(x, replaced(x.shape, axis, count, size)), None

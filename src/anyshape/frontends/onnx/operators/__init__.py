@@ -1,1 +1,1 @@
-"""The converters, one module per family. The registry finds the modules by itself."""
+"""The converters of ONNX operators, one module per family. The registry discovers them."""

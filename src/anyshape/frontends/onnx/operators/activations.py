@@ -1,4 +1,4 @@
-"""Activation functions, softmax and the norms of rows. Half precision is computed in float32."""
+"""Converters for activations, softmax and layer norms. Half precision is computed in float32."""
 
 from __future__ import annotations
 

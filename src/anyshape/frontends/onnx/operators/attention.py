@@ -1,4 +1,4 @@
-"""Attention and RotaryEmbedding, in the plain form that the attention fusion looks for."""
+"""Converters for Attention and RotaryEmbedding, in the form that attention fusion matches."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""DequantizePacked: the block formats of GGUF files, decoded by bit arithmetic."""
+"""DequantizePacked: dequantizes the block formats of GGUF files, by bit arithmetic."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _HALF_POWERS = [2.0 ** (exponent - 128) for exponent in range(256)]
 
 @dataclass(frozen=True)
 class _Blocks:
-    """Bytes, one block to a row. So are the numbers that its methods return."""
+    """Packed bytes, with one block in each row. The methods' results have the same rows."""
 
     data: Formula
 
@@ -36,7 +36,10 @@ class _Blocks:
         return self.data.slice(1, start, count).to(np.dtype(np.int8)).to(INT32)
 
     def fields(self, start: int, length: int, bits: int, run: int) -> Formula:
-        """Each `run` bytes give their lowest fields first, then the next higher ones."""
+        """Unpacks bit fields.
+
+        Each `run` bytes give their lowest fields first, then the next higher.
+        """
         rows = self.data.value.shape[0]
         runs = self.data.slice(1, start, length).reshape(rows, length // run, 1, run)
         shifts = self.data.b.constant(np.arange(0, 8, bits)[:, None], INT32)
@@ -44,15 +47,19 @@ class _Blocks:
         return fields.reshape(rows, length * 8 // bits)
 
 
-def _look_up(levels: Sequence[float], codes: Formula) -> Formula:
-    return Formula(codes.b, codes.b.gather(codes.b.constant(levels, FLOAT32), codes.value))
+def _look_up(levels: Sequence[float], quantized: Formula) -> Formula:
+    return Formula(
+        quantized.b, quantized.b.gather(quantized.b.constant(levels, FLOAT32), quantized.value)
+    )
 
 
-def _scaled(codes: Formula, scales: Formula, shifts: Formula | None = None) -> Formula:
-    """Each scale and shift serves an equal share of a block's codes."""
-    (rows, count), (_, shares) = codes.value.shape, scales.value.shape
+def _scaled(quantized: Formula, scales: Formula, shifts: Formula | None = None) -> Formula:
+    """Dequantizes. Each scale and shift serves an equal share of a block's values."""
+    (rows, count), (_, shares) = quantized.value.shape, scales.value.shape
     assert isinstance(count, int) and isinstance(shares, int)
-    y = codes.to(FLOAT32).reshape(rows, shares, count // shares) * scales.reshape(rows, shares, 1)
+    y = quantized.to(FLOAT32).reshape(rows, shares, count // shares) * scales.reshape(
+        rows, shares, 1
+    )
     return y if shifts is None else y + shifts.reshape(rows, shares, 1)
 
 
@@ -68,13 +75,13 @@ def _q2_k(x: _Blocks) -> Formula:
 
 def _q3_k(x: _Blocks) -> Formula:
     scales = x.fields(96, 8, 4, 8) + x.fields(104, 4, 2, 4) * 16 - 32
-    codes = x.fields(32, 64, 2, 32) + x.fields(0, 32, 1, 32) * 4 - 4
-    return _scaled(codes, scales.to(FLOAT32) * x.half(108))
+    quantized = x.fields(32, 64, 2, 32) + x.fields(0, 32, 1, 32) * 4 - 4
+    return _scaled(quantized, scales.to(FLOAT32) * x.half(108))
 
 
-def _with_six_bit_scales(x: _Blocks, codes: Formula) -> Formula:
+def _with_six_bit_scales(x: _Blocks, quantized: Formula) -> Formula:
     """Eight scales and eight floors in 12 bytes. The last four of each are stored in two parts."""
-    b, nibbles = codes.b, x.fields(12, 4, 4, 4)
+    b, nibbles = quantized.b, x.fields(12, 4, 4, 4)
 
     def unpacked(which: int) -> Formula:
         first = x.data.slice(1, 4 + 4 * which, 4)
@@ -82,12 +89,12 @@ def _with_six_bit_scales(x: _Blocks, codes: Formula) -> Formula:
         numbers = Formula(b, b.concat([first.apply("bit_and", 63).value, last.value], 1))
         return numbers.to(FLOAT32) * x.half(2 * which)
 
-    return _scaled(codes, unpacked(0), -unpacked(1))
+    return _scaled(quantized, unpacked(0), -unpacked(1))
 
 
 def _q6_k(x: _Blocks) -> Formula:
-    codes = x.fields(0, 128, 4, 64) + x.fields(128, 64, 2, 32) * 16 - 32
-    return _scaled(codes, x.signed(192, 16).to(FLOAT32) * x.half(208))
+    quantized = x.fields(0, 128, 4, 64) + x.fields(128, 64, 2, 32) * 16 - 32
+    return _scaled(quantized, x.signed(192, 16).to(FLOAT32) * x.half(208))
 
 
 def _iq4_xs(x: _Blocks) -> Formula:

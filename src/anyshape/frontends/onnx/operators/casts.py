@@ -1,4 +1,4 @@
-"""Conversions between element types."""
+"""Converters for casts between element types."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Normalisations of tensors that have a channel axis, and by a vector's length."""
+"""Converters for batch, instance, group, local response and Lp normalisation."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def batch_normalization(n: NodeContext) -> list[Value]:
 
 @converter("InstanceNormalization")
 def instance_normalization(n: NodeContext) -> Value:
-    """Exporters write a group norm as this, on a tensor reshaped to `[n, groups, rest]`."""
+    """Exporters write a group norm as this operator, on a reshape to `[n, groups, rest]`."""
     x, groups = n[0], _input(n).value.shape[1]
     if isinstance(x.op, Reshape) and _holds_groups(n, x.operands[0], x):
         x = x.operands[0]

@@ -1,4 +1,4 @@
-"""If, Loop and Scan."""
+"""Converters for control flow: If, Loop and Scan."""
 
 from __future__ import annotations
 
@@ -89,7 +89,10 @@ def loop(n: NodeContext) -> Sequence[Entry | None]:
 
 
 def _never_entered(n: NodeContext, limit: Size, error: ModelError) -> Sequence[Entry | None]:
-    """The model is still good for calls without an iteration. Only the file knows the stacks."""
+    """Gives the results of a Loop whose body cannot be converted, for calls with no iteration.
+
+    Only the file's declarations give the types of the stacked outputs.
+    """
     states, stacks = n.inputs[2:], []
     for info in n.graph("body").output[1 + len(states) :]:
         tensor = info.type.tensor_type

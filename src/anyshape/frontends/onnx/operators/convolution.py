@@ -1,4 +1,4 @@
-"""Convolutions."""
+"""Converters for Conv, ConvTranspose and Col2Im."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Fourier transforms, and the mel filter bank."""
+"""Converters for Fourier transforms and the mel filter bank."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Gathers and scatters."""
+"""Converters for gathers and scatters."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Converters for matmuls: MatMul, Gemm and Einsum."""
 
 from __future__ import annotations
 

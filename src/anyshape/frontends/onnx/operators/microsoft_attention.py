@@ -1,4 +1,4 @@
-"""onnxruntime's attention operators, with the meaning that its CPU kernels give them."""
+"""Converters for onnxruntime's attention operators (MHA, GQA), as its CPU kernels define them."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def attention(n: NodeContext) -> Results:
 def attend_packed(
     n: NodeContext, packed: Value, mask: Value | None, past: Value | None, bias: Value | None
 ) -> Results:
-    """On queries, keys and values side by side, and a past that stacks keys on values."""
+    """Attention on packed QKV, with a KV cache (`past`) that stacks keys on values."""
     _refuse(n, ["do_rotary", "past_present_share_buffer"], {})
     b = n.b
     widths: Sequence[Size] = n.integers("qkv_hidden_sizes", [])
@@ -87,7 +87,7 @@ def multi_head_attention(n: NodeContext) -> Results:
 def _attend(
     n: NodeContext, qkv: Sequence[Value], past: Size, mask: Value | None, bias: Value | None
 ) -> tuple[Value, Value]:
-    """The result with its heads merged, and the scores."""
+    """Returns the result with its heads merged, and the scores."""
     b, (q, k, v) = n.b, qkv
     scores = heads.scaled_scores(n.b, q, k, n.real("scale", 0.0) or None)
     query, key = heads.positions(b, scores)
@@ -104,7 +104,10 @@ def _attend(
 
 
 def _unmasked(n: NodeContext, mask: Formula, key: Formula, batch: Size) -> Formula:
-    """From a flag for each key, or from where the keys of each sequence end and perhaps start."""
+    """Returns which keys are visible.
+
+    The mask has a flag for each key, or where the keys of each sequence end and perhaps start.
+    """
     b, rank, count = n.b, mask.value.rank, mask.value.count
     if rank in (2, 3):
         return Formula(b, b.unsqueeze(mask.value, [1, 2] if rank == 2 else [1])) > 0
@@ -146,7 +149,7 @@ def group_query_attention(n: NodeContext) -> Results:
     capacity = dims.maximum(total, n[3].shape[2]) if n.optional(3) else total
 
     ends = Formula(b, n[5]).to(INT64).reshape(batch, 1, 1, 1) + 1
-    if appends := n.scope.model.caches_only_grow and n.optional(3) is not None:
+    if appends := n.scope.model.kv_cache_appends and n.optional(3) is not None:
         capacity = n[3].shape[2] + length
         fits, rule = ends >= capacity, "a decoder with this operator cannot take padded sequences"
     else:
@@ -160,7 +163,9 @@ def group_query_attention(n: NodeContext) -> Results:
     if appends:
         k, v = b.concat([n[3], k], 2), b.concat([n[4], v], 2)
     else:
-        k, v = (_cached(b, n.optional(i), x, starts, capacity) for i, x in ((3, k), (4, v)))
+        k, v = (
+            _updated_kv_cache(b, n.optional(i), x, starts, capacity) for i, x in ((3, k), (4, v))
+        )
 
     scores = heads.soft_capped(
         heads.scaled_scores(n.b, q, k, n.real("scale", 0.0) or None), n.real("softcap", 0.0)
@@ -177,10 +182,10 @@ def group_query_attention(n: NodeContext) -> Results:
     return b.cast(heads.merge_heads(b, heads.mix_values(b, weights, v)), q.dtype), k, v
 
 
-def _cached(
+def _updated_kv_cache(
     b: GraphBuilder, past: Value | None, new: Value, starts: Formula, capacity: Size
 ) -> Value:
-    """Each sequence's past up to its start, then its new tokens, then zeros."""
+    """Returns the new KV cache: each sequence's past up to its start, new tokens, then zeros."""
     batch, count, length, size = new.shape
     place = Formula(b, b.iota(capacity, 2, 4))
     offset = place - starts
@@ -193,7 +198,7 @@ def _cached(
 
 
 def _softmax_with_sink(n: NodeContext, scores: Formula) -> Value:
-    """A sink is one more score for each head, whose weight is thrown away."""
+    """An attention sink is one more score for each head, whose weight is thrown away."""
     b, sink, (batch, count, length, total) = n.b, n.optional(11), scores.value.shape
     if sink is None and n.integer("smooth_softmax", 0) != 1:
         return b.softmax(scores.value, [3])

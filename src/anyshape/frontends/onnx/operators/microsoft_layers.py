@@ -1,4 +1,4 @@
-"""The fused norms, activations and products that onnxruntime's optimisers write into files."""
+"""Converters for the fused norms, activations and matmuls that onnxruntime's optimisers write."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from anyshape.frontends.onnx.registry import MICROSOFT, Results, converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, INT32, widened
 
-# The activations that are fused into products, and the attributes that their parameters fill.
+# The activations of FusedConv and FusedGemm, and the attributes that their parameters fill.
 _ACTIVATIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("Identity", "Relu", "Sigmoid", "Tanh", "Softplus", "Softsign"), ()),
     **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
@@ -27,7 +27,7 @@ _ACTIVATIONS: dict[str, tuple[str, ...]] = {
 def _normalized(
     n: NodeContext, x: Value, axes: Sequence[int], scale: Value, shift: Value | None, epsilon: float
 ) -> tuple[Value, Value, Value]:
-    """The result, the mean and the inverse deviation. A simplified norm takes the mean as 0."""
+    """Returns the result, the mean and the inverse deviation. A simplified norm's mean is 0."""
     b, centres = n.b, "Simplified" not in n.op_type
     y, mean, inverse = normalize_rows(b, x, axes, n.real("epsilon", epsilon), centres)
     y = b.mul(y, b.cast(scale, y.dtype))

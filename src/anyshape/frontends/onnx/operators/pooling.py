@@ -1,4 +1,4 @@
-"""Pooling and unpooling."""
+"""Converters for pooling and unpooling."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _windows(n: NodeContext) -> list[Sliding]:
 def _overhanging(facts: Facts, window: Sliding, slack: int) -> Sliding:
     """A first window may exceed its padded axis by `slack`. For a stride more, there is none."""
     room = window.padded - window.span
-    # The first program leaves this out, and so needs no test for padding in its loads.
+    # The optimistic program assumes that the window fits, so its loads need no test for padding.
     if window.given_count is not None or facts.assume(le(0, room), "a pool's window fits"):
         return window
     facts.require(le(0, room + slack + window.stride), "a window is too large for its padded axis")

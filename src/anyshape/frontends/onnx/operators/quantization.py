@@ -1,4 +1,7 @@
-"""Linear quantisation, and the products of quantised tensors, which are exact in int32."""
+"""Converters for linear quantization, and for quantized matmuls and convolutions.
+
+Their sums are exact in int32.
+"""
 
 from __future__ import annotations
 
@@ -21,19 +24,19 @@ from anyshape.primitives.base import replaced, require_same_shape
 
 
 def as_number(n: NodeContext, x: Value, dtype: DType) -> Formula:
-    """`x` in `dtype`, also from a narrow type such as float8 or int4."""
+    """Casts `x` to `dtype`, also from a narrow type such as float8 or int4."""
     return Formula(n.b, x if is_computable(x.dtype) else decode(n.b, x)).to(dtype)
 
 
 def repeat_blocks(b: GraphBuilder, x: Value, axis: int, block: int, length: Size) -> Value:
-    """Each element of `axis` `block` times, cut off at `length`."""
+    """Repeats each element of `axis` `block` times, and cuts the result off at `length`."""
     blocks = dims.ceildiv(length, block)
     b.facts.require(eq(x.shape[axis], blocks), "there must be one scale per block")
     return b.slice(repeat_elements(b, x, axis, block), axis, 0, length)
 
 
 def _spread(n: NodeContext, parameter: Value) -> Value:
-    """A scale or zero point, per tensor, axis or block, so that it broadcasts to the input."""
+    """Shapes a scale or zero point (per tensor, axis or block) to broadcast to the input."""
     b, x, block = n.b, n[0], n.integer("block_size", 0)
     if parameter.count == 1 and (parameter.rank <= 1 or not block):
         return b.reshape(parameter, ())
@@ -49,7 +52,7 @@ def _spread(n: NodeContext, parameter: Value) -> Value:
 
 
 def quantize(n: NodeContext, steps: Formula, zero: Value | None, dtype: DType) -> Value:
-    """A number of steps from the zero point, rounded and saturated to `dtype`."""
+    """Rounds `steps`, which is `x / scale`, adds the zero point, and saturates to `dtype`."""
     whole = "int" in dtype.name
     steps = steps.to(widened(steps.value.dtype))
     steps = steps.apply("round") if whole else steps
@@ -65,7 +68,7 @@ def quantize(n: NodeContext, steps: Formula, zero: Value | None, dtype: DType) -
 
 
 def dequantize(n: NodeContext, x: Value, scale: Value, zero: Value | None) -> Formula:
-    """The result is at least float32."""
+    """Returns `(x - zero) * scale`, in at least float32."""
     dtype = widened(scale.dtype) if is_float(scale.dtype) else FLOAT32
     steps = as_number(n, x, dtype)
     if zero is not None:
@@ -97,7 +100,7 @@ def dynamic_quantize_linear(n: NodeContext) -> Results:
 
 
 def quantize_dynamically(n: NodeContext, tensor: Value) -> tuple[Value, Value, Value]:
-    """uint8 elements, their scale and their zero point."""
+    """Returns the tensor quantized to uint8, its scale and its zero point."""
     x, everything = Formula(n.b, tensor), range(tensor.rank)
     low = x.reduce("min", *everything, keepdims=False).min(0)
     high = x.reduce("max", *everything, keepdims=False).max(0)
@@ -117,7 +120,7 @@ def centred(n: NodeContext, x: Value, zero: Value | None) -> Value:
 
 
 def along(b: GraphBuilder, parameter: Value, axis: int) -> Value:
-    """A vector laid along the negative `axis`, or a scalar if it has one element."""
+    """Lays a vector along the negative `axis`, or makes it a scalar if it has one element."""
     if parameter.count == 1:
         return b.reshape(parameter, ())
     if parameter.rank > 1:
@@ -149,7 +152,7 @@ def qlinear_matmul(n: NodeContext) -> Value:
 def requantize(
     n: NodeContext, sums: Formula, left: Value, right: Value, scale: Value, zero: Value
 ) -> Value:
-    """Sums of products of steps of sizes `left` and `right`, in steps of `scale` from `zero`."""
+    """Quantizes a matmul's sums to `scale` and `zero`. Its operands had scales `left`, `right`."""
     a, b, y = (as_number(n, x, FLOAT32) for x in (left, right, along(n.b, scale, -2)))
     return quantize(n, sums.to(FLOAT32) * (a * b / y), along(n.b, zero, -2), zero.dtype)
 

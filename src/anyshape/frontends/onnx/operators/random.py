@@ -1,4 +1,4 @@
-"""Operators that draw random numbers. NumPy draws them, so they are reported as fallbacks."""
+"""Converters for random number generation. It runs in NumPy, so it is reported as a fallback."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from anyshape.runtime.random_draws import Draws
 _LIMITS = "the draws are a fallback"
 
 
-def _draws(n: NodeContext, shape: Sequence[Size], normal: bool = False) -> Value:
+def _random_numbers(n: NodeContext, shape: Sequence[Size], normal: bool = False) -> Value:
     """Standard normal or uniform float64 numbers: new ones in each call, from the node's seed."""
     seed = None
     if n.has("seed"):
@@ -32,7 +32,7 @@ def _result_type(n: NodeContext) -> tuple[DType, Sequence[Size]]:
 @converter("RandomNormal", "RandomNormalLike", limits=_LIMITS)
 def normal(n: NodeContext) -> Value:
     b, (dtype, shape) = n.b, _result_type(n)
-    spread = b.mul(_draws(n, shape, normal=True), n.real("scale", 1.0))
+    spread = b.mul(_random_numbers(n, shape, normal=True), n.real("scale", 1.0))
     return b.cast(b.add(spread, n.real("mean", 0.0)), dtype)
 
 
@@ -40,13 +40,13 @@ def normal(n: NodeContext) -> Value:
 def uniform(n: NodeContext) -> Value:
     b, (dtype, shape) = n.b, _result_type(n)
     low, high = n.real("low", 0.0), n.real("high", 1.0)
-    return b.cast(b.add(b.mul(_draws(n, shape), high - low), low), dtype)
+    return b.cast(b.add(b.mul(_random_numbers(n, shape), high - low), low), dtype)
 
 
 @converter("Bernoulli", limits=_LIMITS)
 def bernoulli(n: NodeContext) -> Value:
     b, (dtype, shape) = n.b, _result_type(n)
-    return b.cast(b.apply("lt", _draws(n, shape), b.cast(n[0], FLOAT64)), dtype)
+    return b.cast(b.apply("lt", _random_numbers(n, shape), b.cast(n[0], FLOAT64)), dtype)
 
 
 @converter("Multinomial", limits=_LIMITS)
@@ -54,8 +54,8 @@ def multinomial(n: NodeContext) -> Value:
     b, (batch, classes) = n.b, n[0].shape
     n.facts.require(dims.le(1, classes), "there must be a class to draw")
     bounds = b.cumulative("sum", b.softmax(b.cast(n[0], FLOAT64), [1]), 1)
-    draws = _draws(n, (batch, n.integer("sample_size", 1), 1))
-    passed = b.apply("le", b.unsqueeze(b.slice(bounds, 1, 0, classes - 1), [1]), draws)
+    uniforms = _random_numbers(n, (batch, n.integer("sample_size", 1), 1))
+    passed = b.apply("le", b.unsqueeze(b.slice(bounds, 1, 0, classes - 1), [1]), uniforms)
     return b.cast(b.reduce("sum", b.cast(passed, INT64), [2], False), n.dtype("dtype", INT32))
 
 
@@ -65,6 +65,6 @@ def dropout(n: NodeContext) -> Sequence[Value]:
     if training and n.known(training, "the training mode").any():
         ratio = b.cast(n.optional(1) or b.constant(0.5), FLOAT64)
         if ratio.constant is None or ratio.constant.any():
-            kept = b.apply("le", ratio, _draws(n, x.shape))
+            kept = b.apply("le", ratio, _random_numbers(n, x.shape))
             return b.where(kept, b.mul(x, b.cast(b.div(1, b.sub(1, ratio)), x.dtype)), 0), kept
     return x, b.full(x.shape, 1, BOOL if n.opset >= 10 else x.dtype)

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM: one product for the inputs of all steps, then a loop over the steps."""
+"""Converters for RNN, GRU and LSTM: one matmul for all steps' inputs, then a loop over steps."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def lstm(n: NodeContext) -> Results:
 
 
 def _activations(n: NodeContext, defaults: list[str]) -> list[Activation]:
-    """Each takes as many of the listed alphas and betas as it has parameters."""
+    """Each activation takes as many of the listed alphas and betas as it has parameters."""
     names = n.texts("activations", []) or defaults
     n.expect(len(names) >= len(defaults), f"there must be {len(defaults)} activations")
     given = iter(n.reals("activation_alpha", [])), iter(n.reals("activation_beta", []))

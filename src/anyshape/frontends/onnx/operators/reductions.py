@@ -1,4 +1,4 @@
-"""Reductions, running sums, and the positions of extremes."""
+"""Converters for reductions, prefix scans, ArgMax, ArgMin and TopK."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Resize and Upsample, one axis at a time: a gather by a table of positions, and a weighted sum.
+"""Converters for Resize and Upsample: on each axis in turn, a gather and a weighted sum.
 
 Sizes and coordinates are computed in float32, so that they round as in other runtimes.
 """
@@ -77,7 +77,7 @@ def resize(n: NodeContext) -> Value:
 
 
 def _elements(b: GraphBuilder, x: Value, count: int) -> list[Formula]:
-    """The float32 scalars of a vector. Those that a concatenation took from constants stay so."""
+    """Splits a vector into float32 scalars. Constant parts of a concatenation stay constant."""
     b.facts.require(dims.eq(x.count, count), f"there must be {count} scales or bounds")
     lengths = [part.count for part in x.operands if isinstance(part.count, int)]
     if x.op == Concat(0) and len(lengths) == len(x.operands):

@@ -1,4 +1,4 @@
-"""Operators that read an image at coordinates that another tensor gives."""
+"""Converters that sample an image at given coordinates: GridSample, DeformConv and RoiAlign."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def deform_conv(n: NodeContext) -> Value:
     counts, wide = [window.count for window in windows], widened(x.dtype)
 
     def per_tap(tensor: Value, depth: int) -> Formula:
-        """As `[n, positions..., kernel..., groups, depth]`."""
+        """Rearranges offsets or a mask as `[n, positions..., kernel..., groups, depth]`."""
         expected = (batch, groups * product(kernel) * depth, *counts)
         require_same_shape(n.facts, tensor.shape, expected, "the taps and their offsets or mask")
         split = b.reshape(channels_last(b, tensor), (batch, *counts, groups, *kernel, depth))

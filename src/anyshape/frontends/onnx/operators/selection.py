@@ -1,4 +1,4 @@
-"""Operators whose number of results depends on the data."""
+"""Converters for operators with data-dependent shapes: NonZero, Compress and Unique."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Sequences and optionals. A sequence is a list at compile time, or else one stacked tensor."""
+"""Converters for sequences and optionals.
+
+A sequence is a list at compile time, or else one stacked tensor.
+"""
 
 from __future__ import annotations
 

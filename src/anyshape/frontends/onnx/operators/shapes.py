@@ -1,4 +1,4 @@
-"""Operators that read a tensor's shape, or give its elements another."""
+"""Converters for shape operators: Shape, Reshape, Transpose, Expand and the like."""
 
 from __future__ import annotations
 

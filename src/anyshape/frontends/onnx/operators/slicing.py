@@ -1,4 +1,4 @@
-"""Operators that cut, join and pad."""
+"""Converters for Slice, Split, Concat, Pad and Trilu."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Operators that make tensors from attributes and sizes."""
+"""Converters for operators that create tensors: Constant, Range, OneHot and the like."""
 
 from __future__ import annotations
 

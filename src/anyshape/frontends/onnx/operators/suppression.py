@@ -49,7 +49,10 @@ def non_max_suppression(n: NodeContext) -> Value:
 
 
 def _candidates(b: GraphBuilder, scores: Value, floor: Value | None) -> tuple[Value, Value]:
-    """The boxes by falling score, as many as any class has above `floor`, and which those are."""
+    """Returns the boxes by falling score, and a mask of those above `floor`.
+
+    It keeps as many boxes as any class has above `floor`.
+    """
     if floor is None:
         return b.argsort(scores, 2, descending=True), b.full(scores.shape, True, BOOL)
     passes = Formula(b, scores) > floor
