@@ -1,4 +1,4 @@
-"""The interface of onnxruntime, so that its users change one line."""
+"""An onnxruntime-compatible `InferenceSession`, so that its users change one line."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class ExecutionMode(enum.IntEnum):
 
 @dataclass
 class SessionOptions:
-    """Only the first has an effect. The others tune machinery that anyshape does not have."""
+    """Only `intra_op_num_threads` has an effect: the rest tune machinery that anyshape lacks."""
 
     intra_op_num_threads: int = 0  # 0 takes all the cores that the process may use
     inter_op_num_threads: int = 0
@@ -140,7 +140,7 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: Any = None,
     ) -> list[Array]:
-        """The outputs that are named, or all of them."""
+        """Runs the model, and returns the outputs that are named, or all of them."""
         try:
             if not hasattr(input_feed, "items"):
                 kind = type(input_feed).__name__
@@ -229,7 +229,7 @@ def _first_available(providers: Any) -> str:
 
 
 def _catchable(error: Error) -> Error:
-    """A client that has imported onnxruntime may catch its exceptions, so be those as well."""
+    """Makes an error an instance of onnxruntime's exceptions too, if a client has imported them."""
     peer = sys.modules.get("onnxruntime.capi.onnxruntime_pybind11_state")
     if peer is None or type(error) not in _PEER_ERRORS:
         return error

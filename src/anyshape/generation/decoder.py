@@ -1,4 +1,4 @@
-"""Decoding step by step, with the key-value cache kept in place."""
+"""Autoregressive decoding, step by step, with an in-place KV cache."""
 
 from __future__ import annotations
 
@@ -54,12 +54,12 @@ class Decoder:
 
     @property
     def inputs(self) -> list[TensorInfo]:
-        """Those that a step takes. It can fill in `attention_mask` and `position_ids`."""
+        """The inputs that a step takes. It can fill in `attention_mask` and `position_ids`."""
         return list(self._inputs.values())
 
     @property
     def cache_names(self) -> list[str]:
-        """The inputs that a decoding keeps."""
+        """The names of the model's inputs that form the KV cache, which a decoding keeps."""
         return list(self._cache_outputs)
 
     @property
@@ -67,7 +67,10 @@ class Decoder:
         return self._model.stats
 
     def start(self, capacity: int = _FIRST_CAPACITY) -> Decoding:
-        """An empty decoding. Beyond `capacity` positions, its cache moves to one twice as large."""
+        """Starts an empty decoding.
+
+        Beyond `capacity` positions, its KV cache moves to one twice as large.
+        """
         return Decoding(self, capacity)
 
     def _feed(self, arrays: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Array]:
@@ -87,37 +90,37 @@ class Decoder:
         }
 
     def _step(
-        self, history: KVCache, feed: dict[str, Array], returned: int
+        self, kv_cache: KVCache, feed: dict[str, Array], returned: int
     ) -> tuple[dict[str, Array], KVCache]:
         tokens = [x for name, x in feed.items() if name != _MASK and x.ndim > 1]
         if not tokens:
             raise InputError("a step needs an input of the shape [batch, new positions, ...]")
-        (batch, count), past = tokens[0].shape[:2], history.length
+        (batch, count), past = tokens[0].shape[:2], kv_cache.length
         if not past:
-            history = history.begun(batch)
-        elif batch != history.batch:
+            kv_cache = kv_cache.begun(batch)
+        elif batch != kv_cache.batch:
             raise InputError(
-                f"the cache holds {history.batch} sequences, but this step has {batch}"
+                f"the cache holds {kv_cache.batch} sequences, but this step has {batch}"
             )
         mask = None
         if self._can_fill_in(_MASK):
             new = feed.get(_MASK, np.ones((batch, count), self._inputs[_MASK].dtype))
-            feed[_MASK] = mask = _whole_mask(new, history, count)
+            feed[_MASK] = mask = _whole_mask(new, kv_cache, count)
         if self._can_fill_in(_POSITION_IDS) and _POSITION_IDS not in feed:  # as transformers does
             seen = np.ones((batch, past + count), bool) if mask is None else mask != 0
             places = np.maximum(seen.cumsum(1)[:, past:] - 1, 0)
             feed[_POSITION_IDS] = places.astype(self._inputs[_POSITION_IDS].dtype)
         positions = np.empty((past, returned, 0), bool)
-        outputs = self._model({POSITIONS: positions, **feed, **history.arrays})
+        outputs = self._model({POSITIONS: positions, **feed, **kv_cache.arrays})
         parts = {name: outputs.pop(output) for name, output in self._cache_outputs.items()}
-        return outputs, history.appended(parts, mask)
+        return outputs, kv_cache.appended(parts, mask)
 
     def _can_fill_in(self, name: str) -> bool:
         return name in self._inputs and len(self._inputs[name].shape) == 2
 
 
 class Decoding:
-    """One batch of sequences and their cache. A step that fails leaves it as it was."""
+    """One batch of sequences and their KV cache. A step that fails leaves it as it was."""
 
     def __init__(self, decoder: Decoder, capacity: int) -> None:
         self._decoder = decoder
@@ -154,9 +157,9 @@ class Decoding:
             self._kv_cache = self._kv_cache.selected(picks)
 
 
-def _whole_mask(mask: Array, history: KVCache, count: int) -> Array:
-    """A new array, for the history and `count` more positions."""
-    batch, past = history.batch, history.length
+def _whole_mask(mask: Array, kv_cache: KVCache, count: int) -> Array:
+    """Returns a new mask that covers the cached positions and `count` more."""
+    batch, past = kv_cache.batch, kv_cache.length
     if mask.shape == (batch, past + count):
         return mask.copy()
     if mask.shape != (batch, count):
@@ -164,8 +167,8 @@ def _whole_mask(mask: Array, history: KVCache, count: int) -> Array:
             f"{_MASK} must cover the new positions, {[batch, count]}, or all of them, "
             f"{[batch, past + count]}, but has shape {list(mask.shape)}"
         )
-    assert history.mask is not None
-    return np.concatenate([history.mask[:, :past], mask], 1)
+    assert kv_cache.mask is not None
+    return np.concatenate([kv_cache.mask[:, :past], mask], 1)
 
 
 def _count(name: str, value: Any, least: int) -> int:

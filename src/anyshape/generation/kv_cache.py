@@ -1,4 +1,4 @@
-"""What a decoding remembers: its caches, with room for more positions, and its mask."""
+"""The KV cache of a decoding: preallocated arrays of keys and values, and the attention mask."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from anyshape.graph import Array, TensorType
 class CacheLayout:
     name: str
     type: TensorType
-    axis: int  # of the positions
+    axis: int  # the sequence axis
 
     def __post_init__(self) -> None:
         if len(self._dynamic_axes) > 1:
@@ -35,7 +35,7 @@ class CacheLayout:
         return np.empty(sizes, self.type.dtype)
 
     def between(self, start: int, stop: int) -> tuple[slice, ...]:
-        """The index of these positions."""
+        """Returns the index that selects the positions from `start` to `stop`."""
         return (*[slice(None)] * self.axis, slice(start, stop))
 
     def with_room(self, filled: Array, capacity: int) -> Array:
@@ -48,7 +48,7 @@ class CacheLayout:
         return array
 
     def batch_axis(self, before: int, after: int) -> int:
-        """For a selection of `after` sequences out of `before`."""
+        """Returns the batch axis, for a selection of `after` sequences out of `before`."""
         if dynamic := self._dynamic_axes:
             return dynamic[0]
         axes = [n for n, size in enumerate(self.type.shape) if size == before]
@@ -63,9 +63,10 @@ class CacheLayout:
 
 @dataclass(frozen=True)
 class KVCache:
-    """Each change gives a new one and leaves this valid, so an error or interrupt undoes nothing.
+    """A change returns a new cache and leaves this one valid, so a failed step needs no undo.
 
-    The two may share arrays, since only positions beyond `length` are ever written.
+    That holds for an interrupt too. The two may share arrays, since only positions beyond
+    `length` are ever written.
     """
 
     layouts: tuple[CacheLayout, ...]

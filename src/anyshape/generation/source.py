@@ -1,4 +1,4 @@
-"""An ONNX decoder as a `Source` that reads its caches in place and returns only what is new."""
+"""An ONNX decoder as a `Source` that reads its KV cache in place and returns only new entries."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from anyshape.runtime.arguments import as_input
 
 
 class DecoderSource:
-    """`types` are those of the inputs before the rewrite."""
+    """`types` has the types of the inputs before the KV cache rewrite."""
 
     optional_inputs: frozenset[str] = frozenset()
 

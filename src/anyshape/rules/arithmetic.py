@@ -1,4 +1,4 @@
-"""Exact arithmetic on quotients of sizes. Numbers and symbolic sizes take the same path."""
+"""Exact rational arithmetic for shape rules. Numbers and symbolic sizes take the same path."""
 
 from __future__ import annotations
 
@@ -133,7 +133,7 @@ class Arithmetic:
         return result
 
     def _ratio(self, top: Size, bottom: Size = 1) -> Ratio:
-        """In lowest terms, as far as the polynomials show."""
+        """Returns `top / bottom` in lowest terms, as far as the polynomials show."""
         top, bottom = self._bounded(top), self._bounded(bottom)
         if (quotient := dims.exact_quotient(top, bottom)) is not None:
             return Ratio(quotient)
@@ -154,7 +154,10 @@ class Arithmetic:
         return size
 
     def _weight(self, size: Size) -> int:
-        """About the length of the text of `size`, whose numbers compiled code must hold."""
+        """Estimates the length of the text of `size`.
+
+        Refuses numbers that compiled code cannot hold.
+        """
         weight = 0
         for atoms, factor in dims.terms_of(size):
             if factor.bit_length() > _MOST_COMPILED_BITS:

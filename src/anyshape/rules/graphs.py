@@ -1,4 +1,4 @@
-"""Shape rules in a graph, where they yield symbolic sizes and leave nothing to interpret."""
+"""Applies shape rules to a graph's values, giving symbolic sizes with no rule left to interpret."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ def _loaded(text: str) -> ShapeRule:
 def rule_types(
     text: str, b: GraphBuilder, inputs: Sequence[Value | None], dtypes: Sequence[DType] = ()
 ) -> list[TensorType]:
-    """If the rule has no dtypes, the results have `dtypes`, or else that of the first input."""
+    """Returns the result types that a rule gives.
+
+    If the rule has no dtypes, the results have `dtypes`, or else that of the first input.
+    """
     try:
         rule = _loaded(text)
     except ModelError as error:
@@ -52,7 +55,7 @@ def _element(b: GraphBuilder, x: Value, position: int) -> Size:
 
 
 def held_to(b: GraphBuilder, results: Sequence[Value], types: Sequence[TensorType]) -> list[Value]:
-    """`results` with the sizes that an earlier source gives them. A run checks that they agree."""
+    """Gives `results` the declared sizes of `types`, with run-time checks that they agree."""
     problem = f"there are {len(results)} results, but shapes for {len(types)}"
     expect(len(results) == len(types), b.facts, problem)
     for index, (x, declared) in enumerate(zip(results, types, strict=True)):

@@ -1,4 +1,4 @@
-"""A rule's JSON text, and how it binds its symbols."""
+"""`ShapeRule`: parses a rule's JSON, binds its symbols to the inputs, and evaluates its shapes."""
 
 from __future__ import annotations
 

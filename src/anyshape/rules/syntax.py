@@ -1,4 +1,4 @@
-"""Parses the expression for one output size."""
+"""The parser of a shape rule's size expressions."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from anyshape.errors import ModelError
 
-# In postfix order: numbers, symbols, and the names in `ARITIES`.
+# An expression in postfix order: numbers, symbols, and the names in `ARITIES`.
 Steps = tuple[int | str, ...]
 
 _FUNCTIONS = {"Div": 2, "Floor": 1, "Ceil": 1, "Pow": 2, "Mod": 2}

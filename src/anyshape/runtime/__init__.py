@@ -1,4 +1,4 @@
-"""What a compiled program needs in order to run. It imports no part of the compiler."""
+"""The runtime: loads and runs compiled programs. It imports no part of the compiler."""
 
 import time
 

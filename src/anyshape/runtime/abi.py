@@ -1,4 +1,4 @@
-"""What generated code and the runtime agree on.
+"""The ABI between generated code and the runtime.
 
 All state of a run is in its frame: an array of int64 cells that starts with a fixed header.
 Memory belongs to Python. A slot is two cells, an address and a capacity, and native code asks
@@ -8,7 +8,8 @@ to `GROW` when the capacity is too small.
 from enum import IntEnum
 
 ALIGNMENT = 64
-# Of any tensor, stored or not. Offsets, bytes and scratch for all threads then fit in 64 bits.
+# The limit for any tensor, materialized or not. Offsets, bytes and scratch for all threads then fit
+# in 64 bits.
 MOST_ELEMENTS = 2**48
 TOO_MANY_ELEMENTS = "a tensor has more than 2^48 elements"
 MOST_THREADS = 1024
@@ -17,7 +18,7 @@ MOST_THREADS = 1024
 class Header(IntEnum):
     STATUS = 0  # 0, or why the run stopped: a `Status`, or the number of a failure
     VALUE = 1  # the bad value of a failure inside a kernel
-    LIMIT = 2  # and what it was checked against
+    LIMIT = 2  # the limit that the bad value was checked against
     THREADS = 3
     POOL = 4
     PARALLEL = 5  # void (pool, frame, task function, table, tasks, threads, scratch, stride)

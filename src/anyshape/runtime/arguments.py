@@ -1,4 +1,4 @@
-"""Turns what callers pass into the arrays that native code reads."""
+"""Validates a call's inputs, and converts them to the arrays that native code reads."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MANTISSA_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
 
 
 def as_input(name: str, given: Any, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> Array:
-    """`given` as a contiguous, aligned array of `dtype`; it is copied only if it must be."""
+    """Returns `given` as a contiguous, aligned array of `dtype`, copied only if it must be."""
     array, is_typed = as_array(name, given), hasattr(given, "dtype")
     fits_anyway = not (is_typed or _always_fits(array.dtype, dtype)) and _values_fit(array, dtype)
     check_convertible(name, dtype if fits_anyway else array.dtype, array.shape, dtype, shape)
@@ -24,7 +24,7 @@ def as_input(name: str, given: Any, dtype: np.dtype[Any], shape: tuple[Any, ...]
 
 
 def as_array(name: str, given: Any) -> Array:
-    """Without a copy, where `given` has memory that NumPy can view."""
+    """Converts `given` to an array, without a copy if NumPy can view its memory."""
     torch = sys.modules.get("torch")
     try:
         if torch is not None and isinstance(given, getattr(torch, "Tensor", ())):
@@ -40,7 +40,10 @@ def as_array(name: str, given: Any) -> Array:
 
 
 def _viewed(torch: Any, tensor: Any) -> Array:
-    """NumPy knows nothing of gradients, of lazy negation, or of bfloat16 and the 8-bit floats."""
+    """Views a torch tensor as an array.
+
+    NumPy knows nothing of gradients, of lazy negation, or of bfloat16 and the 8-bit floats.
+    """
     tensor = tensor.detach().resolve_conj().resolve_neg()
     kind = str(tensor.dtype).removeprefix("torch.")
     if not kind.startswith(("bfloat16", "float8")):
@@ -50,7 +53,10 @@ def _viewed(torch: Any, tensor: Any) -> Array:
 
 
 def dense(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
-    """Contiguous and aligned. A view, such as a broadcast one, may be far larger as a copy."""
+    """Returns `array` contiguous and aligned.
+
+    A view, such as a broadcast one, may be far larger as a copy.
+    """
     try:
         if not (array.flags.c_contiguous and array.flags.aligned and array.dtype == dtype):
             require_room(array.size * dtype.itemsize)
@@ -83,7 +89,10 @@ def check_convertible(
 
 
 def _always_fits(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
-    """NumPy also calls it safe to round int64 to float64, or a byte to a float of 8 bits."""
+    """Whether a cast is lossless for every value.
+
+    NumPy's "safe" is not enough: it rounds int64 to float64, and a byte to a float of 8 bits.
+    """
     if source == target:
         return True
     if source.kind in "biu" and "float" in target.name:

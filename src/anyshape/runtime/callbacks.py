@@ -1,4 +1,4 @@
-"""Python's side of what native code asks for in the middle of a run."""
+"""Callbacks from native code into Python: allocation, fallbacks and polling for signals."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Owner(Protocol):
 
 
 class Callback:
-    """An exception cannot pass through native code, so it waits here.
+    """A frame's callback. It stores any exception, which cannot pass through native code.
 
     The callback resumes a generator. A function would not do: a pending signal's handler runs
     before its first line, outside any `try`, and ctypes would swallow what that raises.
@@ -45,7 +45,7 @@ class Callback:
         self._function = function
 
     def take_error(self) -> BaseException:
-        """Why a run ended with `Status.PYTHON_ERROR`."""
+        """Returns the exception that ended a run with `Status.PYTHON_ERROR`."""
         self._install()
         return self._raised.pop() if self._raised else Error("the interpreter is shutting down")
 

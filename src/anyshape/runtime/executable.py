@@ -1,4 +1,4 @@
-"""Loads an image, runs its init once, and calls its main."""
+"""The CPU executable: loads an image, runs its init once, and calls its main."""
 
 from __future__ import annotations
 
@@ -75,7 +75,10 @@ class Executable:
         self.retention = Retention(self._give_back)  # init's memory is gone
 
     def _reserve_persistent(self, sizes: dict[int, int]) -> None:
-        """One block in order of use, so that prefetching runs from each weight into the next."""
+        """Allocates init's results, such as packed weights, as one block in order of use.
+
+        Prefetching then runs from each weight into the next.
+        """
         self._kept.append(memory.allocate(sum(size + ALIGNMENT for size in sizes.values())))
         address = self._kept[-1].address
         for cell, size in sizes.items():
@@ -94,18 +97,21 @@ class Executable:
 
     @property
     def arena_bytes(self) -> int:
-        """The most that one call has needed for intermediate tensors."""
+        """The most bytes that one call has needed for intermediate tensors."""
         idle = (sum(c.frame[slot + 1] for slot in self._arenas) for c in self._idle[:])
         return max([self._earlier_arena_bytes, *idle])
 
     @property
     def last_frame(self) -> Sequence[int]:
-        """As the latest call left it."""
+        """The frame as the latest call left it."""
         latest = self._idle[-1:]
         return latest[0].frame[:] if latest else self._earlier_frame or self.blank_frame
 
     def _give_back(self) -> None:
-        """A running call keeps its context. It ends up in the old list, and so goes as well."""
+        """Frees the idle contexts and the recycled outputs.
+
+        A running call keeps its context, which ends up in the old list and so is freed as well.
+        """
         self._earlier_arena_bytes, self._earlier_frame = self.arena_bytes, self.last_frame
         self._idle, self.recycler = [], memory.Recycler(len(self._outputs))
 
@@ -168,7 +174,7 @@ class Executable:
 
 
 class _Context:
-    """A frame, and the memory behind its slots."""
+    """An execution context: a frame, and the memory behind its slots."""
 
     def __init__(
         self, executable: Executable, on_progress: Callable[[], None] = lambda: None
@@ -202,7 +208,8 @@ class _Context:
 
     def _grow(self, slot: int, size: int, keep: int = 0) -> None:
         before, is_output = self.frame[slot], slot in self.small
-        if not keep and before in self._blocks:  # the two need not fit side by side
+        # The old block and the new need not fit side by side.
+        if not keep and before in self._blocks:
             self.release(slot)
         block = self.recycler.take(size) if is_output else None
         block = block or self._allocate(size, memory.capacity_for(size, is_output))

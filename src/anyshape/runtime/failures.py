@@ -1,4 +1,4 @@
-"""Words the status that native code returns."""
+"""Turns the status code that native code returns into an exception with a message."""
 
 from __future__ import annotations
 

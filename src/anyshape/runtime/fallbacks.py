@@ -11,7 +11,7 @@ from anyshape.runtime.image import Array, PythonCall
 
 
 def run_fallback(call: PythonCall, operands: Sequence[Array]) -> list[Array]:
-    """The function may write to `operands`."""
+    """Calls a fallback and checks its results' types. The fallback may write to `operands`."""
     try:
         results = list(map(np.asarray, call.function(*operands)))
     except Exception as error:

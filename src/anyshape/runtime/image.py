@@ -1,4 +1,4 @@
-"""A compiled program: its code, and what the runtime must know to call it."""
+"""The image of a compiled program: its object code, and the layout of its frame."""
 
 from __future__ import annotations
 

@@ -28,7 +28,10 @@ def _initialise() -> None:
 def _unload(
     engine: binding.ExecutionEngine, context: binding.ContextRef, code: tuple[bytes, ...]
 ) -> None:
-    """In this order, which the cycle collector would not keep. The engine refers to `code`."""
+    """Closes the engine and then its context, an order that the cycle collector would not keep.
+
+    The engine refers to `code`.
+    """
     engine.close()
     context.close()
 

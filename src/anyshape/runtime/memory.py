@@ -1,4 +1,4 @@
-"""Aligned blocks, and the recycling of those that callers have dropped."""
+"""The host allocator: aligned blocks, and a free list of the outputs that callers have dropped."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def allocate(size: int) -> Block:
 
 
 def capacity_for(size: int, is_output: bool) -> int:
-    """More than is asked, so that a growing sequence rarely needs fresh pages.
+    """Rounds `size` up, so that a growing sequence rarely needs fresh pages.
 
     Outputs come in powers of two, since one that is dropped should fit the next shape.
     """
@@ -85,8 +85,11 @@ class Recycler:
         self._taking = threading.Lock()
 
     def take(self, size: int) -> Block | None:
-        """A block of at least `size` bytes, and at most twice that: a result pins all of it."""
-        # Never waited for, so a fork cannot leave it locked to any harm.
+        """Returns a free block of `size` to `2 * size` bytes, or None.
+
+        A result pins its whole block.
+        """
+        # The lock is never waited for, so it does no harm if a fork leaves it locked.
         if self._taking.acquire(blocking=False):
             try:
                 for _ in range(len(self._dropped)):
@@ -99,7 +102,7 @@ class Recycler:
         return None
 
     def lend(self, block: Block) -> Array:
-        """The bytes of `block`, which comes back when the last view of them is gone."""
+        """Returns the bytes of `block`, which is recycled when the last view of them is gone."""
         return np.asarray(_Loan(block, weakref.ref(self._dropped)))
 
 

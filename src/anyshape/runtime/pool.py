@@ -1,4 +1,4 @@
-"""Worker threads. They are Python threads that enter a generated loop and never leave it."""
+"""The thread pool. Its workers are Python threads that enter a generated loop and never leave."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ def _address_of(function: Any) -> int:
 
 
 class Pool:
-    """One for each number of threads, shared by all models. The caller is thread 0."""
+    """There is one pool for each number of threads, shared by all models.
+
+    The caller is thread 0.
+    """
 
     def __init__(self, threads: int, code: bytes) -> None:
         self.threads = threads
@@ -51,7 +54,7 @@ class Pool:
         self.is_running = False
 
     def start(self) -> None:
-        """Runs are right without workers too: a caller takes the tasks that nobody claims."""
+        """Starts the workers. Runs are right without them too: a caller takes unclaimed tasks."""
         with _changing:
             if self.is_running:
                 return

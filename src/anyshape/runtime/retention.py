@@ -1,7 +1,7 @@
-"""Decides how long a program keeps the memory of its large calls.
+"""The memory retention policy: how long a program keeps the arenas of its large calls.
 
 Fresh pages cost several times more than filling them, so memory is kept while large calls go on.
-One that stands alone must not hold it for ever. So the memory goes at the first small call or
+A lone large call must not hold it for ever. So the memory is freed at the first small call or
 idle second; and if large calls come back, it is kept for twice the longest pause between them.
 """
 
@@ -41,7 +41,7 @@ class Retention:
     """Threads may race here: at worst, memory goes a little early or late."""
 
     def __init__(self, give_back: Callable[[], None]) -> None:
-        self.is_watching = False  # most models never get that far, and pay nothing
+        self.is_watching = False  # most models never allocate enough, and pay nothing
         self._give_back = weakref.WeakMethod(give_back)
         self._timer: threading.Thread | None = None
         self._rhythms: dict[int, _Rhythm] = {}  # by the bit length of the size
@@ -57,7 +57,7 @@ class Retention:
         self.is_watching |= self._allocated > ALWAYS_KEPT_BYTES
 
     def note_call(self, largest: int) -> None:
-        """After each call while `is_watching`, with the most bytes that it needed in one block."""
+        """Notes a call's largest block, in bytes. Call it after each call while `is_watching`."""
         self._calls += 1
         call, now, bits = self._calls, time.monotonic(), largest.bit_length()
         rhythm = self._rhythms.get(bits) or self._rhythms.setdefault(bits, _Rhythm(call, now))

@@ -1,1 +1,1 @@
-"""What goes to disk: the container format of saved models, the disk cache and checksums."""
+"""On-disk storage: the container format of saved models, the disk cache and checksums."""

@@ -1,4 +1,4 @@
-"""The disk cache: one container for each key. No failure in here ever reaches a caller.
+"""The on-disk compilation cache: one container for each key. No failure here reaches a caller.
 
 Entries appear by renaming and are never written again, so processes need no locks.
 """
@@ -25,7 +25,7 @@ _OWN_FILE = re.compile(rf"[0-9a-f]{{32}}\.code(\.\w+{re.escape(UNFINISHED_SUFFIX
 
 
 def size_limit() -> int:
-    """In bytes. At 0 there is no cache."""
+    """Returns the cache's size limit in bytes. At 0 there is no cache."""
     text = os.environ.get("ANYSHAPE_CACHE_MB") or str(_DEFAULT_MEGABYTES)
     try:
         return max(int(float(text) * 2**20), 0)
@@ -55,11 +55,11 @@ def fetch(key: str) -> Container | None:
         entry = Container(path)
     except (OSError, ModelError):
         return None
-    # It is code that we would run, so another user's entry does not count.
+    # An entry is code that we would run, so another user's does not count.
     if entry.manifest.get("name") != path.name or entry.status.st_uid not in (0, os.geteuid()):
         return None
     with contextlib.suppress(OSError):
-        os.utime(path)  # the least recently used go first
+        os.utime(path)  # the least recently used entries are evicted first
     return entry
 
 

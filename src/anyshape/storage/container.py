@@ -1,6 +1,6 @@
-"""One checksummed file of aligned blobs with a JSON manifest: see docs/saved-models.md.
+"""The container format: a checksummed file of aligned blobs with a JSON manifest.
 
-Saved models and the entries of the cache are both such files.
+Saved models and the entries of the cache are both such files. See docs/saved-models.md.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class Writer:
 
 @contextlib.contextmanager
 def writing(path: Path, durable: bool) -> Iterator[Writer]:
-    """`path` gets the whole file or stays as it is. Whoever has the old file open keeps that."""
+    """Writes `path` atomically. Whoever has the old file open keeps that."""
     draft = path.with_name(f"{path.name[:48]}.{os.urandom(6).hex()}{UNFINISHED_SUFFIX}")
     try:
         with draft.open("x+b") as file:

@@ -1,4 +1,4 @@
-"""Writes images and other plain records into a container, as JSON with blobs beside it.
+"""Serializes images and other plain records into a container, as JSON with blobs beside it.
 
 Unlike pickle, it can only make the classes that the reader lists. An array that lies inside a
 known region of memory, such as a weight or a mapped file, is written as a reference to that.
@@ -19,22 +19,25 @@ from anyshape.runtime import image
 from anyshape.runtime.cuda.abi import Cubin, CudaImage
 from anyshape.runtime.dtypes import dtype_named
 from anyshape.runtime.image import Array
-from anyshape.runtime.random_draws import Draws
+from anyshape.runtime.random_numbers import RandomGenerator
 from anyshape.storage.container import Container, Span, Writer
 
 _IMAGE_CLASSES = (
     *(image.Image, image.Layout, image.Port, image.FailureReport, image.Witness),
-    *(image.PythonCall, Draws, CudaImage, Cubin),
+    *(image.PythonCall, RandomGenerator, CudaImage, Cubin),
 )
 
 
 def is_storable(layout: image.Layout) -> bool:
-    """Other fallbacks are closures, which only a front end can make again."""
-    return all(isinstance(call.function, Draws) for call in layout.fallbacks)
+    """Whether all fallbacks are random generators.
+
+    Others are closures, which only a front end can make again.
+    """
+    return all(isinstance(call.function, RandomGenerator) for call in layout.fallbacks)
 
 
 def bytes_of(array: Array) -> Array:
-    """In row-major order. It is a view if `array` is contiguous."""
+    """Returns the bytes in row-major order, as a view if `array` is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 

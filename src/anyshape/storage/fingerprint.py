@@ -1,4 +1,4 @@
-"""Identifies the compiler. Stored code is only ever used by the very compiler that made it."""
+"""The compiler's fingerprint. Stored code is only ever used by the very compiler that made it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _sources() -> Iterator[str]:
 
 @functools.cache
 def fingerprint() -> str:
-    """Covers LLVM's version and every source file of the package, and with those the ABI."""
+    """A hash of LLVM's version and of every source file of the package, and so of the ABI."""
     import llvmlite
     from llvmlite import binding
 

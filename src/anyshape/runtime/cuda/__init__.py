@@ -1,1 +1,1 @@
-"""Runs compiled programs on NVIDIA GPUs, through the driver alone."""
+"""The CUDA runtime: runs compiled programs on NVIDIA GPUs, through the driver API alone."""

@@ -1,4 +1,4 @@
-"""What a GPU's host program and the runtime agree on, besides the frame.
+"""The ABI between a GPU's host program and the runtime: launch records and CUDA graph cells.
 
 Main does not call the driver for a launch: it writes a record, which is launched at once or
 else kept. Kept records are compared with those of a CUDA graph, whose nodes are updated where
@@ -28,7 +28,7 @@ class Queue(IntEnum):
     FAILURES = 6
     FAILURES_ON_DEVICE = 7
     WAITS = 8  # whether a run ends by waiting for its kernels
-    ERROR = 9  # the driver's; the frame's status is then PYTHON_ERROR
+    ERROR = 9  # the driver's error code; the frame's status is then PYTHON_ERROR
     DRIVER = 10  # the addresses of `NATIVE_CALLS`
 
 
@@ -57,7 +57,7 @@ class GraphCell(IntEnum):
     GRAPH = 0
     EXECUTABLE = 1
     NODES = 2  # the address of their handles
-    RECORDS = 3  # that the nodes were last set to
+    RECORDS = 3  # the address of the records that the nodes were last set to
     END = 4
 
 
@@ -67,7 +67,7 @@ class Cubin:
     code: bytes
     threads: int
     shared_bytes: int
-    parameters: int  # with those that Triton appends
+    parameters: int  # their number, with those that Triton appends
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class CudaImage:
     layout: Layout
     cubins: tuple[Cubin, ...]
     record_cells: int
-    most_launches: int  # in a run that is fixed
-    host_inputs: tuple[int, ...]  # those that only the host program reads
+    most_launches: int  # the most launches in one run, if `is_fixed`
+    host_inputs: tuple[int, ...]  # the inputs that only the host program reads
     is_fixed: bool  # whether the inputs' shapes and the host inputs decide all sizes and launches
-    must_wait: bool  # for the kernels, to report one that fails
+    must_wait: bool  # whether a call must wait for its kernels, to report one that fails

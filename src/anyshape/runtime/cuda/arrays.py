@@ -1,4 +1,4 @@
-"""The libraries whose arrays a call may take. Its memory and its stream are that library's."""
+"""Interop with NumPy, torch, CuPy and DLPack. A call uses its library's allocator and stream."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _BYTE = np.dtype(np.uint8)
 
 @dataclass(slots=True)
 class OnDevice:
-    """A contiguous, aligned array."""
+    """A contiguous, aligned array in device memory."""
 
     array: Any
     address: int
@@ -44,7 +44,11 @@ Argument: TypeAlias = OnDevice | Array | int  # an int stands for an int64 that 
 
 
 class Library:
-    """NumPy, whose arrays are copied to memory of our own. Its subclasses allocate for us."""
+    """An array library.
+
+    This base class is NumPy, whose arrays are copied to device memory of our own. Its subclasses
+    use their library's allocator.
+    """
 
     has_device_arrays = False
 
@@ -55,19 +59,22 @@ class Library:
         return PER_THREAD_STREAM
 
     def allocate(self, size: int) -> tuple[Any, int]:
-        """An owner and an address. The memory is not reused before the stream is done with it."""
+        """Returns an owner and an address.
+
+        The memory is not reused before the stream is done with it.
+        """
         allocation = Allocation(self.gpu, size)
         return allocation, allocation.address
 
     def maker(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Any]:
-        """A function that gives a new, empty array."""
+        """Returns a function that allocates an uninitialised array."""
         raise NotImplementedError
 
     def address_of(self, array: Any) -> int:
         raise NotImplementedError
 
     def view(self, owner: Any, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
-        """The start of what `allocate` gave."""
+        """Views the start of a block from `allocate` as an array."""
         raise NotImplementedError
 
     def take(self, name: str, array: Any, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> OnDevice:
@@ -99,7 +106,7 @@ class Torch(Library):
         self.quick_empty = quick if torch.cuda.device_count() == 1 else None
 
     def stream(self) -> int:
-        """As torch's own compiler asks: `current_stream()` costs as much as a launch."""
+        """Reads the raw stream as Inductor does: `current_stream()` costs as much as a launch."""
         return self._torch._C._cuda_getCurrentRawStream(self.gpu.number)  # type: ignore[no-any-return]
 
     def allocate(self, size: int) -> tuple[Any, int]:
@@ -121,7 +128,7 @@ class Torch(Library):
         return array.data_ptr()  # type: ignore[no-any-return]
 
     def view(self, owner: Any, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
-        """Not one that torch knows for a view, which autograd would not let anybody write to."""
+        """Shares the storage but is no view to torch, since autograd would forbid writes to one."""
         return self.maker((0,), dtype)().set_(owner.untyped_storage(), 0, tuple(shape))
 
     def take(self, name: str, array: Any, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> OnDevice:

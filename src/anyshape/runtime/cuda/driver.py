@@ -1,4 +1,4 @@
-"""The CUDA driver, through ctypes. Native code calls the same functions by their addresses."""
+"""ctypes bindings of the CUDA driver API. Native code calls the same functions by address."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ class Driver:
         return int(result.value)
 
     def gpu(self, number: int | None = None) -> Gpu:
-        """By default that of the current context, which torch and CuPy set; else the first."""
+        """The default is the current context's GPU, which torch and CuPy set; else the first."""
         if number is None:
             current = c_int()
             number = 0 if self.function("cuCtxGetDevice")(byref(current)) else current.value
@@ -120,7 +120,7 @@ def driver() -> Driver:
 
 
 class Gpu:
-    """All work goes to its primary context, which torch and CuPy use too."""
+    """One GPU. All work goes to its primary context, which torch and CuPy use too."""
 
     def __init__(self, driver: Driver, number: int) -> None:
         self.driver, self.number = driver, number
@@ -131,7 +131,7 @@ class Gpu:
         )
         self.device = Device(f"sm_{major}{minor}", cores, shared_bytes)
         self.context = driver.result("cuDevicePrimaryCtxRetain", handle)  # kept until exit
-        self.streams: list[Callable[[], int]] = []  # each gives an array library's current one
+        self.streams: list[Callable[[], int]] = []  # each gives an array library's current stream
         self._unreleased: list[tuple[Any, ...]] = []
 
     @contextlib.contextmanager
@@ -152,7 +152,10 @@ class Gpu:
         weakref.finalize(owner, self._release, name, handle, waits, keeps).atexit = False
 
     def _release(self, *call: Any) -> None:
-        """The garbage collector may strike during a capture, which waiting or freeing would end."""
+        """Releases a handle, or defers that while a stream is being captured.
+
+        The garbage collector may run during a capture, which waiting or freeing would end.
+        """
         self._unreleased.append(call)
         with contextlib.suppress(Error, IndexError):
             if any(stream and self.is_capturing(stream) for stream in (f() for f in self.streams)):
@@ -165,7 +168,7 @@ class Gpu:
                     driver.call(name, handle)
 
     def load(self, owner: object, code: bytes, name: str, shared_bytes: int) -> int:
-        """The handle of a cubin's function."""
+        """Loads a cubin, and returns the handle of its function."""
         with self.current() as driver:
             module = driver.result("cuModuleLoadData", code)
             self.release_with(owner, "cuModuleUnload", module)

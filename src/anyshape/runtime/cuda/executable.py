@@ -1,4 +1,4 @@
-"""Loads an image onto a GPU, runs its init once, and calls its main on the caller's stream."""
+"""The GPU executable: loads an image, runs its init once, and calls main on the caller's stream."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from anyshape.runtime.cuda.driver import PER_THREAD_STREAM, Allocation, Gpu, Map
 from anyshape.runtime.cuda.execution_context import ExecutionContext, Loaded
 from anyshape.runtime.image import Array
 
-_MOST_STREAMS = 8  # that keep an arena
+_MOST_STREAMS = 8  # the most streams that keep an idle arena
 _WEIGHT_ALIGNMENT = 256
 
 
 class CudaExecutable:
     """Any number of threads may call `run` at once, on any streams.
 
-    A lane's memory is only ever used on one stream, whose order is what makes reusing it safe.
+    An execution context's memory is only ever used on one stream, whose order makes reuse safe.
     """
 
     def __init__(self, image: CudaImage, gpu: Gpu) -> None:
@@ -45,7 +45,7 @@ class CudaExecutable:
         del only_for_init
 
     def _reserve(self, sizes: dict[int, int]) -> Allocation:
-        """One block for all, whose addresses go into the frame."""
+        """Allocates one block for all the sizes, and puts their addresses in the frame."""
         rounded = [size + -size % _WEIGHT_ALIGNMENT for size in sizes.values()]
         try:
             block = Allocation(self._gpu, sum(rounded))
@@ -70,8 +70,8 @@ class CudaExecutable:
 
     @property
     def arena_bytes(self) -> int:
-        lanes = [lane for idle in list(self._idle.values()) for lane in list(idle)]
-        return max((lane.arena_bytes for lane in lanes), default=0)
+        contexts = [context for idle in list(self._idle.values()) for context in list(idle)]
+        return max((context.arena_bytes for context in contexts), default=0)
 
     def run(self, inputs: Sequence[Argument]) -> list[Any]:
         """The results are arrays of the library of the first input that is on the GPU."""
@@ -87,7 +87,10 @@ class CudaExecutable:
         return [foreign.from_dlpack(result) for result in results] if foreign else results
 
     def run_with(self, arrays: Library, inputs: Sequence[Argument]) -> list[Any]:
-        """The inputs that are on the GPU are all of `arrays`."""
+        """Runs the program.
+
+        The inputs that are on the GPU must all belong to the library `arrays`.
+        """
         stream = arrays.stream()
         key: Hashable = (arrays, stream)
         if stream and arrays.has_device_arrays:  # the default stream cannot be captured
@@ -96,19 +99,22 @@ class CudaExecutable:
             if stream == PER_THREAD_STREAM:
                 key = (arrays, stream, threading.get_ident())
         try:
-            lane = self._idle[key].pop()
+            context = self._idle[key].pop()
         except (KeyError, IndexError):
-            lane = ExecutionContext(self._loaded, arrays, stream)
+            context = ExecutionContext(self._loaded, arrays, stream)
             for stale in list(self._idle)[: -_MOST_STREAMS + 1]:
                 self._idle.pop(stale, None)
         try:
-            return lane.run(inputs)
+            return context.run(inputs)
         finally:
-            if lane.is_reusable:
-                self._idle.setdefault(key, []).append(lane)
+            if context.is_reusable:
+                self._idle.setdefault(key, []).append(context)
 
     def _captured(self, inputs: Sequence[Argument], arrays: Library, stream: int) -> list[Any]:
-        """The caller's graph keeps the addresses, so all memory must come from its pool."""
+        """Runs under the caller's stream capture.
+
+        The caller's graph keeps the addresses, so all memory must come from its pool.
+        """
         image = self._loaded.image
         is_in_place = all(
             isinstance(given, int) or isinstance(given, OnDevice) != (number in image.host_inputs)

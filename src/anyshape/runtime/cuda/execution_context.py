@@ -1,4 +1,4 @@
-"""A lane is a frame with its memory and its CUDA graphs, for one call at a time on one stream."""
+"""An execution context: a frame, its memory and CUDA graphs, for one call at a time on a stream."""
 
 from __future__ import annotations
 
@@ -16,21 +16,22 @@ from anyshape.runtime.callbacks import Callback
 from anyshape.runtime.cuda.abi import NATIVE_CALLS, QUEUE, CudaImage, Queue
 from anyshape.runtime.cuda.arrays import Argument, Library, OnDevice
 from anyshape.runtime.cuda.driver import Allocation, Gpu, MappedMemory
-from anyshape.runtime.cuda.graphs import Graph, KernelCache, Precedent
+from anyshape.runtime.cuda.graphs import CallPlan, Graph, PlanCache
 from anyshape.runtime.failures import error_for
 from anyshape.runtime.fallbacks import run_fallback
 from anyshape.runtime.image import Array, Port
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 
-# Memory that stays grows by this much more than is asked, so that it rarely grows again.
-_HEADROOM = 0.25
+# Memory that is kept between calls is over-allocated by this fraction, so that it rarely grows
+# again.
+_OVERALLOCATION = 0.25
 _LARGEST_REQUEST = 2**52
 _INPUTS_OFFSET = 8 * int(Header.END)
 
 
 class Loaded:
-    """An image whose code is in place. It is all that lanes share."""
+    """An image whose code is loaded. It is all that execution contexts share."""
 
     def __init__(self, image: CudaImage, gpu: Gpu) -> None:
         layout = image.layout
@@ -57,7 +58,7 @@ class ExecutionContext:
     ) -> None:
         image, gpu = loaded.image, loaded.gpu
         self._loaded, self._arrays, self._stream = loaded, arrays, stream
-        self._precedents = KernelCache()
+        self._plans = PlanCache()
         self._owners: dict[int, Any] = {}  # by address, since native code swaps slots
         self._staged: dict[int, tuple[Any, int, int]] = {}  # by input: owner, address, bytes
         self._frame = (ctypes.c_int64 * len(loaded.blank_frame))(*loaded.blank_frame)
@@ -84,7 +85,7 @@ class ExecutionContext:
 
     @property
     def is_reusable(self) -> bool:
-        """Not if an interrupt came between a failure and its report."""
+        """False if an interrupt came between a failure and its report."""
         return not self._frame[Header.STATUS]
 
     def init(self) -> None:
@@ -93,13 +94,13 @@ class ExecutionContext:
 
     def run(self, inputs: Sequence[Argument]) -> list[Any]:
         key = self._bind(inputs)
-        if (precedent := self._precedents.recall(key)) is None:
+        if (plan := self._plans.recall(key)) is None:
             return self._run_afresh(key)
         frame, address_of, results = self._frame, self._arrays.address_of, []
-        for slot, make in precedent.outputs:  # which spares native code the callbacks
+        for slot, make in plan.outputs:  # allocating here spares native code the callbacks
             results.append(result := make())
             frame[slot], frame[slot + 1] = address_of(result), _LARGEST_REQUEST
-        graph = precedent.graph or self._graph_if_earned(precedent)
+        graph = plan.graph or self._graph_if_hot(plan)
         if self._loaded.run(self._address, graph and graph.address):
             raise self._error()
         return results or list(map(self._fetch, self._loaded.image.layout.outputs))
@@ -115,7 +116,7 @@ class ExecutionContext:
                 raise self._error()
             if image.is_fixed:
                 outputs = [(p.cell, arrays.maker(self._shape(p), p.dtype)) for p in leaving]
-                self._precedents.remember(key, Precedent(outputs, self._queue[Queue.COUNT]))
+                self._plans.remember(key, CallPlan(outputs, self._queue[Queue.COUNT]))
             return list(map(self._handed_over if leaving else self._fetch, ports))
         finally:
             for port in leaving:
@@ -145,17 +146,17 @@ class ExecutionContext:
         self._loaded.pack_inputs(self._frame, _INPUTS_OFFSET, *cells)
         return tuple(key)
 
-    def _graph_if_earned(self, precedent: Precedent) -> Graph | None:
-        if not precedent.has_earned_a_graph():
+    def _graph_if_hot(self, plan: CallPlan) -> Graph | None:
+        if not plan.is_hot():
             return None
 
         def add_nodes(cells: int) -> None:
             if self._loaded.add_nodes(self._address, cells):
                 raise self._error()
 
-        graph = Graph(self._loaded.gpu, precedent.launches, self._loaded.image.record_cells)
+        graph = Graph(self._loaded.gpu, plan.launches, self._loaded.image.record_cells)
         graph.build(add_nodes, modules=self._loaded)
-        precedent.graph = graph
+        plan.graph = graph
         return graph
 
     def _shape(self, port: Port) -> tuple[int, ...]:
@@ -168,7 +169,7 @@ class ExecutionContext:
         return self._arrays.view(owner, shape, port.dtype)
 
     def _copy(self, direction: str, target: int, source: int, size: int) -> None:
-        """From memory that is not pinned, the driver has read the source when it returns."""
+        """Copies on the stream. If the source is not pinned, the driver has read it on return."""
         if size:
             with self._loaded.gpu.current() as driver:
                 driver.call(f"cuMemcpy{direction}Async_v2", target, source, size, self._stream)
@@ -181,7 +182,10 @@ class ExecutionContext:
         return array
 
     def _upload(self, address: int, array: Array) -> None:
-        """The caller may write to its array next, and the array may be in pinned memory."""
+        """Copies an array to the GPU, and waits unless the run ends by waiting.
+
+        The caller may write to its array next, and the array may be in pinned memory.
+        """
         self._copy("HtoD", address, array.ctypes.data, array.nbytes)
         if self._arrays.has_device_arrays:
             with self._loaded.gpu.current() as driver:
@@ -190,18 +194,18 @@ class ExecutionContext:
     def _stage(self, number: int, array: Array) -> int:
         if number not in self._staged or self._staged[number][2] < array.nbytes:
             self._staged.pop(number, None)
-            self._staged[number] = self._allocate(array.nbytes, _HEADROOM)
+            self._staged[number] = self._allocate(array.nbytes, _OVERALLOCATION)
         self._upload(self._staged[number][1], array)
         return self._staged[number][1]
 
-    def _allocate(self, size: int, headroom: float) -> tuple[Any, int, int]:
-        for capacity in dict.fromkeys([size + int(size * headroom), size]):
+    def _allocate(self, size: int, overallocation: float) -> tuple[Any, int, int]:
+        for capacity in dict.fromkeys([size + int(size * overallocation), size]):
             if capacity < _LARGEST_REQUEST:
                 try:
                     return *self._arrays.allocate(capacity), capacity
                 except MemoryError:
                     pass
-        self._precedents.clear()  # memory has been given up, and a replay must find all in place
+        self._plans.clear()  # memory has been given up, and a replay must find all in place
         raise InputError(
             f"the inputs lead to a tensor of {size:,} bytes, more than the GPU has free"
         )
@@ -212,7 +216,7 @@ class ExecutionContext:
             self._owners.pop(before, None)
             frame[slot] = frame[slot + 1] = 0
         leaves = self._arrays.has_device_arrays and slot in self._loaded.output_slots
-        owner, address, capacity = self._allocate(size, 0 if leaves else _HEADROOM)
+        owner, address, capacity = self._allocate(size, 0 if leaves else _OVERALLOCATION)
         if keep:
             self._copy("DtoD", address, before, keep)
             del self._owners[before]

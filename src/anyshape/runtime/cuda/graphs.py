@@ -1,4 +1,4 @@
-"""What is remembered of calls whose shapes repeat: their outputs' shapes, and a CUDA graph."""
+"""CUDA graphs, and the cache of call plans for input shapes that repeat."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _FEWEST_LAUNCHES = 3
 
 
 class Graph:
-    """A chain of kernel nodes. It is built from records, so no stream is ever captured."""
+    """A CUDA graph: a chain of kernel nodes, built from launch records without stream capture."""
 
     def __init__(self, gpu: Gpu, launches: int, record_cells: int) -> None:
         self._gpu = gpu
@@ -39,27 +39,31 @@ class Graph:
         cells[GraphCell.EXECUTABLE] = executable
 
 
-class Precedent:
-    """`outputs` has the slot of each result that the caller keeps, and a function to make it."""
+class CallPlan:
+    """What calls with the same shapes reuse: their outputs' allocators, and a CUDA graph.
+
+    `outputs` has the slot of each result that the caller keeps, and a function to make it.
+    """
 
     def __init__(self, outputs: Sequence[tuple[int, Callable[[], Any]]], launches: int) -> None:
         self.outputs, self.launches, self.calls = outputs, launches, 1
         self.graph: Graph | None = None
 
-    def has_earned_a_graph(self) -> bool:
+    def is_hot(self) -> bool:
+        """Counts a call, and returns whether a CUDA graph is now worth building."""
         self.calls += 1
         return self.calls > _CALLS_BEFORE_A_GRAPH and self.launches >= _FEWEST_LAUNCHES
 
 
-class KernelCache(dict[Hashable, Precedent]):
-    """The least recently used comes first, and goes first."""
+class PlanCache(dict[Hashable, CallPlan]):
+    """An LRU cache of call plans. The least recently used comes first, and is evicted first."""
 
-    def recall(self, key: Hashable) -> Precedent | None:
-        if (precedent := self.pop(key, None)) is not None:
-            self[key] = precedent
-        return precedent
+    def recall(self, key: Hashable) -> CallPlan | None:
+        if (plan := self.pop(key, None)) is not None:
+            self[key] = plan
+        return plan
 
-    def remember(self, key: Hashable, precedent: Precedent) -> None:
+    def remember(self, key: Hashable, plan: CallPlan) -> None:
         if len(self) >= MOST_SHAPES:
             del self[next(iter(self))]
-        self[key] = precedent
+        self[key] = plan

@@ -1,4 +1,4 @@
-"""How much more memory this process can really use.
+"""Checks how much more memory this process can really use, despite overcommit.
 
 Linux grants mappings that it cannot back, and kills the process when they are touched.
 """

@@ -1,4 +1,4 @@
-"""Work that other cores take on if they can."""
+"""An executor for background work, which falls back to the calling thread."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import DType, Value
 from anyshape.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
-from anyshape.runtime.random_draws import Draws
+from anyshape.runtime.random_numbers import RandomGenerator
 
 _LIMITS = "the draws are a fallback"
 
@@ -20,7 +20,7 @@ def _random_numbers(n: NodeContext, shape: Sequence[Size], normal: bool = False)
     seed = None
     if n.has("seed"):
         seed = int(n.integer("seed") if n.op_type == "Dropout" else n.real("seed")) % 2**32
-    return n.fallback(Draws(normal, seed), [n.b.sizes(shape)], [(FLOAT64, shape)])[0]
+    return n.fallback(RandomGenerator(normal, seed), [n.b.sizes(shape)], [(FLOAT64, shape)])[0]
 
 
 def _result_type(n: NodeContext) -> tuple[DType, Sequence[Size]]:

@@ -1,4 +1,4 @@
-"""The fallback that draws random numbers. It is plain data, so stored programs can hold it."""
+"""Random number generation, as a NumPy fallback. It is plain data, so stored programs hold it."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from anyshape.runtime.image import Array
 
 
 @dataclass(eq=False)
-class Draws:
-    """Standard normal or uniform float64 numbers, new in each call."""
+class RandomGenerator:
+    """Generates standard normal or uniform float64 numbers, new in each call."""
 
     is_normal: bool
     seed: int | None
@@ -20,6 +20,7 @@ class Draws:
         self._seeded = None if self.seed is None else np.random.RandomState(self.seed)
 
     def __call__(self, sizes: Array) -> list[Array]:
-        stream = self._seeded or np.random.default_rng()  # one that is kept would repeat in forks
+        # An unseeded generator that is kept would repeat in forks.
+        stream = self._seeded or np.random.default_rng()
         draw = stream.standard_normal if self.is_normal else stream.random
         return [np.asarray(draw(tuple(sizes)))]
