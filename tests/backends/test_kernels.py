@@ -132,7 +132,7 @@ def test_an_empty_sum_reads_nothing_past_a_constant():
         native.check(n=n)
 
 
-@pytest.mark.parametrize("kernel", ["product", "attention", "scatter"])
+@pytest.mark.parametrize("kernel", ["matmul", "attention", "scatter"])
 def test_an_empty_sum_reads_nothing_that_an_earlier_nest_would_have_read(kernel):
     def build(b, x, other):
         column = first_columns(b, x, 1)

@@ -15,6 +15,7 @@ from anyshape.host.scope import Scope
 from anyshape.loops import AttentionKernel, LoopKernel, MatmulKernel, Nest
 from anyshape.loops.functions import FUNCTIONS, REDUCTIONS
 from anyshape.loops.schedule import Loop, schedule
+from anyshape.loops.weight_formats import Quantized
 from anyshape.passes import pipeline
 from anyshape.primitives.base import Primitive
 from anyshape.primitives.pointwise import Elementwise
@@ -24,7 +25,7 @@ from anyshape.target import resolve_target
 
 _VARIANTS = [
     *(f"product of {right}" for right in "float32 float64 float16 bfloat16 int8 int32".split()),
-    *(f"product of {bits}-bit codes" for bits in (2, 4, 8)),
+    *(f"product of {bits}-bit weights" for bits in (2, 4, 8)),
     *("product with zero points", "product staged", "product in place", "product batched"),
     *("attention plain", "attention grouped", "attention skipping"),
     *("loops with siblings", "loops in pieces", "loops ordered", "loops with saved rows"),
@@ -111,12 +112,13 @@ def _variants(step: Fused, fused: FusedGraph) -> dict[str, object]:
         "a value stored transposed": storage.strides(root) != dense_strides(root.shape),
     }
     match kernel := step.kernel:
-        case MatmulKernel(codes=codes):
-            right = f"{codes.bits}-bit codes" if codes else kernel.panels.buffer.dtype
+        case MatmulKernel(format=format):
+            is_quantized = isinstance(format, Quantized)
+            right = f"{format.bits}-bit weights" if is_quantized else format.name
             return common | {
                 f"product of {right}": True,
                 f"product {'staged' if isinstance(kernel.a, Nest) else 'in place'}": True,
-                "product with zero points": codes and codes.has_zeros,
+                "product with zero points": is_quantized and format.has_zero_points,
                 "product batched": kernel.batch,
             }
         case AttentionKernel():

@@ -1,4 +1,4 @@
-"""How products and attention become kernels on a CPU: templates, with nests as their hooks."""
+"""Lowers matmuls and attention to the CPU's templates, with loop nests as their hooks."""
 
 from __future__ import annotations
 
@@ -65,9 +65,9 @@ class _Template:
         length = source.shape[-2 if transposed else -1]
         return nest_over(self.terms, (length,), body, self.batch, [along])
 
-    def give(self, product: Value, buffer: Buffer, pitch: Size) -> None:
-        """All that reads `product` does so in the row at hand."""
-        self.elements.given[product] = lambda i: self.terms.load(
+    def give(self, matmul: Value, buffer: Buffer, pitch: Size) -> None:
+        """Makes the hooks read `matmul` from `buffer`, in the row at hand."""
+        self.elements.given[matmul] = lambda i: self.terms.load(
             buffer, self.row.size * pitch + i[-1]
         )
 
@@ -81,25 +81,24 @@ class _Template:
 
 @dataclass(frozen=True)
 class MatmulGroup(Group):
-    product: Value
+    matmul: Value
 
     def kernel(self, elements: Elements, target: TargetMachine) -> Kernel:
-        left, packed = self.product.operands
-        assert isinstance(self.product.op, PanelMatMul)
-        dtype, inner, codes = self.product.dtype, left.shape[-1], self.product.op.codes
-        width = packed.shape[-1 if codes else -2]
+        (left, packed), op = self.matmul.operands, self.matmul.op
+        assert isinstance(op, PanelMatMul)
+        inner, width = left.shape[-1], packed.shape[-2]
         assert isinstance(width, int)
-        hooks = _Template(elements, self.product.shape)
-        staged, tile = Buffer(left.dtype, "staged"), Buffer(dtype, "tile")
+        hooks = _Template(elements, self.matmul.shape)
+        staged, tile = Buffer(left.dtype, "staged"), Buffer(op.dot.sum, "tile")
         a = _rows_in_place(hooks, left) or hooks.staging(left, hooks.row, staged, inner)
         first = elements.at(packed, (*hooks.batch_index, 0, 0, 0, 0))
         assert isinstance(first, Load)
         panels = Rows(first.buffer, first.offset, product(packed.shape[-3:]))
-        hooks.give(self.product, tile, width)
+        hooks.give(self.matmul, tile, width)
         epilogue = hooks.epilogue(self.roots[0])
         batch, row, column = hooks.batch, hooks.row, hooks.column
         return MatmulKernel(
-            dtype, batch, row, column, inner, width, a, panels, epilogue, staged, tile, codes
+            op.dot, op.format, batch, row, column, inner, width, a, panels, epilogue, staged, tile
         )
 
 
@@ -172,7 +171,7 @@ class AttentionGroup(Group):
 
 
 def _sharing_heads(elements: Elements, *operands: Value) -> int:
-    """How many neighbouring heads read the same elements of `operands`, however they repeat."""
+    """Returns the group size of GQA: how many neighbouring heads read the same `operands`."""
     shape, group = operands[0].shape, 1
     heads = shape[-3] if len(shape) > 2 else 1
     if not isinstance(heads, int) or heads > _MOST_HEADS:

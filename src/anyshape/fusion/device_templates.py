@@ -54,13 +54,13 @@ class _Hooks:
 @dataclass(frozen=True)
 class BlockMatmulGroup(MatmulGroup):
     def kernel(self, elements: Elements, target: TargetMachine) -> Kernel:
-        (left, right), op = self.product.operands, self.product.op
+        (left, right), op = self.matmul.operands, self.matmul.op
         assert isinstance(op, BlockMatMul)
-        hooks = _Hooks(elements, self.product.shape)
+        hooks = _Hooks(elements, self.matmul.shape)
         row, column, (inner,) = hooks.row, hooks.column, hooks.axes(left.shape[-1:])
         a = hooks.reading("a", left, row, inner)
         b = hooks.reading("b", right, *((column, inner) if op.transposed else (inner, column)))
-        tile = hooks.given("tile", self.product)
+        tile = hooks.given("tile", self.matmul)
         epilogue = hooks.epilogue(self.roots[0])
         return BlockMatmulKernel(hooks.batch, row, column, inner, a, b, epilogue, tile)
 

@@ -1,10 +1,10 @@
-"""How much a kernel computes and moves, as expressions over its sizes."""
+"""A kernel's operation count and memory traffic, as expressions over its sizes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
-from anyshape.dims import Size, estimate, product, total
+from anyshape.dims import Size, estimate, floordiv, product, total
 from anyshape.loops.kernels import AttentionKernel, Kernel, MatmulKernel, Rows
 from anyshape.loops.statements import TaskKernel
 from anyshape.loops.terms import Apply, Buffer, Load, axes_of, walk
@@ -16,7 +16,7 @@ def _points(axes: Iterable[Axis]) -> Size:
 
 
 def operations(kernel: Kernel) -> Size:
-    """Of a template, the multiplications and additions of its products; else scalar functions."""
+    """Counts the multiplications and additions of a template, or a nest's scalar functions."""
     match kernel:
         case MatmulKernel():
             return 2 * _points((*kernel.batch, kernel.row, kernel.column)) * kernel.inner
@@ -29,7 +29,7 @@ def operations(kernel: Kernel) -> Size:
 
 
 def traffic(kernel: Kernel) -> Size:
-    """The bytes that it loads and stores. Further passes over one buffer count as cached."""
+    """Counts the bytes that `kernel` loads and stores. A second pass over a buffer is cached."""
     if isinstance(kernel, TaskKernel):
         return 0
     touched: list[tuple[Buffer, Size]] = [
@@ -38,11 +38,14 @@ def traffic(kernel: Kernel) -> Size:
         if isinstance(term, Load) and term.buffer not in kernel.private
     ]
     if isinstance(kernel, MatmulKernel):
-        for rows, axis in ((kernel.a, kernel.row), (kernel.panels, kernel.column)):
+        stored_inner = floordiv(kernel.inner, kernel.format.block) * kernel.format.block_elements
+        operands = (
+            (kernel.a, kernel.row, kernel.inner),
+            (kernel.panels, kernel.column, stored_inner),
+        )
+        for rows, axis, length in operands:
             if isinstance(rows, Rows):
-                touched.append(
-                    (rows.buffer, _points({axis, *axes_of([rows.offset])}) * kernel.inner)
-                )
+                touched.append((rows.buffer, _points({axis, *axes_of([rows.offset])}) * length))
     largest = dict(sorted(touched, key=lambda pair: estimate(pair[1])))
     stored = [(s.buffer, _points(s.axes)) for s in kernel.stores if s.buffer not in kernel.private]
     return total(count * buffer.dtype.itemsize for buffer, count in (*largest.items(), *stored))

@@ -1,14 +1,15 @@
-"""Kernels: plain loop nests, and templates whose hooks are loop nests."""
+"""The kinds of kernel: plain loop nests, and templates whose hooks are loop nests."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from anyshape.dims import Size
 from anyshape.graph import DType
+from anyshape.loops.dots import Dot
 from anyshape.loops.terms import Buffer, Store
 from anyshape.loops.views import Axis
+from anyshape.loops.weight_formats import WeightFormat
 
 # Queries, keys and values below this size give scores that no mask could be mistaken for.
 MODERATE = 2.0**36
@@ -32,31 +33,8 @@ class Rows:
     stride: Size
 
 
-class BlockCodes(NamedTuple):
-    """Weights as codes of `bits` bits, low bits first in 32-bit words, `block` to a scale.
-
-    For each block, a panel has a row of scales, maybe one of zero points, then the rows of words.
-    """
-
-    bits: int
-    block: int
-    has_zeros: bool
-
-    @property
-    def per_word(self) -> int:
-        return 32 // self.bits
-
-    @property
-    def usual_zero(self) -> int:
-        return 1 << self.bits - 1
-
-    @property
-    def panel_rows(self) -> int:
-        return 1 + self.has_zeros + self.block // self.per_word
-
-
 class Kernel:
-    """Subclasses are frozen dataclasses. `private` buffers belong to the running task."""
+    """Kernels are frozen dataclasses. Their `private` buffers belong to the running task."""
 
     @property
     def all_nests(self) -> list[Nest]:
@@ -97,15 +75,16 @@ class SortKernel(Kernel):
 
 @dataclass(frozen=True)
 class MatmulKernel(Kernel):
-    """`epilogue(a @ panels)` for each point of `batch`.
+    """Computes `epilogue(a @ panels)` for each point of `batch`.
 
     The left operand is read in place, or else `a` is a hook that writes it to `staged` at
-    `row*inner + k`. `panels` has a row of `inner*width` elements for each `width` columns.
-    `epilogue` reads the product from `tile` at `row*width + column`. The template shifts its
+    `row*inner + k`. `panels` has one row, stored in `format`, for each `width` columns.
+    `epilogue` reads the sums from `tile` at `row*width + column`. The template shifts its
     private buffers so that these offsets land in the block at hand.
     """
 
-    dtype: DType
+    dot: Dot
+    format: WeightFormat
     batch: tuple[Axis, ...]
     row: Axis
     column: Axis
@@ -116,7 +95,6 @@ class MatmulKernel(Kernel):
     epilogue: Nest
     staged: Buffer
     tile: Buffer
-    codes: BlockCodes | None = None  # if the panels hold those
 
     @property
     def private(self) -> tuple[Buffer, ...]:
@@ -125,7 +103,7 @@ class MatmulKernel(Kernel):
 
 @dataclass(frozen=True)
 class AttentionKernel(Kernel):
-    """`epilogue(weigh(q @ k.T) @ v)` for each point of `batch`, a few rows of scores at a time.
+    """Computes `epilogue(weigh(q @ k.T) @ v)` for each point of `batch`, a few rows at a time.
 
     Each hook writes or reads a private buffer, with rows that start at multiples of a pitch:
 

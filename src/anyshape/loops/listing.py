@@ -1,4 +1,4 @@
-"""A kernel as text, with its arguments named by position.
+"""Prints a kernel as text, with its arguments named by position.
 
 Kernels with equal text can share their code: the layers of a model differ only in arguments.
 """

@@ -1,7 +1,7 @@
-"""Takes the zero points out of products of quantised matrices, so that bytes are multiplied.
+"""Takes the zero points out of quantized matmuls, so that they use int8 dot instructions.
 
 With K terms, `sum((a - za) * (b - zb))` is `sum(a*b) - za*sum(b) - zb*(sum(a) - K*za)`. That is
-exact in int32 even where it wraps. The corrections become the product's epilogue.
+exact in int32 even where it wraps. The corrections become the matmul's epilogue.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import numpy as np
 
 from anyshape.graph import DType, Graph, Node, Value
 from anyshape.graph.dtypes import INT8, INT32, UINT8
+from anyshape.loops.dots import Dot, select_dot
 from anyshape.passes.rewrite import Rule, rewrite
 from anyshape.passes.simplify import SimplifyingBuilder
 from anyshape.primitives import GraphBuilder
@@ -22,27 +23,22 @@ from anyshape.primitives.views import Broadcast, Reshape, Transpose, unbroadcast
 from anyshape.target import TargetMachine
 
 
-def left_byte_type(target: TargetMachine) -> DType:
-    """x86 multiplies unsigned by signed bytes, and Arm signed by signed."""
-    return INT8 if "neon" in target.features else UINT8
-
-
 def use_int8_matmuls(graph: Graph, target: TargetMachine) -> Graph:
     def rule_for(region: Graph) -> Rule | None:
-        rule = functools.partial(_rule, left_byte_type(target))
-        return rule if any(map(_is_integer_product, region.nodes)) else None
+        rule = functools.partial(_rule, select_dot(INT8, target))
+        return rule if any(map(_is_integer_matmul, region.nodes)) else None
 
     return rewrite(graph, rule_for, SimplifyingBuilder)
 
 
-def _is_integer_product(node: Node) -> bool:
+def _is_integer_matmul(node: Node) -> bool:
     return isinstance(node.op, MatMul) and node.results[0].dtype == INT32
 
 
-def _rule(left_type: DType, b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
-    if not _is_integer_product(node):
+def _rule(dot: Dot, b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
+    if not _is_integer_matmul(node):
         return None
-    left, right = _as_bytes(b, operands[0], left_type, -1), _as_bytes(b, operands[1], INT8, -2)
+    left, right = _as_bytes(b, operands[0], dot.left, -1), _as_bytes(b, operands[1], dot.right, -2)
     if left is None or right is None:
         return None
     (rows, row_zero), (columns, column_zero) = left, right
@@ -56,7 +52,7 @@ def _rule(left_type: DType, b: GraphBuilder, node: Node, operands: Sequence[Valu
 
 
 def _as_bytes(b: GraphBuilder, x: Value, dtype: DType, inner: int) -> tuple[Value, Value] | None:
-    """`x` as a cast from `dtype`, and a zero point that is the same all along axis `inner`."""
+    """Splits `x` into a cast from `dtype` and a zero point that is constant along `inner`."""
     parts = _without_zero_point(b, x)
     if parts is None or unbroadcast(parts[1]).shape[inner] != 1:
         return None
@@ -68,7 +64,7 @@ def _as_bytes(b: GraphBuilder, x: Value, dtype: DType, inner: int) -> tuple[Valu
 
 
 def _without_zero_point(b: GraphBuilder, x: Value) -> tuple[Value, Value] | None:
-    """Bytes and int32 zero points in the shape of `x`, whose difference is `x`."""
+    """Returns bytes and int32 zero points in the shape of `x`, whose difference is `x`."""
     if isinstance(x.op, Cast) and x.operands[0].dtype in (UINT8, INT8):
         return x.operands[0], b.full(x.shape, 0, INT32)
     if isinstance(x.op, Reshape | Transpose | Broadcast):

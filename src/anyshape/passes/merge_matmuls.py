@@ -1,4 +1,4 @@
-"""Joins the products of one matrix with several constant ones, such as Q, K and V, into one."""
+"""Merges the matmuls of one operand with several weights, such as Q, K and V, into one."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from anyshape.dims import total
 from anyshape.graph import DType, Graph, Node, Value
 from anyshape.graph.dtypes import FLOAT32, is_float, widened
 from anyshape.passes.rewrite import Rule, remade, rewrite
-from anyshape.passes.weight_packing import coded_weights
+from anyshape.passes.weight_packing import quantized_weights
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Cast, Elementwise, Pointwise
@@ -34,12 +34,12 @@ def merge_matmuls(graph: Graph) -> Graph:
     return rewrite(graph, _rule_for)
 
 
-def _linear(product: Value, users: dict[Value, list[Node]]) -> _Linear | None:
-    """None also if more than a bias follows: that is better off as the product's own epilogue."""
-    weights, bias, result = product.operands[1], None, product
-    if not weights.is_static or product.rank != 2 or not is_float(product.dtype):
+def _linear(matmul: Value, users: dict[Value, list[Node]]) -> _Linear | None:
+    """Matches a matmul and its bias. One with more pointwise work keeps that as its epilogue."""
+    weights, bias, result = matmul.operands[1], None, matmul
+    if not weights.is_static or matmul.rank != 2 or not is_float(matmul.dtype):
         return None
-    if coded_weights(weights):  # joined, they would be packed as float32
+    if quantized_weights(weights):  # merged, they would be packed as float32
         return None
     result = _rounded(result, users)
     if len(users[result]) == 1 and users[result][0].op == Elementwise("add"):
@@ -49,11 +49,11 @@ def _linear(product: Value, users: dict[Value, list[Node]]) -> _Linear | None:
             bias, result = other, _rounded(add.results[0], users)
     if any(isinstance(user.op, Pointwise) for user in users[result]):
         return None
-    return _Linear(weights, bias, result, product.producer.origin if product.producer else "")
+    return _Linear(weights, bias, result, matmul.producer.origin if matmul.producer else "")
 
 
 def _rounded(x: Value, users: dict[Value, list[Node]]) -> Value:
-    """The 16-bit floats that `x` is only computed for, or else `x`."""
+    """Returns the cast of `x` to a 16-bit float if that is its only use, or else `x`."""
     if len(users[x]) == 1 and isinstance(users[x][0].op, Cast) and x.dtype == FLOAT32:
         (result,) = users[x][0].results
         return result if widened(result.dtype) == FLOAT32 else x
@@ -84,8 +84,8 @@ def _rule_for(graph: Graph) -> Rule | None:
         widths = [linear.weights.shape[1] for linear in family]
         weights = b.concat([remade(b, linear.weights) for linear in family], 1)
         b.facts.origin = "\n".join(linear.origin for linear in family)
-        product = MatMul(widens=left.dtype != widened(left.dtype))
-        whole = b.cast(b.emit(product, new_left[left], weights), family[0].sum_type)
+        matmul = MatMul(widens=left.dtype != widened(left.dtype))
+        whole = b.cast(b.emit(matmul, new_left[left], weights), family[0].sum_type)
         if any(linear.bias for linear in family):
             biases = [  # adding -0.0 changes no number
                 b.full((1, n), remade(b, linear.bias) if linear.bias else -0.0, whole.dtype)

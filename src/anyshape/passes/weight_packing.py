@@ -1,4 +1,4 @@
-"""Packs the right operands of matrix products into the panels that the micro-kernel streams.
+"""Weight packing: lays each matmul's right operand out in the panels that the micro-kernel reads.
 
 Packing is ordinary views and a copy. So constant weights are packed in init like all that is
 static, and other operands by a kernel that fuses with whatever computes them.
@@ -7,14 +7,16 @@ static, and other operands by a kernel that fuses with whatever computes them.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache, partial
 
-from anyshape.dims import Shape, ceildiv
+from anyshape.dims import Shape, ceildiv, floordiv
 from anyshape.fusion.patterns import Patterns
 from anyshape.graph import DType, Graph, Node, Value
-from anyshape.graph.dtypes import INT8, INT32, is_float
-from anyshape.passes.int8_matmul import left_byte_type
-from anyshape.passes.narrow_weights import exact_storage
+from anyshape.graph.dtypes import INT8, is_float
+from anyshape.loops.dots import select_dot
+from anyshape.loops.weight_formats import WeightFormat
 from anyshape.passes.rewrite import remade, rewrite
+from anyshape.passes.weight_compression import lossless_format
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.dequantize import Dequantize
 from anyshape.primitives.indexing import Gather
@@ -22,7 +24,7 @@ from anyshape.primitives.matmul import MatMul, PanelMatMul
 from anyshape.primitives.pointwise import Cast
 from anyshape.primitives.views import Copy, Slice, Transpose, behind_reshapes, unbroadcast
 from anyshape.target import TargetMachine
-from anyshape.tiling.matmul import matmul_tile, terms_per_step
+from anyshape.tiling.matmul import matmul_tile, round_up
 
 
 def pack_weights(graph: Graph, target: TargetMachine) -> Graph:
@@ -32,10 +34,11 @@ def pack_weights(graph: Graph, target: TargetMachine) -> Graph:
 class _Packer:
     def __init__(self, graph: Graph, target: TargetMachine) -> None:
         self._target = target
-        self._storage: dict[Value, DType] = {}
+        # The choice reads every weight, and tied embeddings ask for it twice.
+        self._lossless_format = cache(partial(lossless_format, target=target))
         matches = Patterns(graph).attentions()
         in_attention = {value for match in matches for value in (match.scores, match.result)}
-        self._products = {
+        self._matmuls = {
             node
             for node in graph.nodes
             if isinstance(node.op, MatMul)
@@ -45,71 +48,79 @@ class _Packer:
         # A language model's embeddings are often also, transposed, the weights of its last layer.
         self._tied = {
             right.operands[0]: right
-            for right in (node.operands[1] for node in graph.nodes if node in self._products)
+            for right in (node.operands[1] for node in graph.nodes if node in self._matmuls)
             if right.is_static and right.op == Transpose((1, 0)) and is_float(right.dtype)
+            if not quantized_weights(right)
         }
 
     def rule(self, b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
-        if node in self._products:
-            return self._product(b, *operands)
+        if node in self._matmuls:
+            return self._matmul(b, *operands)
         if isinstance(node.op, Gather) and node.operands[0] in self._tied:
             weights = remade(b, self._tied[node.operands[0]])
-            table = b.transpose(_unpacked(b, self._panels(b, weights), weights.shape), (1, 0))
+            _, panels = self._pack(b, weights)
+            table = b.transpose(_unpacked(b, panels, weights.shape), (1, 0))
             return b.cast(b.emit(node.op, table, operands[1]), weights.dtype)
         return None
 
-    def _product(self, b: GraphBuilder, left: Value, right: Value) -> Value:
-        dtype, (*batch, inner, columns) = left.dtype, right.shape
-        if coded := coded_weights(right):
-            return self._coded_product(b, left, coded)
+    def _matmul(self, b: GraphBuilder, left: Value, right: Value) -> Value:
+        *batch, inner, columns = right.shape
         if unbroadcast(right).shape[-2:] == (inner, columns):
             right = unbroadcast(right)
-        left_bytes, right_bytes = (
-            _bytes_of(b, left, left_byte_type(self._target)),
-            _bytes_of(b, right, INT8),
-        )
-        if left_bytes and right_bytes:
-            left, right = left_bytes, right_bytes
-        panels = self._panels(b, right)
-        _, steps, _, group = panels.shape[-4:]
-        left = b.pad(left, -1, 0, b.facts.simplify(steps * group - inner))
+        int8 = select_dot(INT8, self._target)
+        narrow_left, narrow_right = _uncast(b, left, int8.left), _uncast(b, right, int8.right)
+        if left.dtype == int8.sum and narrow_left and narrow_right:
+            left, right = narrow_left, narrow_right
+        format, panels = self._pack(b, right)
+        dot = select_dot(format.decoded, self._target)
+        blocks = floordiv(panels.shape[-3] * dot.terms, format.block_elements)
+        left = b.pad(left, -1, 0, b.facts.simplify(blocks * format.block - inner))
         spread = b.broadcast_to(panels, (*batch, *panels.shape[-4:]))
-        return b.emit(PanelMatMul(columns, dtype), left, spread)
+        return b.emit(PanelMatMul(columns, format, dot), left, spread)
 
-    def _coded_product(self, b: GraphBuilder, left: Value, weights: Value) -> Value:
-        assert isinstance(weights.op, Dequantize)
-        (words, *per_block), (columns, inner) = weights.operands, weights.shape
-        header = [b.unsqueeze(b.bitcast(x, words.dtype), [2]) for x in per_block]
-        width = matmul_tile(self._target, 4, columns).width
-        count = ceildiv(columns, width)
-
-        def turned(x: Value) -> Value:
-            padded = b.pad(x, 0, 0, count * width - columns)
-            return b.transpose(b.reshape(padded, (count, width, *x.shape[1:])), (0, 2, 3, 1))
-
-        panels = b.emit(Copy(), b.concat([turned(x) for x in (*header, words)], 2))
-        left = b.pad(left, -1, 0, inner - left.shape[-1])
-        return b.emit(PanelMatMul(columns, left.dtype, weights.op.codes), left, panels)
-
-    def _panels(self, b: GraphBuilder, right: Value) -> Value:
+    def _pack(self, b: GraphBuilder, right: Value) -> tuple[WeightFormat, Value]:
+        """Chooses the format of `right`, and returns it with the panels."""
         if chosen := _chosen_from_constants(right):  # all are packed in init, and one is chosen
             assert isinstance(chosen.op, Slice)
-            return b.squeeze(b.emit(chosen.op, self._panels(b, chosen.operands[0])), [0])
-        *batch, inner, columns = right.shape
-        width = matmul_tile(self._target, max(right.dtype.itemsize, 4), columns).width
-        if right not in self._storage:
-            self._storage[right] = exact_storage(right, self._target)
-        stored = b.cast(right, self._storage[right])
-        group = terms_per_step(stored.dtype.itemsize)
-        count, steps = ceildiv(columns, width), ceildiv(inner, group)
-        padded = b.pad(stored, -1, 0, b.facts.simplify(count * width - columns))
-        padded = b.pad(padded, -2, 0, b.facts.simplify(steps * group - inner))
-        cut = b.reshape(padded, (*batch, steps, group, count, width))
-        return b.emit(Copy(), b.transpose(cut, (*range(len(batch)), -2, -4, -1, -3)))
+            format, stack = self._pack(b, chosen.operands[0])
+            return format, b.squeeze(b.emit(chosen.op, stack), [0])
+        quantized = quantized_weights(right)
+        if quantized and isinstance(quantized.op, Dequantize):
+            format = quantized.op.format
+        else:
+            format = self._lossless_format(right)
+        dot = select_dot(format.decoded, self._target)
+        width = matmul_tile(self._target, dot.sum.itemsize, right.shape[-1]).width
+        if quantized:
+            return format, _quantized_panels(b, quantized, width)
+        return format, _dense_panels(b, b.cast(right, format.dtype), width, dot.terms)
 
 
-def coded_weights(right: Value) -> Value | None:
-    """The dequantised weights that `right` is the transpose of, but for the last block's excess."""
+def _padded(b: GraphBuilder, x: Value, axis: int, multiple: int) -> Value:
+    return b.pad(x, axis, 0, b.facts.simplify(round_up(x.shape[axis], multiple) - x.shape[axis]))
+
+
+def _dense_panels(b: GraphBuilder, stored: Value, width: int, terms: int) -> Value:
+    *batch, inner, columns = stored.shape
+    padded = _padded(b, _padded(b, stored, -1, width), -2, terms)
+    cut = b.reshape(padded, (*batch, ceildiv(inner, terms), terms, ceildiv(columns, width), width))
+    return b.emit(Copy(), b.transpose(cut, (*range(len(batch)), -2, -4, -1, -3)))
+
+
+def _quantized_panels(b: GraphBuilder, quantized: Value, width: int) -> Value:
+    (words, *per_block), count = quantized.operands, ceildiv(quantized.shape[0], width)
+    header = [b.unsqueeze(b.bitcast(x, words.dtype), [2]) for x in per_block]
+
+    def lines(x: Value) -> Value:
+        cut = b.reshape(_padded(b, x, 0, width), (count, width, *x.shape[1:]))
+        return b.transpose(cut, (0, 2, 3, 1))
+
+    blocks = b.emit(Copy(), b.concat([lines(x) for x in (*header, words)], 2))
+    return b.reshape(blocks, (count, blocks.shape[1] * blocks.shape[2], width, 1))
+
+
+def quantized_weights(right: Value) -> Value | None:
+    """Returns the `Dequantize` that `right` transposes, with or without its block's padding."""
     if not right.is_static or right.op != Transpose((1, 0)):
         return None
     (x,) = right.operands
@@ -118,7 +129,7 @@ def coded_weights(right: Value) -> Value | None:
 
 
 def _chosen_from_constants(right: Value) -> Value | None:
-    """The slice behind `stack[i]`, if the stack is static and only a run can tell `i`."""
+    """Returns the slice behind `stack[i]`, if the stack is static and only a run can tell `i`."""
     chosen = behind_reshapes(right)
     is_member = (
         isinstance(chosen.op, Slice) and chosen.op.axis == 0 and chosen.shape == (1, *right.shape)
@@ -127,9 +138,9 @@ def _chosen_from_constants(right: Value) -> Value | None:
 
 
 def _unpacked(b: GraphBuilder, panels: Value, shape: Shape) -> Value:
-    """A view of `panels` as the matrix that they were packed from."""
-    count, steps, width, group = panels.shape
-    whole = b.reshape(b.transpose(panels, (1, 3, 0, 2)), (steps * group, count * width))
+    """Views dense `panels` as the matrix that they were packed from."""
+    count, lines, width, terms = panels.shape
+    whole = b.reshape(b.transpose(panels, (1, 3, 0, 2)), (lines * terms, count * width))
     return b.slice(b.slice(whole, 0, 0, shape[0]), 1, 0, shape[1])
 
 
@@ -139,9 +150,9 @@ def _is_plain_reduction(left: Value, right: Value) -> bool:
     return one_pass or right.shape[-1] == 1 or 0 in (*left.shape, *right.shape)
 
 
-def _bytes_of(b: GraphBuilder, x: Value, dtype: DType) -> Value | None:
-    """The bytes that the int32 tensor `x` was cast from."""
+def _uncast(b: GraphBuilder, x: Value, dtype: DType) -> Value | None:
+    """Returns the tensor of `dtype` that `x` was cast from, if there is one."""
     source = unbroadcast(x)
-    if x.dtype == INT32 and isinstance(source.op, Cast) and source.operands[0].dtype == dtype:
+    if isinstance(source.op, Cast) and source.operands[0].dtype == dtype:
         return b.broadcast_to(source.operands[0], x.shape)
     return None

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""The matmul primitives: the general one, and its forms for a CPU and for a device."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ import numpy as np
 from anyshape.dims import Facts, Shape, Size, eq
 from anyshape.graph import Array, DType, TensorType
 from anyshape.graph.dtypes import widened
+from anyshape.loops.dots import Dot
 from anyshape.loops.functions import FUNCTIONS
-from anyshape.loops.kernels import BlockCodes
+from anyshape.loops.weight_formats import WeightFormat
 from anyshape.primitives.base import (
     Fusible,
     Primitive,
@@ -21,7 +22,6 @@ from anyshape.primitives.base import (
     require_same_dtype,
     require_same_shape,
 )
-from anyshape.primitives.dequantize import Dequantize
 
 if TYPE_CHECKING:
     from anyshape.loops import Term
@@ -34,9 +34,9 @@ def _multiply(a: Array, b: Array) -> Array:
 
 @dataclass(frozen=True)
 class MatMul(Fusible):
-    """`[..., m, k]` times `[..., k, n]`, with equal batch axes.
+    """Multiplies `[..., m, k]` by `[..., k, n]`, with equal batch axes.
 
-    The layout pass turns all but the narrowest into `PanelMatMul`, unless they form an attention.
+    Weight packing turns all but the narrowest into `PanelMatMul`, unless they form an attention.
     """
 
     widens: bool = False  # 16-bit floats give a float32 result; only devices ask for this
@@ -65,7 +65,7 @@ class MatMul(Fusible):
 
 @dataclass(frozen=True)
 class BlockMatMul(Primitive):
-    """`[..., m, k]` times `[..., k, n]`, or times the transpose of `[..., n, k]`, on a device.
+    """Multiplies `[..., m, k]` by `[..., k, n]`, or by the transpose of `[..., n, k]`, on a device.
 
     Fusion lowers it to the block template, together with its neighbours.
     """
@@ -84,7 +84,7 @@ class BlockMatMul(Primitive):
 
 @dataclass(frozen=True)
 class VisibleKeys(Fusible):
-    """Attention weights, unchanged. The second operand is where each row has only zeros left."""
+    """Passes attention weights on. The second operand says where each row has only zeros left."""
 
     is_view = True
 
@@ -100,28 +100,24 @@ class VisibleKeys(Fusible):
 
 @dataclass(frozen=True)
 class PanelMatMul(Primitive):
-    """`[..., m, k]` times a matrix of `columns` columns, cut into `[..., panels, k/g, width, g]`.
+    """Multiplies `[..., m, k]` by a matrix of `columns` columns that is packed in `format`.
 
-    Either operand may be stored in a narrower type than `dtype`. Fusion lowers the product to
-    the matmul template, together with its neighbours.
+    The packed operand is `[..., panels, lines, width, terms]`. Fusion lowers this node to the CPU's
+    matmul template, together with its neighbours.
     """
 
     columns: Size
-    dtype: DType
-    codes: BlockCodes | None = None  # then the panels are `[panels, blocks, rows, width]`
+    format: WeightFormat
+    dot: Dot
 
     def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
-        a = operands[0]
-        return TensorType(self.dtype, (*a.shape[:-1], self.columns))
+        a, panels = operands
+        assert (a.dtype, panels.dtype) == (self.dot.left, self.format.dtype)
+        return TensorType(self.dot.sum, (*a.shape[:-1], self.columns))
 
     def evaluate(self, *operands: Array) -> Array:
-        a, panels = operands
-        if self.codes:
-            rows = np.moveaxis(panels, 3, 1).reshape(-1, *panels.shape[1:3])
-            header = np.moveaxis(rows[..., : 1 + self.codes.has_zeros], 2, 0).view(self.dtype)
-            weights = Dequantize(self.codes).evaluate(rows[..., len(header) :], *header)
-            return _multiply(a, weights[: numbers([self.columns])[0]].T)
-        *batch, count, steps, width, group = panels.shape
-        (columns,) = numbers([self.columns])
-        b = np.moveaxis(panels, (-4, -2), (-2, -1)).reshape(*batch, steps * group, count * width)
-        return _multiply(a.astype(self.dtype), b[..., :columns].astype(self.dtype))
+        (a, panels), (columns,) = operands, numbers([self.columns])
+        *batch, count, lines, width, terms = panels.shape
+        stored = panels.swapaxes(-3, -2).reshape(*batch, count * width, lines * terms)
+        b = self.format.unpack(stored)[..., :columns, :].swapaxes(-1, -2)
+        return _multiply(a.astype(self.dot.sum), b.astype(self.dot.sum))

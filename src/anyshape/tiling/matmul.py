@@ -1,4 +1,4 @@
-"""Register tiles and task plans for matrix products and attention.
+"""Register tiles and task plans for matmuls and attention.
 
 The plans work on numbers and on symbolic sizes alike; generated code evaluates them per call.
 None of them changes the order of a sum with the number of threads.
@@ -18,7 +18,7 @@ _ATTENTION_BLOCK_TILES = 8
 
 
 class Tile(NamedTuple):
-    """The part of a product that stays in registers."""
+    """The part of a matmul's result that stays in registers."""
 
     rows: int
     vectors: int
@@ -27,11 +27,6 @@ class Tile(NamedTuple):
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
-
-
-def terms_per_step(right_bytes: int) -> int:
-    """Bytes are multiplied four at a time, so a panel keeps four of its rows together."""
-    return 4 if right_bytes == 1 else 1
 
 
 def tile_of_width(target: TargetMachine, element_bytes: int, width: int) -> Tile:
@@ -43,7 +38,7 @@ def tile_of_width(target: TargetMachine, element_bytes: int, width: int) -> Tile
 
 
 def matmul_tile(target: TargetMachine, element_bytes: int, columns: Size) -> Tile:
-    """The widest tile among those that pad `columns` least."""
+    """Returns the widest tile among those that pad `columns` least."""
     lanes = target.lanes(element_bytes)
     widths = [n * lanes for n in ((4, 3, 2) if target.vector_registers > 16 else (2,))]
     if isinstance(columns, int):
@@ -53,7 +48,7 @@ def matmul_tile(target: TargetMachine, element_bytes: int, columns: Size) -> Til
 
 
 def attention_tile(target: TargetMachine, element_bytes: int) -> Tile:
-    """Narrow, since heads are narrow and sequences may be short."""
+    """Attention's tile is narrow, since heads are narrow and sequences may be short."""
     return tile_of_width(target, element_bytes, 2 * target.lanes(element_bytes))
 
 

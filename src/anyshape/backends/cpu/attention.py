@@ -1,29 +1,32 @@
-"""The attention template. A task is a block of the queries of one head.
+"""The CPU's attention template. A task is a block of the queries of one head.
 
 A thread packs a head's keys and values while it multiplies its first tile of rows by them. If
 that tile is the only one, as in decoding, they just pass through the first-level cache. Scores
 exist for one tile at a time, so memory is linear in the length, and the row-wise work between
-the products runs in the cache.
+the matmuls runs in the cache.
 """
 
 from __future__ import annotations
 
-import functools
 import math
+from functools import partial
 
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.accesses import MOST_LANES, lanes_below
 from anyshape.backends.cpu.counting import bind_flat, ceil_div, count_of, row_tiles
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
-from anyshape.backends.cpu.micro_kernel import Matrix, MicroKernel
+from anyshape.backends.cpu.micro_kernel import MicroKernel
 from anyshape.backends.cpu.nests import NestEmitter, Span, emit_nest
-from anyshape.backends.cpu.transposition import transpose_square
+from anyshape.backends.cpu.panel_readers import Matrix
+from anyshape.backends.cpu.panel_sources import RowTile, transposed_source
 from anyshape.backends.llvm.cells import Cells
 from anyshape.backends.llvm.ir import BIT, F32, I32, I64, Function, Value
 from anyshape.dims import Size, if_nonnegative
 from anyshape.loops import AttentionKernel, Nest
+from anyshape.loops.dots import select_dot
 from anyshape.loops.kernels import MODERATE
 from anyshape.loops.schedule import schedule
+from anyshape.loops.weight_formats import FORMATS
 from anyshape.tiling.matmul import AttentionPlan, Tile, attention_tile, plan_attention
 
 _STREAMED_VALUES = 32
@@ -56,7 +59,9 @@ class _Attention:
     def __init__(self, kernel: AttentionKernel, task: Task, tile: Tile) -> None:
         self.kernel, self.task, self.tile, self.fn = kernel, task, tile, task.fn
         self.element = scalars.memory_type(kernel.dtype)
-        self.micro = MicroKernel(tile, kernel.dtype, kernel.dtype)
+        self.micro = MicroKernel(
+            tile, select_dot(kernel.dtype, task.target), FORMATS[kernel.dtype.name]
+        )
         self.depth, self.keys, self.score_pitch, self.value_pitch = map(
             task.sizes, (kernel.depth, kernel.key.extent, kernel.score_pitch, kernel.value_pitch)
         )
@@ -105,7 +110,7 @@ class _Attention:
             emit_nest(task, sizes, kernel.epilogue, {kernel.row: rows})
 
     def _visible(self, hook: Nest, rows: Span, packs: Value) -> Value:
-        """How many keys these rows need. Leaving out whole vectors of zeros changes no bit."""
+        """Returns how many keys `rows` need. Skipping whole vectors of zeros changes no bit."""
         fn, task, count = self.fn, self.task, self.fn.variable(self.keys)
         ends = task.scratch(self.tile.rows * I32.bytes)
         task.pointers[self.kernel.ends] = fn.at(ends, -rows.start, I32)
@@ -130,33 +135,31 @@ class _Attention:
         return count.get()
 
     def _is_moderate(self, numbers: Value, count: Value) -> Value:
-        body = functools.partial(_test_moderation, self.tile.lanes)
+        body = partial(_test_moderation, self.tile.lanes)
         return self.fn.call_routine("is_moderate", BIT, [numbers, count], body)
 
     def _score(self, rows: Value, keys: Value, packs: Value) -> None:
         fn, width = self.fn, self.tile.width
         with fn.loop(0, keys, width) as key:
-            panel = fn.at(self.panels, fn.select(self.streams, 0, key * self.depth), self.element)
-            with fn.when(packs & (self.depth > 0)):
-                self._pack_keys(key, panel)
-            part = Matrix(fn.at(self.scores, key, self.element), self.score_pitch)
-            left = Matrix(self.queries, self.depth)
-            self.micro.call(rows, self.depth, left, Matrix(panel, width), part)
+            stage = partial(self._stage_keys, key)
+            source = transposed_source(self.micro, stage, self.depth, packs & (self.depth > 0))
+            multiply = source.open(partial(self._key_panel, key))
+            scores = Matrix(fn.at(self.scores, key, self.element), self.score_pitch)
+            multiply(RowTile(0, rows, Matrix(self.queries, self.depth), scores))
 
-    def _pack_keys(self, first: Value, panel: Value) -> None:
-        """Stages one panel's keys as rows, and transposes them in registers."""
+    def _key_panel(self, first: Value) -> Value:
+        offset = self.fn.select(self.streams, 0, first * self.depth)
+        return self.fn.at(self.panels, offset, self.element)
+
+    def _stage_keys(self, first: Value) -> Matrix:
+        """Writes the keys of one panel as rows, with zeros after the last key."""
         fn, task, tile, element, depth = self.fn, self.task, self.tile, self.element, self.depth
         end = fn.min(first + tile.width, self.keys)
         with fn.when(end - first < tile.width):
             fn.zero(self.staged, depth * (tile.width * element.bytes))
         task.pointers[self.kernel.keys] = fn.at(self.staged, -(first * depth), element)
         emit_nest(task, task.sizes, self.kernel.k, {self.kernel.key: Span(first, end)})
-        with fn.loop(0, depth, tile.lanes) as d, fn.loop(0, tile.width, tile.lanes) as key:
-            source = fn.at(self.staged, key * depth + d, element)
-            target = fn.at(panel, d * tile.width + key, element)
-            transpose_square(
-                Matrix(source, depth), Matrix(target, tile.width), element.times(tile.lanes)
-            )
+        return Matrix(self.staged, depth)
 
     def _weigh(self, rows: Span, keys: Value) -> None:
         kernel, sizes = self.kernel, self.task.sizes
@@ -189,7 +192,7 @@ class _Attention:
 
 
 def _test_moderation(lanes: int, fn: Function) -> None:
-    """Of (numbers, count): whether all are finite and less than `MODERATE` in size."""
+    """The routine returns whether `count` numbers are all below `MODERATE` in magnitude."""
     numbers, count = fn.parameters
     with fn.loop(0, count, lanes) as start:
         mask = lanes_below(count - start, lanes)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.accesses import Accesses
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
-from anyshape.backends.cpu.micro_kernel import LINE_BYTES
 from anyshape.backends.cpu.nests import emit_nest
+from anyshape.backends.cpu.panel_readers import LINE_BYTES
 from anyshape.backends.llvm.ir import I64, U8
 from anyshape.backends.llvm.sizes import Sizes
 from anyshape.loops import Nest

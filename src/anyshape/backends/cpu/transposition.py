@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anyshape.backends.cpu.micro_kernel import Matrix
+from anyshape.backends.cpu.panel_readers import Matrix
 from anyshape.backends.llvm.ir import VOID, Function, Type
 
 

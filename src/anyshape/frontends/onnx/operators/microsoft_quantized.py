@@ -1,4 +1,4 @@
-"""The operators that onnxruntime's quantisers write."""
+"""Converters for the quantized operators of onnxruntime's `com.microsoft` domain."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from anyshape.frontends.onnx.operators.recurrent import lstm
 from anyshape.frontends.onnx.registry import MICROSOFT, Results, converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, UINT8, widened
-from anyshape.loops.kernels import BlockCodes
+from anyshape.loops.weight_formats import quantized_format
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.dequantize import Dequantize
 
@@ -37,7 +37,7 @@ converter("DequantizeLinear", domain=MICROSOFT)(dequantize_linear)
 
 
 def _unpack(b: GraphBuilder, packed: Value, bits: int, count: Size) -> Value:
-    """The first `count` fields of `bits` bits in the bytes of the last axis, lowest first."""
+    """Unpacks the first `count` fields of `bits` bits from the last axis, low bits first."""
     shifts = b.constant(range(0, 8, bits), UINT8)
     fields = b.apply("shift_right", b.unsqueeze(packed, [-1]), shifts)
     flat = b.reshape(fields, (*packed.shape[:-1], packed.shape[-1] * shifts.count))
@@ -72,15 +72,16 @@ def matmul_n_bits(n: NodeContext) -> Value:
 
     if zeros is not None and zeros.dtype == UINT8:
         zeros = _unpack(b, rows(zeros), bits, blocks)
-    data, codes = n[1].constant, BlockCodes(bits, block, zeros is not None)
-    is_plain = groups is None and wide == FLOAT32 and block % codes.per_word == 0
+    data, scheme = n[1].constant, "symmetric" if zeros is None else "asymmetric"
+    format = quantized_format(f"q{bits}_{scheme}", block)
+    is_plain = groups is None and wide == FLOAT32 and block % format.per_word == 0
     if is_plain and data is not None and data.nbytes * 8 == columns * blocks * block * bits:
         words = np.ascontiguousarray(data).reshape(columns, -1, block * bits // 8).view("<u4")
         numbers = [b.cast(b.reshape(x, (columns, blocks)), wide) for x in (n[2], zeros) if x]
-        weights = b.slice(b.emit(Dequantize(codes), b.constant(words), *numbers), 1, 0, depth)
+        weights = b.slice(b.emit(Dequantize(format), b.constant(words), *numbers), 1, 0, depth)
     else:
         steps = Formula(b, _unpack(b, rows(n[1]), bits, depth)).to(wide)
-        steps -= codes.usual_zero if zeros is None else per_weight(zeros)
+        steps -= 2 ** (bits - 1) if zeros is None else per_weight(zeros)
         weights = (steps * per_weight(n[2])).value
     y = b.cast(b.matmul(b.cast(x, wide), b.transpose(weights, (1, 0))), x.dtype)
     return y if bias is None else b.add(y, bias)
@@ -148,13 +149,13 @@ def quantized_gemm(n: NodeContext) -> Value:
 
 
 def _real(n: NodeContext, first: int) -> Formula:
-    """The tensor, scale and zero point from input `first` on, as floats."""
+    """Dequantizes input `first` with the scale and the zero point that follow it."""
     b, zero = n.b, n.optional(first + 2)
     return dequantize(n, n[first], b.reshape(n[first + 1], ()), zero and b.reshape(zero, ()))
 
 
 def _quantized(n: NodeContext, y: Formula, first: int, like: Value) -> Value:
-    """By the scale and zero point from input `first` on."""
+    """Quantizes `y` with the scale in input `first` and the zero point that follows it."""
     b, zero = n.b, n.optional(first + 1)
     return quantize(n, y / b.reshape(n[first], ()), zero and b.reshape(zero, ()), like.dtype)
 

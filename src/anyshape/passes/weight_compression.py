@@ -1,14 +1,14 @@
-"""Finds float32 weights that 16 bits hold exactly. Stored so, they stream twice as fast."""
+"""Lossless weight compression: float32 weights that 16 bits hold exactly stream twice as fast."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from anyshape.graph import Array, DType, Value
+from anyshape.graph import Array, Value
 from anyshape.graph.dtypes import FLOAT32
+from anyshape.loops.weight_formats import FORMATS, WeightFormat
 from anyshape.primitives.pointwise import Cast
 from anyshape.primitives.views import View
-from anyshape.runtime.dtypes import dtype_named
 from anyshape.runtime.memory import MappedPages
 from anyshape.target import TargetMachine
 
@@ -17,8 +17,8 @@ _FEWEST_ELEMENTS = 64 * 1024
 _FIRST_LOOK = 1024
 
 
-def exact_storage(weights: Value, target: TargetMachine) -> DType:
-    """The narrowest dtype that loses nothing of `weights`."""
+def lossless_format(weights: Value, target: TargetMachine) -> WeightFormat:
+    """Returns the smallest dense format that holds `weights` exactly."""
     count = weights.count
     if (
         weights.dtype == FLOAT32
@@ -28,8 +28,8 @@ def exact_storage(weights: Value, target: TargetMachine) -> DType:
     ):
         for name in ("bfloat16", "float16") if target.converts_halves else ("bfloat16",):
             if _fits(weights, name):
-                return dtype_named(name)  # only now: bfloat16 takes a second to import
-    return weights.dtype
+                return FORMATS[name]
+    return FORMATS[weights.dtype.name]
 
 
 def _fits(value: Value, dtype: str) -> bool:

@@ -1,0 +1,64 @@
+"""Emits the instructions of the `Dot` table. Each operand arrives in the vector type of the sum."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from anyshape.backends.llvm.ir import U16, Type, Value
+from anyshape.graph import DType
+from anyshape.loops.dots import Dot
+
+_I8, _I16 = Type("i", 8), Type("i", 16)
+_PMADDWD = {
+    4: "llvm.x86.sse2.pmadd.wd",
+    8: "llvm.x86.avx2.pmadd.wd",
+    16: "llvm.x86.avx512.pmaddw.d.512",
+}
+
+
+def _multiply_add(dot: Dot, left: Value, right: Value, total: Value) -> Value:
+    return total.fn.multiply_add(left, right, total)
+
+
+def _vpdpbusd(dot: Dot, left: Value, right: Value, total: Value) -> Value:
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * total.type.lanes}"
+    return total.fn.call(name, total.type, [total, left, right])
+
+
+def _pmaddwd(dot: Dot, left: Value, right: Value, total: Value) -> Value:
+    """Widens the bytes to 16 bits, because `pmaddubsw`, which takes bytes, saturates."""
+    fn, lanes = total.fn, total.type.lanes
+    a, b = fn.bitcast(left, U16.times(2 * lanes)), fn.bitcast(right, _I16.times(2 * lanes))
+    for pair in ((a & 0xFF, b << 8 >> 8), (a >> 8, b >> 8)):
+        total += fn.call(_PMADDWD[lanes], total.type, pair)
+    return total
+
+
+def _sdot(dot: Dot, left: Value, right: Value, total: Value) -> Value:
+    operands = [total.fn.bitcast(x, _I8.times(4 * total.type.lanes)) for x in (left, right)]
+    return total.fn.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, [total, *operands])
+
+
+def _shift_multiply_add(dot: Dot, left: Value, right: Value, total: Value) -> Value:
+    """Shifts each byte out of its lane, for CPUs that have no dot instruction."""
+
+    def byte(lane: Value, dtype: DType, low: int) -> Value:
+        return lane << 24 - low >> 24 if dtype.kind == "i" else lane >> low & 0xFF
+
+    for low in (0, 8, 16, 24):
+        total += byte(left, dot.left, low) * byte(right, dot.right, low)
+    return total
+
+
+_INSTRUCTIONS: dict[str, Callable[[Dot, Value, Value, Value], Value]] = {
+    "multiply_add": _multiply_add,
+    "vpdpbusd": _vpdpbusd,
+    "pmaddwd": _pmaddwd,
+    "sdot": _sdot,
+    "shift_multiply_add": _shift_multiply_add,
+}
+
+
+def emit_dot(dot: Dot, left: Value, right: Value, total: Value) -> Value:
+    """Returns `total` plus, in each lane, the products of the terms in that lane."""
+    return _INSTRUCTIONS[dot.instruction](dot, left, right, total)

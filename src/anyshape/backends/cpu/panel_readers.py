@@ -1,0 +1,119 @@
+"""Reads a packed panel into registers, line by line, and decodes its weight format there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from anyshape.backends.cpu import scalars
+from anyshape.backends.llvm.ir import F32, I32, U8, U32, Function, Operand, Value
+from anyshape.graph.dtypes import INT32, DType
+from anyshape.loops.dots import Dot
+from anyshape.loops.scalar_builder import NUMPY
+from anyshape.loops.weight_formats import Quantized, WeightFormat
+from anyshape.tiling.matmul import Tile
+
+LINE_BYTES = 64
+_QUANTIZED_PREFETCH_BYTES = 4096
+
+# The number of a step's first term, and the right operands of that step's dot instructions.
+_Steps = Iterator[tuple[Value, list[Value]]]
+
+
+class Matrix(NamedTuple):
+    """A matrix whose rows are contiguous and start `stride` elements apart."""
+
+    pointer: Value
+    stride: Operand
+
+
+class Prefetch(NamedTuple):
+    """A reader prefetches from `pointer` on, `step` bytes further for each cache line it reads."""
+
+    pointer: Value
+    step: Value
+
+
+@dataclass(frozen=True)
+class PanelReader:
+    tile: Tile
+    dot: Dot
+    format: WeightFormat
+
+    def steps(self, panel: Matrix, inner: Value, prefetch: Prefetch | None = None) -> _Steps:
+        """Emits the loops over `inner` terms of `panel`, and yields inside them for each step."""
+        if isinstance(self.format, Quantized):
+            return self._quantized_steps(self.format, panel.pointer, inner)
+        return self._dense_steps(panel, inner, prefetch)
+
+    def _dense_steps(self, panel: Matrix, inner: Value, prefetch: Prefetch | None) -> _Steps:
+        fn, tile, terms, stored = inner.fn, self.tile, self.dot.terms, self.format.dtype
+        lane = self.dot.sum if stored == self.dot.right else stored
+        vector = scalars.memory_type(lane).times(tile.lanes)
+        line = fn.variable(panel.pointer)
+        ahead = fn.variable(prefetch.pointer) if prefetch else None
+        with fn.loop(0, inner, terms) as k:
+            start = line.get()
+            places = [fn.at(start, n * tile.lanes, vector) for n in range(tile.vectors)]
+            vectors = [scalars.from_memory(fn.load(place, vector), lane) for place in places]
+            line.set(fn.at(line.get(), panel.stride * terms, scalars.memory_type(stored)))
+            if prefetch and ahead:
+                for _ in range(0, tile.width * vector.bytes, LINE_BYTES):
+                    fn.prefetch(ahead.get(), level=2)
+                    ahead.set(fn.at(ahead.get(), prefetch.step, U8))
+            yield k, vectors
+
+    def _quantized_steps(self, format: Quantized, panel: Value, inner: Value) -> _Steps:
+        """A quantized panel is always contiguous, and is prefetched at a fixed distance."""
+        fn, tile = inner.fn, self.tile
+        b, line = _VectorBuilder(fn, tile.lanes), fn.variable(panel)
+
+        def next_line() -> list[Value]:
+            start = line.get()
+            line.set(fn.at(start, tile.width, U32))
+            for offset in range(0, tile.width * U32.bytes, LINE_BYTES):
+                fn.prefetch(fn.at(start, _QUANTIZED_PREFETCH_BYTES + offset, U8), level=2)
+            starts = (fn.at(start, n * tile.lanes, U32) for n in range(tile.vectors))
+            return [fn.load(pointer, U32.times(tile.lanes)) for pointer in starts]
+
+        with fn.loop(0, inner, format.block) as first:
+            header = [[x.bits_as(F32) for x in next_line()] for _ in range(format.header_words)]
+            with fn.loop(first, first + format.block, format.per_word) as k:
+                words = next_line()
+                for n in range(format.per_word):
+                    numbers = [_decode(b, format, word >> n * format.bits) for word in words]
+                    yield k + n, [format.rescale(b, *x) for x in zip(numbers, *header, strict=True)]
+
+
+@dataclass(frozen=True)
+class _VectorBuilder:
+    """The `ScalarBuilder` whose values are LLVM vectors."""
+
+    fn: Function
+    lanes: int
+
+    def literal(self, value: int | float, dtype: DType) -> Value:
+        return self.fn.constant(value, scalars.register_type(dtype).times(self.lanes))
+
+    def apply(self, name: str, *operands: Value) -> Value:
+        return scalars.apply(name, *operands)
+
+    def convert(self, x: Value, dtype: DType) -> Value:
+        return scalars.convert(x, dtype)
+
+    def reinterpret(self, x: Value, dtype: DType) -> Value:
+        return scalars.from_memory(x.bits_as(scalars.memory_type(dtype)), dtype)
+
+
+def _decode(b: _VectorBuilder, format: Quantized, word: Value) -> Value:
+    """Decodes the field in the low bits of `word`."""
+    if b.lanes == 16 and format.bits <= 4:
+        # AVX-512's permutation reads the low four bits, so it replaces any decoder by a table.
+        numbers = format.decoder(NUMPY, np.arange(16, dtype=INT32) & format.field_mask)
+        table = b.fn.vector(numbers.tolist(), F32)
+        return b.fn.call("llvm.x86.avx512.permvar.sf.512", table.type, [table, word])
+    number: Value = format.decoder(b, (word & format.field_mask).bits_as(I32))
+    return number

@@ -1,0 +1,137 @@
+"""The matmul passes: each must fire, stay right, and leave its near misses alone."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from native import EDGES, RUNNABLE, Native, program_of, weights
+
+from anyshape.graph.dtypes import INT32
+from anyshape.host.program import Branch
+from anyshape.loops import MatmulKernel
+from anyshape.loops.weight_formats import FORMATS
+from anyshape.primitives.dequantize import Dequantize
+
+RNG = np.random.default_rng(0)
+
+
+def matmuls(program):
+    return [kernel for kernel, _ in program.kernels if isinstance(kernel, MatmulKernel)]
+
+
+def quantized(right_dtype, inner):
+    raw = RNG.integers(0, 256, (inner, 70)).astype(right_dtype)
+    raw[:, :2] = np.iinfo(right_dtype).min, np.iinfo(right_dtype).max
+    zeros = RNG.integers(0, 256, 70).astype(right_dtype)
+
+    def build(b, x, zero):
+        left = b.sub(b.cast(x, INT32), b.cast(zero, INT32))
+        return b.matmul(left, b.sub(*(b.cast(b.constant(y), INT32) for y in (raw, zeros))))
+
+    return build
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize(
+    ("left", "right", "inner"), [(np.uint8, np.int8, 64), (np.int8, np.uint8, 4099)]
+)
+def test_int8_matmuls_with_zero_points_are_exact(target, left, right, inner):
+    native = Native(quantized(right, inner), (left, "m", inner), (left, "m", 1), target=target)
+    assert [kernel.panels.buffer.dtype for kernel in matmuls(native.program)] == [np.int8]
+    for m in EDGES[:12]:
+        native.check(m=m)
+    native.check([np.full((3, inner), np.iinfo(left).max, left), np.zeros((3, 1), left)])
+
+
+def test_quantized_weights_stay_quantized_beside_their_siblings():
+    format, rng = FORMATS["q4_symmetric"], np.random.default_rng(0)
+
+    def matmul(b, x):
+        words = b.constant(rng.integers(0, 2**32, (48, 2, 4), np.uint32))
+        decoded = b.emit(Dequantize(format), words, weights(b, 48, 2))
+        return b.matmul(x, b.transpose(decoded, (1, 0)))
+
+    native = Native(lambda b, x: [matmul(b, x), matmul(b, x)], ("m", 64))
+    assert {kernel.format for kernel in matmuls(native.program)} == {format}
+    native.check(m=3)
+
+
+def test_rows_gathered_from_quantized_weights_are_not_read_from_their_panels():
+    def build(b, ids):
+        words = b.constant(RNG.integers(0, 2**32, (256, 2, 4), np.uint32))
+        table = b.emit(Dequantize(FORMATS["q4_symmetric"]), words, weights(b, 256, 2))
+        return b.matmul(b.gather(table, ids), b.transpose(table, (1, 0)))
+
+    Native(build, (np.int64, "m")).check(m=5)
+
+
+def test_a_zero_point_that_varies_along_the_sum_is_left_alone():
+    native = Native(quantized(np.int8, 9), (np.uint8, "m", 9), (np.uint8, 9))
+    assert [kernel.panels.buffer.dtype for kernel in matmuls(native.program)] == [np.int32]
+    native.check(m=5)
+
+
+@pytest.mark.parametrize("target", RUNNABLE[:2])
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+@pytest.mark.parametrize("last", [None, 1 + 2.0**-20, 2.0**-40])
+def test_weights_are_compressed_only_if_every_one_is_exact(target, dtype, last):
+    table = (RNG.standard_normal((300, 260)) / 16).astype(dtype).astype(np.float32)
+    table[-1, -1] = last or 0
+    is_exact = np.array_equal(table.astype(dtype).astype(np.float32), table)
+
+    def build(b, ids):  # tied embeddings: the table is held once, as panels
+        shared = b.constant(table)
+        return b.gather(shared, ids), b.matmul(b.gather(shared, ids), b.transpose(shared, (1, 0)))
+
+    native = Native(build, (np.int64, "m"), target=target)
+    (matmul,) = matmuls(native.program)
+    assert matmul.panels.buffer.dtype == (dtype if is_exact else np.float32)
+    assert not native.program.layout.constants and len(native.program.layout.persistent) == 1
+    ids = np.array([299, 0, -1, 64, 17, 5, 63])
+    assert np.array_equal(native.run([ids])[0], table[ids])
+    native.check([ids])
+
+
+def test_siblings_become_one_matmul_but_one_with_an_activation():
+    def build(b, x):
+        q, k, v, gate = (b.matmul(x, weights(b, 24, n)) for n in (16, 20, 33, 40))
+        biased = b.add(q, weights(b, 16)), k, b.add(weights(b, 33), v)
+        return b.concat([*biased, b.apply("tanh", gate)], -1)
+
+    native = Native(build, ("batch", "seq", 24))
+    assert sorted(kernel.column.extent for kernel in matmuls(native.program)) == [40, 69]
+    native.check(batch=2, seq=9)
+
+
+def convolution(channels, outputs, stride=1):
+    def build(b, x):
+        for axis in (1, 2):
+            x = b.pad(x, axis, 1, 1)
+        windows = b.window(b.window(x, 1, 3, stride), 2, 3, stride)
+        n, h, w = windows.shape[:3]
+        rows = b.reshape(b.transpose(windows, (0, 1, 2, 4, 5, 3)), (n * h * w, 9 * channels))
+        return b.apply("max", b.matmul(rows, weights(b, 9 * channels, outputs)), 0)
+
+    return build, ("n", "h", "w", channels)
+
+
+def test_winograd_convolution_on_either_side_of_its_tiles():
+    native = Native(*convolution(40, 33))
+    assert [kernel.inner for kernel in matmuls(native.program)] == [40]
+    for n, h, w in ((0, 3, 3), (1, 1, 1), (2, 3, 4), (1, 5, 8), (3, 9, 7), (1, 40, 33)):
+        native.check(n=n, h=h, w=w, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(("channels", "outputs", "step"), [(144, 128, 4), (272, 250, 2)])
+def test_large_filters_use_winograd_only_on_enough_tiles(channels, outputs, step):
+    native = Native(*convolution(channels, outputs))
+    points = {kernel.inner: [a.extent for a in kernel.batch] for kernel in matmuls(native.program)}
+    assert points == {channels: [(step + 2) ** 2], 9 * channels: []}
+    assert any(isinstance(step, Branch) for step in native.program.main)
+    for h, w in ((step, 5 * step), (step, 5 * step + 1), (11, 13)):
+        native.check(n=1, h=h, w=w, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(("channels", "stride"), [(40, 2), (3, 1)])
+def test_other_convolutions_stay_direct(channels, stride):
+    (matmul,) = matmuls(program_of(*convolution(channels, 40, stride)))
+    assert matmul.inner == 9 * channels
