@@ -1,4 +1,4 @@
-"""The scalar functions and conversions of the loop IR, on LLVM scalars and vectors."""
+"""The CPU's own scalar functions and conversions of the loop IR, on LLVM scalars and vectors."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from collections.abc import Callable
 import numpy as np
 
 from anyshape.backends.cpu import vector_math
-from anyshape.backends.llvm.division import floor_divide, truncated_quotient
 from anyshape.backends.llvm.ir import BIT, F16, F32, F64, U8, U16, U32, Type, Value
-from anyshape.graph.dtypes import BOOL, DType, is_float
-from anyshape.loops.functions import conversion_type
+from anyshape.backends.scalars import cast, function_for, integer_power
+from anyshape.graph.dtypes import BOOL, DType, is_float, widened
 from anyshape.target import HALF_CONVERSIONS
 
 
@@ -24,9 +23,7 @@ def memory_type(dtype: DType) -> Type:
 
 def register_type(dtype: DType) -> Type:
     """16-bit floats are computed in 32 bits, and rounded when they are converted or stored."""
-    if dtype == BOOL:
-        return BIT
-    return F32 if is_float(dtype) and dtype.itemsize == 2 else memory_type(dtype)
+    return BIT if dtype == BOOL else memory_type(widened(dtype))
 
 
 def from_memory(bits: Value, dtype: DType) -> Value:
@@ -64,43 +61,30 @@ def to_memory(value: Value, dtype: DType) -> Value:
 
 
 def _converts_halves(value: Value) -> bool:
-    """Without the instructions, LLVM would call a compiler's support library."""
+    """Without conversion instructions, LLVM would call a compiler's support library."""
     return not value.fn.module.features.isdisjoint(HALF_CONVERSIONS)
 
 
 def convert(value: Value, dtype: DType) -> Value:
-    target, fn = register_type(dtype), value.fn
-    if dtype == BOOL:
-        return value.ne(0)
-    if value.type.is_float and not target.is_float:
-        limits = np.iinfo(conversion_type(dtype))
-        wide, low, high = memory_type(limits.dtype), float(limits.min), limits.max + 1.0
-        inside = fn.select(value < high, fn.max(value, low), 0.0).to(wide)  # NaN becomes 0
-        return fn.select(value >= high, int(high) - 1, inside).to(target)
-    return from_memory(to_memory(value.to(target), dtype), dtype)
-
-
-def _divide(a: Value, b: Value) -> Value:
-    return a / b if a.type.is_float else truncated_quotient(a, b)
-
-
-def _remainder(a: Value, b: Value) -> Value:
-    return a % b if a.type.is_float else a - truncated_quotient(a, b) * b
+    result = cast(value, dtype, register_type)
+    return from_memory(to_memory(result, dtype), dtype) if is_float(dtype) else result
 
 
 def _power(base: Value, exponent: Value) -> Value:
-    fn = base.fn
     if base.type.is_float:
-        return fn.intrinsic("pow", base, exponent)
-    negative = exponent < 0
-    result, square = fn.variable(fn.constant(1, base.type)), fn.variable(base)
-    rest = fn.variable(fn.select(negative, exponent & 1, exponent))
+        return base.fn.intrinsic("pow", base, exponent)
+    return integer_power(base, exponent, _square_and_multiply)
+
+
+def _square_and_multiply(base: Value, exponent: Value) -> Value:
+    fn = base.fn
+    result, square, rest = map(fn.variable, (fn.constant(1, base.type), base, exponent))
     with fn.forever() as leave:
         leave.unless(fn.any(rest.get().ne(0)))
         result.set(fn.select((rest.get() & 1).ne(0), result.get() * square.get(), result.get()))
         square.set(square.get() * square.get())
         rest.set(rest.get() >> 1)
-    return fn.select(negative & _absolute(base).ne(1), 0, result.get())
+    return result.get()
 
 
 def _extreme(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -120,18 +104,8 @@ def _absolute(x: Value) -> Value:
     return x.fn.intrinsic("fabs", x) if x.type.is_float else x.fn.select(x < 0, -x, x)
 
 
-def _shift(left: bool) -> Callable[[Value, Value], Value]:
-    def shift(x: Value, count: Value) -> Value:
-        fn, bits = x.fn, x.type.bits
-        inside, safe = (count >= 0) & (count < bits), count & bits - 1
-        emptied = x >> bits - 1 if not left and x.type.kind == "i" else fn.constant(0, x.type)
-        return fn.select(inside, x << safe if left else x >> safe, emptied)
-
-    return shift
-
-
 def _by_lane(name: str) -> Callable[[Value], Value]:
-    """A function of the C math library that LLVM has no intrinsic for."""
+    """Calls a function of the C math library, for which LLVM has no intrinsic, lane by lane."""
 
     def call(x: Value) -> Value:
         fn, element = x.fn, x.type.scalar
@@ -153,30 +127,12 @@ def _intrinsic(name: str) -> Callable[[Value], Value]:
 
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": _divide,
-    "rem": _remainder,
-    "mod": lambda a, b: floor_divide(a, b)[1],
+    "div": operator.truediv,
+    "rem": operator.mod,
     "pow": _power,
     "max": _extreme(lambda a, b: a.fn.max(a, b)),
     "min": _extreme(lambda a, b: a.fn.min(a, b)),
-    "neg": operator.neg,
     "abs": _absolute,
-    "and": operator.and_,
-    "or": operator.or_,
-    "not": operator.invert,
-    "bit_and": operator.and_,
-    "bit_or": operator.or_,
-    "bit_xor": operator.xor,
-    "shift_left": _shift(left=True),
-    "shift_right": _shift(left=False),
-    "eq": Value.eq,
-    "ne": Value.ne,
-    "lt": operator.lt,
-    "le": operator.le,
-    "select": lambda test, a, b: test.fn.select(test, a, b),
     "round": _intrinsic("rint"),
     **{name: _intrinsic(name) for name in ("floor", "ceil", "sqrt")},
 }
@@ -185,4 +141,4 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 def apply(name: str, *operands: Value) -> Value:
     if operands[0].type.scalar == F32 and name in vector_math.FLOAT32_FUNCTIONS:
         return vector_math.FLOAT32_FUNCTIONS[name](*operands)
-    return (_FUNCTIONS.get(name) or _by_lane(name))(*operands)
+    return (function_for(name, operands[0], _FUNCTIONS) or _by_lane(name))(*operands)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 
-from anyshape.backends.llvm.division import floor_divide
 from anyshape.backends.llvm.ir import I64, Function, Value
+from anyshape.backends.scalars import floor_divide
 from anyshape.dims import Atom, Call, Expr, Size, Symbol, as_atom, atoms_of, terms_of
 
 

@@ -8,8 +8,8 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from anyshape.backends.scalars import floor_divide
 from anyshape.backends.triton.routines import Writer
-from anyshape.backends.triton.scalars import floor_divide
 from anyshape.backends.triton.values import I32, I64, Block, Type, Value, all_of, common_shape
 from anyshape.dims import Atom, Call, Size, Symbol, product, terms_of
 from anyshape.dims.expr import Monomial, from_terms

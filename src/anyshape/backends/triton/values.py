@@ -26,6 +26,10 @@ class Type(NamedTuple):
         return self.kind.endswith("float")
 
     @property
+    def is_signed(self) -> bool:
+        return self.kind == "int"
+
+    @property
     def pointer(self) -> Type:
         return self._replace(is_pointer=True)
 
@@ -77,6 +81,12 @@ class Value(Arithmetic):
 
     def __invert__(self) -> Value:
         return self.fn.pure(self.type, self.shape, f"~{self}", [self])
+
+    def quotient(self, divisor: Value) -> Value:
+        return self // divisor
+
+    def choose(self, then: Operand, otherwise: Operand) -> Value:
+        return self.fn.where(self, then, otherwise)
 
     def to(self, type: Type) -> Value:
         """The same number in another type. Floats truncate to integers, and must then fit."""

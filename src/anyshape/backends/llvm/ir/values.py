@@ -43,6 +43,10 @@ class Type(NamedTuple):
         return self.kind == "f"
 
     @property
+    def is_signed(self) -> bool:
+        return self.kind == "i"
+
+    @property
     def bytes(self) -> int:
         """The size of one element."""
         return max(self.bits // 8, 1)
@@ -68,12 +72,13 @@ class Value(Arithmetic):
     __slots__ = ("fn", "known", "ref", "type")
 
     fn: Function
+    type: Type
 
     def __init__(
         self, fn: Function, type: Type, ref: str, known: int | float | None = None
     ) -> None:
         self.fn, self.type, self.ref = fn, type, ref
-        self.known = known  # the number in every lane of a constant
+        self.known = known
 
     def __str__(self) -> str:
         return f"{self.type} {self.ref}"
@@ -93,17 +98,17 @@ class Value(Arithmetic):
     def __rtruediv__(self, other: Operand) -> Value:
         return self.fn.binary("/", other, self)
 
-    def __lshift__(self, other: Operand) -> Value:
-        return self.fn.binary("<<", self, other)
-
-    def __rshift__(self, other: Operand) -> Value:
-        return self.fn.binary(">>", self, other)
-
     def __neg__(self) -> Value:
         return self.fn.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
 
     def __invert__(self) -> Value:
         return self ^ -1
+
+    def quotient(self, divisor: Value) -> Value:
+        return self / divisor
+
+    def choose(self, then: Operand, otherwise: Operand) -> Value:
+        return self.fn.select(self, then, otherwise)
 
     def to(self, element: Type) -> Value:
         """The same number in another element type. Floats truncate, and must then fit."""
