@@ -1,1 +1,1 @@
-"""Native code for CPUs, through LLVM."""
+"""The CPU back end, which generates native code through LLVM."""

@@ -1,4 +1,4 @@
-"""Loads and stores: contiguous, repeated or gathered, under masks and conditions."""
+"""Emits vector loads and stores: contiguous, repeated or gathered, under masks and conditions."""
 
 from __future__ import annotations
 
@@ -33,20 +33,20 @@ def all_of(*tests: Value | None) -> Value | None:
 
 
 def lanes_below(limit: Value, count: int) -> Value:
-    """The mask of the lanes whose number is less than `limit`."""
+    """Returns the mask of the lanes whose number is less than `limit`."""
     fn = limit.fn
     narrow = fn.min(fn.max(limit, 0), count).to(I32)
     return fn.vector(range(count), I32) < fn.splat(narrow, count)
 
 
 class Accesses:
-    """At one point of a loop body. `lanes` is None for what does not vary along the vector axis."""
+    """Emits the loads and stores at one point of a loop body. `lanes` is None for scalars."""
 
     def __init__(self, sizes: Sizes, lanes: Lanes | None) -> None:
         self.fn, self.sizes, self.lanes = sizes.fn, sizes, lanes
 
     def conditions(self, when: When) -> tuple[Value | None, Value | None]:
-        """The part of `when` that is the same in all lanes, and the mask from the rest."""
+        """Splits `when` into a test that is the same in all lanes, and a mask from the rest."""
         lanes, uniform, masks = self.lanes, [], []
         for size in when:
             if lanes is None or lanes.axis not in axes_of([size]):
@@ -74,7 +74,7 @@ class Accesses:
         return self.sizes(base) + self.sizes(stride) * self.lanes.first
 
     def _row(self, pointer: Value, base: Size, element: Type) -> Value:
-        """What no loop changes is added last, so neighbouring accesses share all the rest."""
+        """Adds the loop-invariant offset last, so that neighbouring accesses share the rest."""
         moving = local_part(base)
         start = self.fn.at(pointer, self.sizes(moving), element)
         return self.fn.at(start, self.sizes(base - moving), element)
@@ -82,7 +82,7 @@ class Accesses:
     def _first_address(
         self, pointer: Value, base: Size, element: Type, test: Value | None = None
     ) -> Value:
-        """Of contiguous lanes. Where a short row is all zeros, that is settled before its loop."""
+        """Returns where contiguous lanes start. A short row of zeros is chosen before its loop."""
         assert self.lanes
         row = self._row(pointer, base, element)
         first, extent = self.lanes.first, self.lanes.axis.extent
@@ -91,7 +91,7 @@ class Accesses:
         return self._or_zeros(self.fn.at(row, first, element), test)
 
     def _or_zeros(self, address: Value, test: Value | None, size: int = 0) -> Value:
-        """Without a branch: a load whose test fails reads zeros, `size` bytes and a vector."""
+        """Returns `address` or, if `test` fails, that of `size` bytes and a vector of zeros."""
         if test is None:
             return address
         zeros = self.fn.module.table([0] * (size // I64.bytes + 1 + MOST_LANES))

@@ -1,4 +1,4 @@
-"""How kernels count and cut their work."""
+"""Index arithmetic with which kernels split their work into tasks and row tiles."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def ceil_div(count: Value, unit: Value | int) -> Value:
 def row_tiles(
     fn: Function, start: Value, stop: Value, most: int
 ) -> Iterator[tuple[Value, Value, Value]]:
-    """A loop over (number, first row, end row). Tiles are even: 7 rows are 4 and 3, not 6 and 1."""
+    """Loops over (number, first row, end row) of even tiles: 7 rows are 4 and 3, not 6 and 1."""
     count = ceil_div(stop - start, most)
     each, extra = (stop - start) / count, (stop - start) % count
     with fn.loop(0, count, opaque=True) as number:

@@ -57,7 +57,7 @@ class Task(KernelFunction):
         self._reserved: list[Size] = []
 
     def adopt(self, entry: KernelFunction, plan: PlanT) -> PlanT:
-        """A plan that `entry` works out once, in terms that both functions know."""
+        """Lets `entry` evaluate `plan` once, and returns it in sizes that both functions know."""
 
         def known_to_both(name: str, size: Size) -> Size:
             if isinstance(size, int):
@@ -69,7 +69,7 @@ class Task(KernelFunction):
         return type(plan)(*map(known_to_both, plan._fields, plan))
 
     def scratch(self, size: Size) -> Value:
-        """`size` bytes that belong to the thread, and keep their contents between its tasks."""
+        """Reserves `size` bytes for each thread, which keep their contents between its tasks."""
         self._reserved.append(size)
         return self.fn.at(self._scratch, _total(self.sizes, self._reserved[:-1]), U8)
 

@@ -1,4 +1,4 @@
-"""Measures what this machine can do at best: multiply-adds in registers, and reading memory."""
+"""Measures this machine's roofline: its peak multiply-add rate and its memory bandwidth."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def measure_limits(target: TargetMachine, threads: int) -> Limits:
 
 
 def _best_rate(threads: int, work: Callable[[int, int], None]) -> float:
-    """Calls a second by all threads together, in their best short stretch.
+    """Returns the calls a second that all threads reach together, in their best short stretch.
 
     A new thread may share a core with another for a while, and other programs come and go.
     """

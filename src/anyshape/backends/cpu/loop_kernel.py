@@ -17,8 +17,8 @@ from anyshape.loops.terms import Indirect
 from anyshape.target import TargetMachine
 from anyshape.tiling.threads import TASKS_PER_THREAD, useful_threads
 
-_MOST_WORK_LOG2 = 24  # in one task, since a run can only be stopped between tasks
-_OWNED_ROWS_LOG2 = 5  # owned in runs, or prefetchers would keep taking the lines of other threads
+_MOST_WORK_LOG2 = 24  # bounds a task, since a run can only be stopped between tasks
+_OWNED_ROWS_LOG2 = 5  # rows are owned in runs, or prefetchers would take other threads' lines
 _GOLDEN_FRACTION = 40503  # of 2**16
 
 
@@ -48,7 +48,7 @@ def emit_loop_kernel(kernel: LoopKernel, entry: KernelFunction, new_task: NewTas
 
 
 def _shared_loops(nest: Nest, steps: Sequence[Step]) -> list[Loop]:
-    """The loops that tasks may split: those that are not ordered, up to one after a pass."""
+    """Returns the loops that tasks may split: the unordered ones, up to one after a pass."""
     shared: list[Loop] = []
     for loop in nest_loops(steps):
         if any(isinstance(step, Loop) for step in steps[:-1]):
@@ -60,7 +60,7 @@ def _shared_loops(nest: Nest, steps: Sequence[Step]) -> list[Loop]:
 
 
 def _scattered_row(nest: Nest, steps: Sequence[Step]) -> tuple[Loop, Term] | None:
-    """The innermost loop and the loaded position, if that loop writes one row at that position."""
+    """Returns the innermost loop and a loaded position, if the loop writes one row there."""
     loops = nest_loops(steps)
     if len(loops) > 1 and len(nest.stores) == 1 and loops[0].axis in nest.ordered:
         for atom in atoms_of(nest.stores[0].offset):
@@ -95,7 +95,7 @@ def _count(function: KernelFunction, loop: Loop, unit: int) -> Value:
 
 
 def _work(steps: Sequence[Step], entry: KernelFunction) -> Value:
-    """In vector instructions; a line that comes from memory counts as several."""
+    """Estimates the work in vector instructions. A line from memory counts as several."""
     work = entry.fn.constant(0, I64)
     for step in steps:
         if isinstance(step, Loop):

@@ -1,4 +1,4 @@
-"""Emits a scheduled nest: its loops, vector by vector, and the terms in them."""
+"""Emits a scheduled loop nest: its vectorized loops, and the terms in them."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Span:
 
 
 def _known_of(extent: Size) -> tuple[int, int | None]:
-    """A number that divides `extent`, and one that it does not exceed."""
+    """Returns a number that divides `extent`, and one that it does not exceed."""
     granule = math.gcd(*(factor for _, factor in terms_of(extent)))
     return granule or 1, extent if isinstance(extent, int) else None
 
@@ -53,7 +53,7 @@ class Point:
     rows: dict[ir.Term, Value] = field(default_factory=dict)  # what the passes here have saved
 
     def inside(self, axis: Axis, position: Value, lanes: Lanes | None) -> Point:
-        """In a loop over `axis`, which may hide an outer loop over the same axis."""
+        """Returns the point in a loop over `axis`, which may shadow an outer loop over it."""
         atoms = self.sizes.values
         if axis in atoms:
             atoms = {
@@ -68,7 +68,7 @@ Spans = Callable[[Loop, Point], Span | None]
 
 
 def vector_width(loop: Loop, target: TargetMachine, span: Span | None = None) -> int:
-    """Several registers at once where that fits: it hides the latency of long chains."""
+    """Returns the lanes of a step. Several registers at once hide the latency of long chains."""
     lanes = target.lanes(4)
     granule, most = (span.granule, span.most) if span else _known_of(loop.axis.extent)
     items = [item for item, _ in evaluations(loop.steps)]
@@ -96,7 +96,7 @@ def vector_width(loop: Loop, target: TargetMachine, span: Span | None = None) ->
 
 
 def _is_worth_unrolling(loop: Loop) -> bool:
-    """The taps of a small window are: counting them costs more than applying them."""
+    """The taps of a small window are unrolled, since counting them costs more than they do."""
     if not (loop.reduction and isinstance(loop.axis.extent, int)):
         return False
     counts = evaluations(loop.steps, loop.axis.extent)
@@ -158,7 +158,7 @@ class NestEmitter:
     def _parts(
         self, loop: Loop, span: Span, width: int, point: Point, around: Lanes | None
     ) -> Iterator[tuple[int, Iterator[Point]]]:
-        """Each copy of a loop with its lanes: whole vectors, then single registers under masks."""
+        """Yields each copy of a loop with its lanes: whole vectors, then a masked remainder."""
         fn, axis = self.fn, loop.axis
 
         def scalar() -> Iterator[Point]:
@@ -281,7 +281,7 @@ def _folded(kind: str, vector: Value, lanes: int) -> Value:
 
 
 def _carried(reduction: ir.Reduce, total: Variable | None, fn: Function, lanes: int) -> Value:
-    """What a copy of a reduction's loop starts from."""
+    """Returns the total that a copy of a reduction's loop starts from."""
     if total:
         return _folded(reduction.kind, total.get(), lanes)
     element = scalars.register_type(reduction.dtype)

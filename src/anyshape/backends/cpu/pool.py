@@ -1,4 +1,4 @@
-"""The native half of the thread pool.
+"""The native half of the work-stealing thread pool.
 
 Each thread has a share of a job's tasks. It takes its own from the front and, when those are
 gone, others' from the back. A thread reads the job only after it has claimed a task, and the job
@@ -32,7 +32,7 @@ def _worker(pool: Cells, number: Operand) -> Cells:
 
 
 class _Polls:
-    """After ever more tasks, since a task may take less time than reading the clock does."""
+    """Polls after ever more tasks, since a task may take less time than reading the clock."""
 
     def __init__(self, fn: Function) -> None:
         self._fn, self._due = fn, fn.variable(1)
@@ -139,7 +139,7 @@ def _emit_parallel(module: Module) -> None:
 
 
 def _unpark(worker: Cells) -> Value:
-    """Whether this thread is the one that took the worker's mark away."""
+    """Returns whether this thread is the one that took the worker's mark away."""
     return worker.fn.atomic("xchg", worker.address(WorkerCell.PARKED), 0).ne(0)
 
 

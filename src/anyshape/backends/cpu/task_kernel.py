@@ -1,4 +1,4 @@
-"""Kernels that are written as statements."""
+"""Emits the operator kit's kernels, which are written as statements."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from anyshape.loops.statements import Bind, For, OnlyIf, Prefetch, Statement, Ta
 from anyshape.runtime.abi import Header
 from anyshape.tiling.threads import useful_threads
 
-_MOST_PREFETCHED_BYTES = 1024  # from there on, the hardware has noticed
+_MOST_PREFETCHED_BYTES = 1024  # beyond this, the hardware prefetcher takes over
 
 
 def emit_task_kernel(kernel: TaskKernel, entry: KernelFunction, new_task: NewTask) -> None:

@@ -33,7 +33,7 @@ _SQRT_HALF_BITS = 0x3F3504F3
 
 
 def exp(x: Value) -> Value:
-    """`2^n exp(r)`. A very negative `x` gives 0 without an underflow, which some CPUs trap on."""
+    """Computes `2^n exp(r)`. A very negative `x` gives 0 with no underflow, which may be slow."""
     if _has_avx512(x):
         return _per_zmm(_exp_by_scalef, x)
     # 2^n is applied in two halves, since it may be no normal number. At the lower clamp both are 0.
@@ -52,7 +52,7 @@ def _exp_by_scalef(x: Value) -> Value:
 
 
 def _exp_parts(x: Value, rounder: float) -> tuple[Value, Value, Value]:
-    """`n + rounder`, `n` and `exp(r)`, where `x = n log(2) + r`."""
+    """Returns `n + rounder`, `n` and `exp(r)`, where `x = n log(2) + r`."""
     fn = x.fn
     rounded = fn.multiply_add(x, 1 / math.log(2), rounder)
     n = rounded - rounder
@@ -61,7 +61,7 @@ def _exp_parts(x: Value, rounder: float) -> tuple[Value, Value, Value]:
 
 
 def log(x: Value) -> Value:
-    """`n log(2) + log(1 + f)`, with `1 + f` between sqrt(1/2) and sqrt(2)."""
+    """Computes `n log(2) + log(1 + f)`, with `1 + f` between sqrt(1/2) and sqrt(2)."""
     fn = x.fn
     subnormal = x < 2.0 ** (1 - _BIAS)
     bits = fn.select(subnormal, x * 2.0**_FRACTION_BITS, x).bits_as(I32)
@@ -104,7 +104,7 @@ def _erf_by_pieces(x: Value) -> Value:
 def _saturating_rational(
     x: Value, numerator: Sequence[float], denominator: Sequence[float], limit: float
 ) -> Value:
-    """An odd function that never passes 1, and is exactly 1 from `limit` on."""
+    """Computes an odd function that never passes 1, and is exactly 1 from `limit` on."""
     x = _clamp(x, -limit, limit)
     square = x * x
     return _clamp(x * _polynomial(numerator, square) / _polynomial(denominator, square), -1, 1)
@@ -119,7 +119,7 @@ def cos(x: Value) -> Value:
 
 
 def _shifted_sine(x: Value, shift: float) -> Value:
-    """`sin(x + shift pi)`, in float64: near a root, the reduction cancels most of the digits."""
+    """Computes `sin(x + shift pi)` in float64, since near a root most digits cancel."""
     fn, angle = x.fn, x.to(F64)
     rounded = fn.multiply_add(angle, 1 / math.pi, shift) + _ROUNDER_64
     multiple = rounded - _ROUNDER_64 - shift
@@ -129,7 +129,7 @@ def _shifted_sine(x: Value, shift: float) -> Value:
 
 
 def _except_huge_angles(name: str, x: Value, usual: Value) -> Value:
-    """`usual`, but from libm in the lanes that need more digits of pi than float64 has."""
+    """Returns `usual`, but calls libm in lanes that need more digits of pi than float64 has."""
     fn, lanes = x.fn, max(x.type.lanes, 1)
     huge = fn.intrinsic("fabs", x) > _LARGEST_REDUCED_ANGLE
     result = fn.variable(usual)
@@ -152,7 +152,7 @@ def _polynomial(terms: Sequence[Operand], x: Value) -> Value:
 
 
 def _clamp(x: Value, low: float, high: float) -> Value:
-    """NaN passes through."""
+    """Clamps `x`, and lets NaN pass through."""
     return x.fn.min(high, x.fn.max(low, x))
 
 
@@ -161,7 +161,7 @@ def _has_avx512(x: Value) -> bool:
 
 
 def _masked(instruction: str, x: Value, operand: Value, keep: Operand = -1) -> Value:
-    """An AVX-512 instruction on one register. Lanes whose bit of `keep` is clear become 0."""
+    """Emits an AVX-512 instruction. Lanes whose bit of `keep` is clear become 0."""
     fn = x.fn
     tail = [fn.constant(0, x.type), fn.operand(keep, U16), fn.constant(_CURRENT_ROUNDING, I32)]
     return fn.call(f"llvm.x86.avx512.mask.{instruction}.ps.512", x.type, [x, operand, *tail])
