@@ -8,6 +8,7 @@ from native import EDGES, RUNNABLE, Native, program_of, weights
 from anyshape.graph.dtypes import INT32
 from anyshape.host.program import Branch
 from anyshape.loops import MatmulKernel
+from anyshape.loops.footprint import traffic
 from anyshape.loops.weight_formats import FORMATS
 from anyshape.primitives.dequantize import Dequantize
 
@@ -135,3 +136,13 @@ def test_large_filters_use_winograd_only_on_enough_tiles(channels, outputs, step
 def test_other_convolutions_stay_direct(channels, stride):
     (matmul,) = matmuls(program_of(*convolution(channels, 40, stride)))
     assert matmul.inner == 9 * channels
+
+
+def test_the_traffic_of_a_quantized_matmul_counts_its_stored_words():
+    def build(b, x):
+        words = b.constant(np.zeros((48, 2, 4), np.uint32))
+        decoded = b.emit(Dequantize(FORMATS["q4_symmetric"]), words, weights(b, 48, 2))
+        return b.matmul(x, b.transpose(decoded, (1, 0)))
+
+    (matmul,) = matmuls(program_of(build, (1, 64)))
+    assert traffic(matmul) == 4 * (64 + 48 * 2 * (1 + 4) + 48)
