@@ -6,11 +6,12 @@ import numpy as np
 from fences import fenced
 
 from anyshape import dims
-from anyshape.compiler import host_program, load_program
+from anyshape.backends.cpu.backend import CpuBackend
+from anyshape.compiler import compile_module
 from anyshape.graph import Module, TensorType
 from anyshape.primitives import GraphBuilder, interpret
 from anyshape.runtime import executable, memory
-from anyshape.target import host_target, resolve_target
+from anyshape.target import resolve_target
 
 # Either side of every vector width and of every tile's rows and columns.
 EDGES = sorted({0, 1, 2, *(n + d for n in (4, 6, 8, 12, 16, 24, 32, 48, 64) for d in (-1, 0, 1))})
@@ -33,8 +34,12 @@ def module_of(build, *specs):
     return Module(b.finish(results), names, tuple(types), outputs)
 
 
+def host_program(module, target=None):
+    return compile_module(module, CpuBackend(target=target), until="host")
+
+
 def program_of(build, *specs):
-    return host_program(module_of(build, *specs), host_target())
+    return host_program(module_of(build, *specs))
 
 
 def weights(b, *shape):
@@ -54,9 +59,11 @@ class Native:
     def __init__(self, build, *specs, target="cpu", threads=2):
         self.module, self.rng = module_of(build, *specs), np.random.default_rng(0)
         target = resolve_target(target) if isinstance(target, str) else target
-        self.program = host_program(self.module, target)
+        backend, stages = CpuBackend(target=target), {}
+        image = compile_module(self.module, backend, observer=stages.__setitem__)
+        self.program = stages["host"]
         with mock.patch.object(memory, "allocate", fenced_block):
-            self.executable = load_program(self.program, target, threads)
+            self.executable = backend.load(image, threads)
 
     def inputs(self, **sizes):
         values = {dims.Symbol.named(name): size for name, size in sizes.items()}

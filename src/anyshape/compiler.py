@@ -1,25 +1,147 @@
-"""The way from a module of primitives to a program that can be called."""
+"""The compiler driver: the one place that takes a module through every stage, and its options."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import gc
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from anyshape.backends.cpu.codegen import build_image
-from anyshape.graph import Module
-from anyshape.host.lowering import lower_module
-from anyshape.host.program import Program
-from anyshape.passes.pipeline import optimise
-from anyshape.runtime.executable import Executable
+import numpy as np
+
+from anyshape import progress
+from anyshape.errors import refusing_excess
 from anyshape.runtime.system import forks
-from anyshape.target import TargetMachine
+
+if TYPE_CHECKING:
+    from anyshape.backends.base import Backend
+    from anyshape.frontends.source import ShapesOption
+    from anyshape.graph import Graph, Module
+    from anyshape.target import TargetMachine
+    from anyshape.tiling.targets import Target
+
+# Is called with each stage's name and result: a `Module` up to the last pass, then a
+# `FusedModule`, a host `Program`, and the back end's image.
+Observer: TypeAlias = Callable[[str, Any], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What a compilation depends on besides the model and the target."""
+
+    shapes: ShapesOption | None = None
+    strict: bool = False
+    tiling: Target | None = None  # the machine that kit operators plan for, if not the target
+    check_bounds: bool = False  # kit kernels check every access to memory
+    profile: bool = False  # main times each launch
+
+    @classmethod
+    def of(cls, shapes: Any, strict: Any) -> Options:
+        """Copies a user's options as plain data. The front end refuses whatever is malformed."""
+        if isinstance(shapes, Mapping):
+            shapes = {name: _plain_shape(shape) for name, shape in shapes.items()}
+        return cls(shapes, bool(strict))
+
+
+def compile_module(
+    module: Module,
+    backend: Backend,
+    options: Options | None = None,
+    *,
+    observer: Observer | None = None,
+    until: str = "codegen",
+) -> Any:
+    """Runs the stages up to and including `until`, and returns what that stage made.
+
+    By default that is the image, which `backend.load` takes.
+    """
+    result: Any = module
+    with without_collections(), refusing_excess():
+        for name, run in stages(backend, options or Options()).items():
+            with progress.stage(f"Compiling: {name}"):
+                result = run(result)
+            if observer:
+                observer(name, result)
+            if name == until:
+                return result
+    raise ValueError(f"there is no stage {until!r}")
+
+
+def stages(backend: Backend, options: Options) -> dict[str, Callable[[Any], Any]]:
+    """Returns every stage by name, in order. Each takes the result of the one before it."""
+    # Stored code runs without the compiler, so nothing is imported before it is needed.
+    from anyshape.fusion.fuser import fuse
+    from anyshape.host.lowering import lower_to_host
+    from anyshape.host.profiling import add_timers
+
+    target = backend.target
+    return {
+        "imported": lambda module: module,
+        **{name: partial(_run_pass, run) for name, run in graph_passes(target, options).items()},
+        "fusion": partial(fuse, target=target),
+        "host": partial(lower_to_host, target=target),
+        **({"timers": add_timers} if options.profile else {}),
+        "codegen": backend.generate,
+    }
+
+
+def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[[Graph], Graph]]:
+    from anyshape.passes.block_matmul import select_block_matmuls
+    from anyshape.passes.half_matmul import narrow_matmuls
+    from anyshape.passes.int8_matmul import use_int8_matmuls
+    from anyshape.passes.logsumexp import stabilize_logsumexp
+    from anyshape.passes.lower_operators import lower_operators
+    from anyshape.passes.masked_keys import skip_masked_keys
+    from anyshape.passes.merge_matmuls import merge_matmuls
+    from anyshape.passes.output_copies import copy_aliased_outputs
+    from anyshape.passes.reciprocals import use_reciprocals
+    from anyshape.passes.simplify import simplify
+    from anyshape.passes.sink_views import sink_views
+    from anyshape.passes.slice_pushdown import push_down_slices
+    from anyshape.passes.split_reductions import split_long_reductions
+    from anyshape.passes.weight_packing import pack_weights
+    from anyshape.passes.widen_scatters import widen_scatters
+    from anyshape.passes.winograd import use_winograd
+    from anyshape.tiling.targets import KernelTarget
+
+    cpu, device = target.device is None, target.device is not None
+    kernel_target = KernelTarget.of(target, options.tiling, options.check_bounds)
+    table: list[tuple[str, bool, Callable[[Graph], Graph]]] = [
+        ("lower-operators", True, partial(lower_operators, target=kernel_target)),
+        ("simplify", True, simplify),
+        ("stabilize-logsumexp", True, stabilize_logsumexp),
+        ("int8-matmuls", cpu, partial(use_int8_matmuls, target=target)),
+        ("half-matmuls", device, narrow_matmuls),
+        ("use-reciprocals", True, use_reciprocals),
+        ("push-down-slices", True, push_down_slices),
+        ("sink-views", True, sink_views),
+        ("merge-matmuls", True, merge_matmuls),
+        ("skip-masked-keys", cpu, skip_masked_keys),
+        ("winograd", cpu, use_winograd),
+        ("pack-weights", cpu, partial(pack_weights, target=target)),
+        ("split-reductions", device, split_long_reductions),
+        ("widen-scatters", device, widen_scatters),
+        ("block-matmuls", device, select_block_matmuls),
+        ("copy-outputs", True, copy_aliased_outputs),
+    ]
+    return {name: run for name, applies, run in table if applies}
+
+
+def _run_pass(run: Callable[[Graph], Graph], module: Module) -> Module:
+    from anyshape.graph import verify_graph
+
+    graph = run(module.graph)
+    if graph is not module.graph:
+        verify_graph(graph)
+    return dataclasses.replace(module, graph=graph)
 
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    """A compilation makes many objects that live to its end, so scanning them is wasted."""
+    """Pauses the garbage collector, since most objects of a compilation live to its end."""
     was_enabled = gc.isenabled()
     with forks.held_off():  # or the child would never collect again
         try:
@@ -31,9 +153,12 @@ def without_collections() -> Iterator[None]:
                 gc.enable()
 
 
-def host_program(module: Module, target: TargetMachine) -> Program:
-    return lower_module(dataclasses.replace(module, graph=optimise(module.graph, target)), target)
+def _plain_shape(shape: Any) -> Any:
+    def plain_size(size: Any) -> Any:
+        with contextlib.suppress(TypeError):
+            return operator.index(size)
+        return size
 
-
-def load_program(program: Program, target: TargetMachine, threads: int) -> Executable:
-    return Executable(build_image(program, target), threads)
+    shape = shape.tolist() if isinstance(shape, np.ndarray) else shape
+    is_listed = isinstance(shape, Sequence) and not isinstance(shape, str)
+    return list(map(plain_size, shape)) if is_listed else shape

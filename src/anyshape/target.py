@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,14 +49,14 @@ class Device:
 class TargetMachine:
     triple: str
     cpu: str
-    features: frozenset[str]  # those that it has
-    lacks: frozenset[str] = frozenset()  # those that its name implies but that are turned off
+    features: frozenset[str]  # the instruction sets that it has
+    lacks: frozenset[str] = frozenset()  # features that its name implies, but that are turned off
     cache_bytes: int = _DEFAULT_CACHE_BYTES  # the largest cache that one core has to itself
     device: Device | None = None
 
     @property
     def key(self) -> str:
-        """All of it as text, which is the same in every process."""
+        """The whole description as text, which is the same in every process."""
         fields = vars(self).values()
         return repr([sorted(each) if isinstance(each, frozenset) else each for each in fields])
 
@@ -109,21 +107,8 @@ def host_target() -> TargetMachine:
     )
 
 
-# Operators with kernels of their own must know the device while the graph is still being built.
-intended_device: ContextVar[Device | None] = ContextVar("intended_device", default=None)
-
-
-@contextlib.contextmanager
-def building_for(device: Device | None) -> Iterator[None]:
-    token = intended_device.set(device)
-    try:
-        yield
-    finally:
-        intended_device.reset(token)
-
-
 def driving(device: Device) -> TargetMachine:
-    """Any CPU of this machine's kind, with `device`."""
+    """Returns the baseline CPU of this machine's architecture, with `device` attached."""
     host = host_target()
     if "neon" in host.features:
         return TargetMachine(host.triple, "generic", frozenset(["neon"]), device=device)
@@ -131,7 +116,7 @@ def driving(device: Device) -> TargetMachine:
 
 
 def _has_dot_products(triple: str) -> bool:
-    """LLVM does not always say. Every Arm Mac has them."""
+    """LLVM does not always report Arm's dot instructions. Every Arm Mac has them."""
     with contextlib.suppress(OSError):
         return "asimddp" in Path("/proc/cpuinfo").read_text().split()
     return "darwin" in triple

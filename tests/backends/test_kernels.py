@@ -5,12 +5,11 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from native import EDGES, RUNNABLE, Native, module_of, weights
+from native import EDGES, RUNNABLE, Native, host_program, module_of, weights
 
 from anyshape import dims
 from anyshape.backends.cpu.codegen import build_image, emit_program
 from anyshape.backends.llvm.assembler import disassemble
-from anyshape.compiler import host_program
 from anyshape.errors import InputError
 from anyshape.loops import AttentionKernel, MatmulKernel
 from anyshape.loops.functions import FUNCTIONS

@@ -5,11 +5,10 @@ import dataclasses
 import ml_dtypes
 import numpy as np
 import pytest
-from native import RUNNABLE, Native, module_of
+from native import RUNNABLE, Native, host_program, module_of
 
 from anyshape.backends.cpu.codegen import emit_program
 from anyshape.backends.llvm.assembler import disassemble
-from anyshape.compiler import host_program
 from anyshape.graph.dtypes import FLOAT32, INT8, INT32, is_float
 from anyshape.loops import MatmulKernel, dots
 from anyshape.loops.dots import DOTS, select_dot

@@ -91,8 +91,9 @@ def test_the_name_of_a_fallback_cannot_drive_the_terminal(line):
 def test_every_stage_has_a_listing():
     known = invoke("explain m.onnx --ir other", 1).stderr.partition("one of ")[2].strip()
     listings = {name: report(f"explain m.onnx --ir {name}")["ir"] for name in known.split(", ")}
-    assert "= MatMul(" in listings["imported"] and "= PanelMatMul(" in listings["pack-products"]
+    assert "= MatMul(" in listings["imported"] and "= PanelMatMul(" in listings["pack-weights"]
     assert "call NumPy for volume" in listings["host"] and "MatmulKernel" in listings["kernels"]
+    assert "MatmulKernel in main" in listings["fusion"] and "it is an output" in listings["fusion"]
     assert "define " in listings["llvm"] and "main:" in listings["assembly"]
 
 
@@ -174,6 +175,6 @@ def test_progress_shows_on_a_terminal_and_stays_out_of_the_results():
         while more := os.read(ours, 4096):
             shown += more
     os.close(ours)
-    assert b"Optimising and fusing" in shown and b"Writing the weights" in shown
+    assert b"Compiling: fusion" in shown and b"Writing the weights" in shown
     assert json.loads(process.communicate()[0])["output"] == "m"
     assert invoke("compile m.onnx -o m").stderr == ""

@@ -4,6 +4,7 @@ import numpy as np
 from native import Native, module_of
 
 from anyshape.backends.triton.cuda_backend import CudaBackend
+from anyshape.compiler import compile_module
 from anyshape.kit.operator import attribute_values, reference_results
 from anyshape.primitives import interpret
 
@@ -30,7 +31,7 @@ class OnGpu:
     def __init__(self, build, *specs):
         self.module, self.rng = module_of(build, *specs), np.random.default_rng(0)
         backend = CudaBackend("cuda")
-        self.image = backend.build(backend.lower(self.module))
+        self.image = compile_module(self.module, backend)
         self.executable = backend.load(self.image, 1)
 
     @property

@@ -17,10 +17,10 @@ from typer.testing import CliRunner
 import anyshape
 from anyshape.api.ascend_export import export
 from anyshape.api.entry import open_provider
-from anyshape.api.variants import Options
 from anyshape.backends.triton.ascend.export import CHIPS
 from anyshape.backends.triton.ascend.shipped import launcher, self_check
 from anyshape.cli import app
+from anyshape.compiler import Options
 from anyshape.tiling import blocks
 
 _RNG = np.random.default_rng(0)

@@ -16,16 +16,16 @@ from anyshape import ops
 from anyshape.backends.triton import cubins
 from anyshape.backends.triton.cuda_backend import CudaBackend
 from anyshape.cli import app
+from anyshape.compiler import compile_module
 from anyshape.frontends.onnx import OnnxSource
 from anyshape.kit import direct
-from anyshape.target import building_for
 
 BACKEND = CudaBackend("cuda:sm_90")
 _ELF_MACHINE_CUDA = 190
 
 
 def build(module):
-    image = BACKEND.build(BACKEND.lower(module))
+    image = compile_module(module, BACKEND)
     for cubin in image.cubins:
         assert cubin.code[:4] == b"\x7fELF"
         assert int.from_bytes(cubin.code[18:20], "little") == _ELF_MACHINE_CUDA
@@ -82,8 +82,7 @@ def test_operators_compile(triton, name):
     definition, arguments = operator.definition, operator.arguments(**CALLS[name])
     inputs = [x if x is None else (x.dtype, x.ndim) for x in arguments[: len(definition.inputs)]]
     signature = (*inputs, *direct.split_attributes(definition, arguments)[0])
-    with building_for(BACKEND.device):
-        assert build(direct.module_for(definition, signature))
+    assert build(direct.module_for(definition, signature))
 
 
 NEGATE = "g (float[n] x) => (float[n] y) { y = Neg(x) }"

@@ -12,11 +12,11 @@ from native import module_of
 
 import anyshape
 from anyshape.backends.triton.codegen import routines_of
-from anyshape.compiler import host_program
+from anyshape.backends.triton.cuda_backend import CudaBackend
+from anyshape.compiler import compile_module
 from anyshape.frontends.onnx import OnnxSource
 from anyshape.loops.functions import FUNCTIONS
 from anyshape.primitives import interpret
-from anyshape.target import Device, driving
 
 FLOATS = [np.float32, np.float16, ml_dtypes.bfloat16]
 CASES = sorted(Path(__file__).parents[1].glob("frontends/cases/*.json"))
@@ -190,8 +190,7 @@ def test_attention(gpu, name, dtype, depth):
 
     specs = (dtype, 2, "m", depth), (dtype, 2, depth, "n"), (dtype, 2, "n", 24), ("m", "n")
     graph = OnGpu(build, *specs)
-    target = driving(Device("sm_90", 132, 1 << 17))
-    ((routine,),) = routines_of(host_program(graph.module, target), target.device)
+    ((routine,),) = routines_for_hopper(graph.module)
     assert routine.source.count("tl.dot") == products
     for m, n, d in [(1, 1, 1), (3, 0, 5), (67, 70, 130)]:
         *tensors, bias = graph.inputs(m=m, n=n, d=d)
@@ -206,11 +205,14 @@ def test_attention_in_passes_over_fewer_keys_than_a_block(gpu):
     OnGpu(build, (2, "m", 4), (2, 4, 5), (2, 5, 3)).check(m=7)
 
 
+def routines_for_hopper(module):
+    backend = CudaBackend("cuda:sm_90")
+    return routines_of(compile_module(module, backend, until="host"), backend.device)
+
+
 def test_indices_are_64_bits_unless_their_range_is_known():
     def source(*shape):
-        target = driving(Device("sm_90", 132, 1 << 17))
-        program = host_program(module_of(lambda b, x: b.apply("neg", x), shape), target)
-        return routines_of(program, target.device)[0][0].source
+        return routines_for_hopper(module_of(lambda b, x: b.apply("neg", x), shape))[0][0].source
 
     assert "int64" not in source(1 << 15, 1 << 15)
     assert "int64" in source(1 << 16, 1 << 15)

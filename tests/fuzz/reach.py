@@ -7,16 +7,16 @@ import contextlib
 from collections.abc import Iterator
 from unittest import mock
 
+from anyshape.api.provider import ProgramProvider
+from anyshape.compiler import Options, graph_passes
 from anyshape.dims import dense_strides
-from anyshape.fusion.fuser import Fused, FusedGraph
-from anyshape.graph import Graph, Node
-from anyshape.host import lowering
+from anyshape.fusion.fuser import Fused, FusedGraph, FusedModule
+from anyshape.graph import Graph, Module, Node
 from anyshape.host.scope import Scope
 from anyshape.loops import AttentionKernel, LoopKernel, MatmulKernel, Nest
 from anyshape.loops.functions import FUNCTIONS, REDUCTIONS
 from anyshape.loops.schedule import Loop, schedule
 from anyshape.loops.weight_formats import Quantized
-from anyshape.passes import pipeline
 from anyshape.primitives.base import Primitive
 from anyshape.primitives.pointwise import Elementwise
 from anyshape.primitives.reductions import Reduce
@@ -33,7 +33,14 @@ _VARIANTS = [
     *("an operand overwritten", "tiles of 2 outputs", "tiles of 4 outputs"),
 ]
 # Only the operator kit, a GPU or PyTorch makes these.
-_OUT_OF_REACH = {"WrittenKernel", "BlockMatMul", "NotNegative", "expm1"}
+_OUT_OF_REACH = {
+    "OperatorCall",
+    "pass lower-operators",
+    "WrittenKernel",
+    "BlockMatMul",
+    "NotNegative",
+    "expm1",
+}
 
 
 def everything() -> set[str]:
@@ -42,7 +49,7 @@ def everything() -> set[str]:
         return [name for each in below for name in leaves(each)] or [kind.__name__]
 
     reductions = (f"reduce {kind}" for kind in REDUCTIONS)
-    passes = (f"pass {name}" for name in pipeline._passes(resolve_target("cpu")))
+    passes = (f"pass {name}" for name in graph_passes(resolve_target("cpu"), Options()))
     return {*leaves(Primitive), *FUNCTIONS, *reductions, *passes, *_VARIANTS} - _OUT_OF_REACH
 
 
@@ -50,17 +57,15 @@ def everything() -> set[str]:
 def recording() -> Iterator[set[str]]:
     reached: set[str] = set()
 
-    def stages(graph, target, original=pipeline.stages):
-        before = _census(graph)
-        for name, after in original(graph, target):
-            if before != (before := _census(after)):
-                reached.add(f"pass {name}")
-            yield name, after
+    census = collections.Counter()
 
-    def fuse(*arguments, original=lowering.fuse):
-        fused = original(*arguments)
-        reached.update(_parts_of(fused))
-        return fused
+    def observe(stage, result):
+        nonlocal census
+        if isinstance(result, Module):
+            if census != (census := _census(result.graph)) and stage != "imported":
+                reached.add(f"pass {stage}")
+        elif isinstance(result, FusedModule):
+            reached.update(_parts_of(result.main))
 
     def is_temporary(scope, cell, original=Scope.is_temporary):
         if found := original(scope, cell):
@@ -68,8 +73,7 @@ def recording() -> Iterator[set[str]]:
         return found
 
     with (
-        mock.patch.object(pipeline, "stages", stages),
-        mock.patch.object(lowering, "fuse", fuse),
+        mock.patch.object(ProgramProvider, "observer", staticmethod(observe)),
         mock.patch.object(Scope, "is_temporary", is_temporary),
     ):
         yield reached
@@ -93,6 +97,8 @@ def _saves_rows(steps) -> bool:
 
 
 def _parts_of(fused: FusedGraph) -> Iterator[str]:
+    for region in fused.regions.values():
+        yield from _parts_of(region)
     for node in fused.graph.nodes:
         yield from (type(node.op).__name__, _name(node))
         if isinstance(node.op, TileTransform) and len(node.op.matrix) < len(node.op.matrix[0]):

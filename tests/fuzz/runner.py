@@ -20,6 +20,7 @@ import onnx
 from fuzz import oracle, reach
 from fuzz.cases import case_of, disturbed, generate
 from fuzz.compare import ENGINES, compare, describe, shrink
+from fuzz.passes import first_wrong_pass
 from fuzz.steps import STEPS
 
 AGREED, RECOMPILED = "agreed", "agreed after a second compilation"
@@ -40,6 +41,11 @@ def try_seed(seed: int, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
     engine = functools.partial(ENGINES[args.engine], target=args.target, general=args.general)
     doubtful = [disturbed(case, g) for _ in range(args.disturb)]
     verdict = compare(case, expected, engine, doubtful)
+    if args.every_pass and not verdict.fault:
+        fault = first_wrong_pass(case, expected, args.target, args.general)
+        if fault:
+            yield FAILED, f"{describe(g, case)}\n{fault}"
+            return
     if not verdict.fault:
         yield AGREED if verdict.compilations == 1 else RECOMPILED, describe(g, case)
         return
@@ -50,7 +56,10 @@ def try_seed(seed: int, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
         onnx.save(case.model, args.save / f"{seed}.onnx")
         for number, feed in enumerate(case.feeds):
             np.savez(args.save / f"{seed}.feed{number}.npz", **feed)
-    yield FAILED, f"{describe(g, case)}\n{fault}"
+    yield FAILED, (text := f"{describe(g, case)}\n{fault}")
+    expected = oracle.answers(case.model, case.feeds)
+    blame = first_wrong_pass(case, expected, args.target, args.general)
+    yield FAILED, f"{text}\n{blame or 'no pass is at fault: the interpreter agrees after each'}"
 
 
 def work(seeds: list[int], args: argparse.Namespace, pipe) -> None:
@@ -105,6 +114,7 @@ def main() -> int:
     parser.add_argument("--target", default="cpu", help="such as cpu:haswell")
     parser.add_argument("--family", choices=families, action="append", default=[], help="favour it")
     parser.add_argument("--general", action="store_true", help="the program that assumes nothing")
+    parser.add_argument("--every-pass", action="store_true", help="also interpret after each pass")
     parser.add_argument("--disturb", type=int, default=0, help="doubtful feeds for each graph")
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one graph")
     parser.add_argument("--save", type=Path, help="a folder for failing models and their feeds")

@@ -76,8 +76,15 @@ def test_ranges_of_an_older_checkpoint_add_up_to_the_block():
 
 
 def test_weights_are_packed_once_and_never_stale(monkeypatch):
-    programs, load = [], program.load_program
-    monkeypatch.setattr(program, "load_program", lambda *a: programs.append(a[0]) or load(*a))
+    programs, compile_module = [], program.compile_module
+
+    def keeping_programs(*arguments):
+        stages = {}
+        image = compile_module(*arguments, observer=stages.__setitem__)
+        programs.append(stages["host"])
+        return image
+
+    monkeypatch.setattr(program, "compile_module", keeping_programs)
     block, x = mixtral(experts=2), torch.randn(1, 9, 40)
     layer = MoELayer.from_block(block)
     changes = [

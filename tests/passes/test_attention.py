@@ -3,13 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from native import RUNNABLE, Native, program_of
+from native import RUNNABLE, Native, host_program, program_of
 
 import anyshape
-from anyshape.compiler import host_program
 from anyshape.loops import AttentionKernel
 from anyshape.primitives import interpret
-from anyshape.target import host_target
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -110,9 +108,7 @@ def test_the_attention_of_pytorch_skips_keys_too():
 
     x = torch.randn(2, 3, 150, 16)
     model = anyshape.compile(Causal(), (x,), shapes={"x": ["b", 3, "s", 16]})
-    (kernel,) = attentions(
-        host_program(model._source.to_module(shapes=model._options.shapes), host_target())
-    )
+    (kernel,) = attentions(host_program(model._source.to_module(shapes=model._options.shapes)))
     assert kernel.visible
     torch.testing.assert_close(model(x), Causal()(x))
 

@@ -11,8 +11,8 @@ from cli.commands import invoke
 from serving.models import parse
 
 import anyshape
-from anyshape.passes.pipeline import _passes
-from anyshape.target import host_target
+from anyshape.backends.selection import backend_for
+from anyshape.compiler import Options, graph_passes
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "architecture.md").read_text()
@@ -34,7 +34,11 @@ def test_the_layout_is_the_tree_in_the_order_of_imports():
 
 
 def test_the_passes_are_in_their_order():
-    assert first_cells("Pass") == list(_passes(host_target()))
+    listed = [cell.strip("`") for cell in first_cells("Pass")]
+    targets = [backend_for(name).target for name in ("cpu", "cuda:sm_90")]
+    orders = [list(graph_passes(target, Options())) for target in targets]
+    assert set(listed) == set().union(*orders)
+    assert all([name for name in listed if name in order] == order for order in orders)
 
 
 def without_numbering(line):
@@ -42,7 +46,7 @@ def without_numbering(line):
     return re.sub(r"(%|\bc|\bi)\d+", r"\1", line.partition("#")[0].strip())
 
 
-@pytest.mark.parametrize("stage", ["imported", "pack-products", "kernels", "host"])
+@pytest.mark.parametrize("stage", ["imported", "pack-weights", "kernels", "host"])
 def test_each_listing_is_an_excerpt_of_the_real_one(stage, tmp_path):
     model = parse(re.search(r"```onnx\n(.*?)```", PAGE, re.DOTALL)[1])
     for name, shape in {"w": (64, 64), "bias": 64}.items():

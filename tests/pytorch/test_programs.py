@@ -15,8 +15,8 @@ from torch_modules import Function, assert_same
 from typer.testing import CliRunner
 
 import anyshape
-from anyshape.api.variants import build
 from anyshape.cli import app
+from anyshape.compiler import compile_module
 from anyshape.frontends.source import Archive, restore
 
 
@@ -62,7 +62,9 @@ def test_a_guard_of_the_tracer_is_checked(traced, other, tmp_path):
 
 
 def test_the_command_line_runs_a_file_on_one_compilation(tmp_path, monkeypatch):
-    monkeypatch.setattr("anyshape.api.provider.build", counted := mock.Mock(wraps=build))
+    monkeypatch.setattr(
+        "anyshape.api.provider.compile_module", counted := mock.Mock(wraps=compile_module)
+    )
     torch.export.save(export(nn.ReLU(), (randn(3),)), tmp_path / "relu.pt2")
     np.save(tmp_path / "x.npy", np.float32([-1, 2, 3]))
     files = [str(tmp_path / name) for name in ("relu.pt2", "x.npy", "y.npy")]

@@ -7,17 +7,16 @@ from unittest import mock
 import numpy as np
 import onnx
 import pytest
+from native import host_program
 
 import anyshape
 from anyshape import kit
-from anyshape.compiler import host_program
 from anyshape.frontends.extensions import extensions
 from anyshape.frontends.onnx import OnnxSource
 from anyshape.host.program import Compute
 from anyshape.kit import direct
 from anyshape.kit.nodes import expand_node
 from anyshape.rules import graphs
-from anyshape.target import host_target
 
 X = np.array([3, 1, 3, 2, 1, 4], np.float32)
 
@@ -252,7 +251,7 @@ def test_a_hundred_nodes_load_one_rule_once_and_compute_its_size_once(define):
         nodes = " ".join(f"h{i} = anyshape.halve(x)" for i in range(count))
         outputs = ", ".join(f"h{i}" for i in range(count))
         model = parse(f"{nodes} y = Sum({outputs})", text)
-        program = host_program(OnnxSource(model).to_module(), host_target())
+        program = host_program(OnnxSource(model).to_module())
         assert program.launches >= count and not program.layout.fallbacks
         steps = [step for step in program.main if isinstance(step, Compute)]
         return model, [step.function for step in steps if step.function in ("floordiv", "mod")]

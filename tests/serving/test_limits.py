@@ -9,14 +9,13 @@ from unittest import mock
 import numpy as np
 import onnx
 import pytest
+from native import host_program
 from serving.children import in_child
 from serving.models import compiled, parse
 
 import anyshape
 from anyshape import InputError, ModelError
-from anyshape.compiler import host_program
 from anyshape.frontends.onnx import OnnxSource
-from anyshape.target import host_target
 
 ONE = np.ones(1, np.float32)
 
@@ -116,7 +115,7 @@ def test_the_work_of_compiling_is_near_linear(graph):
     for nodes in (10, 50, 400):  # the first fills what is cached
         source = OnnxSource(benchmark["parsed"](benchmark[graph](nodes)))
         with cProfile.Profile() as profile:
-            host_program(source.to_module(), host_target())
+            host_program(source.to_module())
         counts.append(sum(entry.callcount for entry in profile.getstats()))
     assert counts[2] < 11 * counts[1]
 

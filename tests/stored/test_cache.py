@@ -80,7 +80,7 @@ def test_a_second_program_is_cached_and_refuses_a_changed_file(tmp_path, monkeyp
     onnx.save(proto, path := tmp_path / "m.onnx")
     with pytest.warns(UserWarning, match="same name"):
         anyshape.compile(path)([1.0, 2.0], [1.0])
-        monkeypatch.delattr("anyshape.api.cached.build")
+        monkeypatch.delattr("anyshape.api.provider.compile_module")
         assert anyshape.compile(path)([1.0, 2.0], [1.0])["z"].tolist() == [2, 3]
         model = anyshape.compile(path)
         path.write_bytes(path.read_bytes().replace(b"Add", b"Sub"))

@@ -20,7 +20,7 @@ import anyshape
 from anyshape import InputError, ModelError
 from anyshape.api import saved
 from anyshape.api.model import provider_of
-from anyshape.api.variants import Options
+from anyshape.compiler import Options
 from anyshape.target import TargetMachine, host_target, resolve_target
 
 W = weight(40, 24)

@@ -8,14 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from anyshape.api.variants import Variant, convert
-from anyshape.backends.triton.ascend.backend import AscendBackend
+from anyshape.api.variants import Variant
 from anyshape.backends.triton.ascend.export import FILES, write_folder
+from anyshape.compiler import compile_module
 from anyshape.errors import Error, UnsupportedError
 from anyshape.frontends.source import NeedsValuesError
 from anyshape.primitives import interpret
 from anyshape.runtime.arguments import as_input
-from anyshape.target import building_for
 
 if TYPE_CHECKING:
     from anyshape.api.provider import ProgramProvider
@@ -23,11 +22,8 @@ if TYPE_CHECKING:
 
 def export(provider: ProgramProvider, folder: Path, feed: Mapping[str, Any]) -> int:
     """`feed` is for the self-check. Returns the number of kernels."""
-    backend = provider.backend
-    assert isinstance(backend, AscendBackend)
     try:
-        with building_for(backend.device):
-            module = convert(provider.source, provider.options, Variant())
+        module = provider.module(Variant())
     except NeedsValuesError as error:
         raise UnsupportedError(
             f"the values of {', '.join(map(repr, error.names))} decide a rank or an axis, "
@@ -36,10 +32,10 @@ def export(provider: ProgramProvider, folder: Path, feed: Mapping[str, Any]) -> 
     declared = {info.name: info for info in provider.interface.declared}
     inputs = [as_input(name, feed[name], *declared[name][1:]) for name in module.input_names]
     expected = interpret(module, inputs)
+    image = compile_module(module, provider.backend, provider.options)
     # The folder is touched only once all of it has been made.
     with tempfile.TemporaryDirectory() as draft:
-        program = backend.lower(module)
-        count = write_folder(Path(draft), module, program, backend.device, inputs, expected)
+        write_folder(Path(draft), module, image, inputs, expected)
         try:
             _check_free(folder)
             folder.mkdir(parents=True, exist_ok=True)
@@ -47,7 +43,7 @@ def export(provider: ProgramProvider, folder: Path, feed: Mapping[str, Any]) -> 
                 shutil.move(Path(draft, name), folder / name)
         except OSError as error:
             raise Error(f"cannot write to '{folder}': {error.strerror or error}") from error
-    return count
+    return len(image.functions)
 
 
 def _check_free(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""ONNX models through the disk cache. A hit needs neither onnx nor any part of the compiler."""
+"""Provides an ONNX model's programs through the disk cache. A hit imports no onnx and no pass."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from anyshape.api.provider import RECORDS, Interface, ProgramProvider, ProvidedProgram
-from anyshape.api.variants import Options, Variant, build
+from anyshape.api.variants import Variant
 from anyshape.backends.base import Backend
+from anyshape.compiler import Options, without_collections
 from anyshape.frontends.model_files import ModelFiles
 from anyshape.runtime.image import Image
 from anyshape.runtime.system.background import BackgroundWork
@@ -76,15 +77,12 @@ class CachedProvider(ProgramProvider):
             return super().program(variant)
         elif found := self._fetch(variant):
             return found[1]
-        with BackgroundWork(1) as background:
-
-            def on_converted() -> None:
-                background.submit(self._checksum_all)
-
-            outline, image = build(self.source, self.options, variant, self.backend, on_converted)
-        provided = ProvidedProgram(outline, image, "compiled")
+        with BackgroundWork(1) as background, without_collections():
+            module = self.module(variant)
+            background.submit(self._checksum_all)  # now that the front end has read its files
+            provided = self.compile(module)
         # Another package's operator may change unseen.
-        if is_storable(image.layout) and not self.source.uses_extensions:
+        if is_storable(provided.image.layout) and not self.source.uses_extensions:
             self._store(variant, provided)
         return provided
 

@@ -1,17 +1,18 @@
-"""The ways to get a model."""
+"""The entry points: `compile` and `load`."""
 
 from __future__ import annotations
 
 import importlib.util
 import os
 import sys
+from dataclasses import replace
 from typing import Any
 
 from anyshape.api.model import Model, provider_of
 from anyshape.api.provider import ProgramProvider
 from anyshape.api.saved import SavedProvider
-from anyshape.api.variants import Options
 from anyshape.backends.selection import backend_for
+from anyshape.compiler import Options
 from anyshape.errors import ModelError
 from anyshape.frontends.source import ShapesOption
 from anyshape.runtime.system import forks
@@ -54,18 +55,18 @@ def load(
     if not isinstance(path, str | os.PathLike):
         raise ModelError(f"a saved model is given by its path, not as {type(path).__name__}")
     provider = SavedProvider(path, backend_for(target) if target else None)
-    return Model(provider, provider.backend, thread_count(threads), *provider.options)
+    return Model(provider, provider.backend, thread_count(threads), None, False)
 
 
 def open_provider(source: str, target: str, options: Options) -> ProgramProvider:
-    """The programs of a model in any kind of file, for tools that need not run them."""
+    """Opens a model in any kind of file, for tools that need not run it."""
     if not _is_from_torch(source):
         return provider_of(source, target, options)
     _require_torch(source)
     from anyshape.pytorch.capture.exported import read_exported, trace_of
 
     trace = trace_of(read_exported(source))
-    return ProgramProvider(trace.source, options._replace(strict=True), backend_for(target))
+    return ProgramProvider(trace.source, replace(options, strict=True), backend_for(target))
 
 
 def _require_torch(source: Any) -> None:
@@ -74,7 +75,7 @@ def _require_torch(source: Any) -> None:
 
 
 def _is_from_torch(source: Any) -> bool:
-    """Whoever has a module has imported torch already."""
+    """Never imports torch: whoever has a module has done so already."""
     if isinstance(source, str | os.PathLike):
         return os.fspath(source).endswith(".pt2")
     torch = sys.modules.get("torch")

@@ -15,9 +15,10 @@ from anyshape import progress
 from anyshape.api.cached import onnx_provider
 from anyshape.api.provider import Origin, ProgramProvider
 from anyshape.api.saved import SavedProvider, save
-from anyshape.api.variants import Options, Outline, TensorInfo, Variant, pinned_values
+from anyshape.api.variants import Outline, TensorInfo, Variant, pinned_values
 from anyshape.backends.base import Backend, Runnable
 from anyshape.backends.selection import backend_for
+from anyshape.compiler import Options
 from anyshape.errors import Error, InputError, ModelError, UnsupportedError
 from anyshape.frontends.source import NeedsValuesError, ShapesOption, Source
 from anyshape.runtime.failures import AssumptionError
@@ -90,7 +91,7 @@ class Model:
 
     @property
     def inputs(self) -> list[TensorInfo]:
-        """Those that a call must give. An input with an initializer may be given too."""
+        """The inputs that a call must give. An input with an initializer may be given too."""
         return [self._declared[name] for name in self._required]
 
     @property
@@ -193,7 +194,7 @@ class Model:
         }
 
     def _note_broken(self, assumption: AssumptionError) -> None:
-        """Only the names of axes are the caller's concern."""
+        """Warns or raises if the broken assumption is about names; no other concerns the caller."""
         if not assumption.is_about_names:
             return
         if self._options.strict:
@@ -205,7 +206,7 @@ class Model:
             )
 
     def _program(self, variant: Variant) -> _Compiled | None:
-        """None if it turns out that more inputs must be pinned."""
+        """Returns None if it turns out that more inputs must be pinned."""
         if compiled := self._programs.get(variant):
             return compiled
         with forks.held_off(), self._compiling:

@@ -1,22 +1,26 @@
-"""Where a model gets its programs. This provider compiles them; its subclasses may have them."""
+"""Provides a model's programs: by compiling, or in a subclass from the cache or a saved file."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
-from anyshape.api.variants import Options, Outline, TensorInfo, Variant, build, tensor_info
+from anyshape.api.variants import Outline, TensorInfo, Variant, module_of_variant, tensor_info
 from anyshape.backends.base import Backend
+from anyshape.compiler import Observer, Options, compile_module, without_collections
 from anyshape.frontends.source import Source
+
+if TYPE_CHECKING:
+    from anyshape.graph import Module
 
 Origin: TypeAlias = Literal["compiled", "cached", "loaded", "rebuilt"]
 
 
 @dataclass(frozen=True)
 class Interface:
-    """All that a model needs of its source until it has to compile."""
+    """A model's inputs, outputs and metadata: all that `Model` needs until it has to compile."""
 
     declared: tuple[TensorInfo, ...]
     optional: frozenset[str]
@@ -43,6 +47,7 @@ class ProgramProvider:
 
     # Inputs that are already known to decide a rank or an axis.
     pinned_names: tuple[str, ...] = ()
+    observer: Observer | None = None
 
     def __init__(self, open_source: Callable[[], Source], options: Options, backend: Backend):
         self._open_source, self.options, self.backend = open_source, options, backend
@@ -62,9 +67,33 @@ class ProgramProvider:
             getattr(source, "description", {}),
         )
 
+    def module(self, variant: Variant) -> Module:
+        return module_of_variant(self.source, self.options, variant)
+
     def program(self, variant: Variant) -> ProvidedProgram:
         """May raise `NeedsValuesError`."""
-        return ProvidedProgram(*build(self.source, self.options, variant, self.backend), "compiled")
+        with without_collections():
+            return self.compile(self.module(variant))
+
+    def compile(self, module: Module) -> ProvidedProgram:
+        facts = module.graph.facts  # the passes go on to add to them
+        constraints = tuple(map(str, facts.constraints))
+        outputs = tuple(
+            tensor_info(name, value.dtype, [facts.simplify(size) for size in value.shape])
+            for name, value in zip(module.output_names, module.graph.outputs, strict=True)
+        )
+        launches = 0
+
+        def observe(stage: str, result: Any) -> None:
+            nonlocal launches
+            if stage == "host":
+                launches = result.launches
+            if self.observer:
+                self.observer(stage, result)
+
+        image = compile_module(module, self.backend, self.options, observer=observe)
+        outline = Outline(module.input_names, outputs, constraints, launches)
+        return ProvidedProgram(outline, image, "compiled")
 
     def check_unchanged(self) -> None:
         """Raises `ModelError` if a file that the programs were made from has been written to."""

@@ -16,9 +16,10 @@ import numpy as np
 
 from anyshape import progress
 from anyshape.api.provider import RECORDS, ProgramProvider, ProvidedProgram
-from anyshape.api.variants import Options, Variant
+from anyshape.api.variants import Variant
 from anyshape.backends.base import Backend
 from anyshape.backends.selection import backend_for
+from anyshape.compiler import Options
 from anyshape.errors import Error, ModelError, printable
 from anyshape.frontends.source import Archive, NeedsValuesError, Source, restore
 from anyshape.runtime.dtypes import dtype_named
@@ -33,7 +34,7 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticErro
 
 
 class Saving(NamedTuple):
-    programs: int  # those whose code is in the file
+    programs: int  # how many have their code in the file
     weight_bytes: int
 
 
@@ -59,7 +60,11 @@ def save(
                 writer.manifest.update(
                     graph={"kind": kind, "span": writer.add(graph)},
                     weights=_write_weights(writer, weights),
-                    options={"target": provider.backend.name, **provider.options._asdict()},
+                    options={
+                        "target": provider.backend.name,
+                        "shapes": provider.options.shapes,
+                        "strict": provider.options.strict,
+                    },
                     compiled=compiled,
                 )
             provider.check_unchanged()  # the weights were mapped all this time
@@ -109,7 +114,7 @@ def _write_programs(
 
 class SavedProvider(ProgramProvider):
     def __init__(self, path: str | os.PathLike[str], backend: Backend | None) -> None:
-        """Without a `backend`, it is that of the target that the model was saved for."""
+        """`backend` defaults to that of the target that the model was saved for."""
         try:
             self._file = file = Container(Path(path), default_threads())
         except OSError as error:
@@ -130,7 +135,7 @@ class SavedProvider(ProgramProvider):
 
     @contextlib.contextmanager
     def _following_manifest(self) -> Iterator[None]:
-        """The checksum is right, but another program may have written the file."""
+        """Reports a malformed manifest, which another program may have written and checksummed."""
         try:
             yield
         except Error:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
 if TYPE_CHECKING:
-    from anyshape.graph import Module
     from anyshape.host.program import Program
     from anyshape.runtime.image import PythonCall
     from anyshape.target import TargetMachine
@@ -27,28 +26,32 @@ class Runnable(Protocol):
 
 @runtime_checkable
 class Backend(Protocol):
-    """Only `load` and `argument` may need the target's hardware."""
+    """Only `load` and `argument` need the target's hardware.
+
+    A back end imports its code generator on first use, since stored code runs without it.
+    """
 
     @property
     def name(self) -> str:
-        """The target, as the user wrote it."""
+        """The target's name, as the user wrote it."""
 
     @property
     def target(self) -> TargetMachine: ...
 
     @property
     def code_key(self) -> str | None:
-        """All that an image depends on besides model and compiler. None if it cannot be stored."""
+        """The target's part of a cache key, or None if its images cannot be stored."""
 
     def check_runs_here(self) -> None:
         """Raises `Error` with the reason if this machine cannot run the target's code."""
 
-    def lower(self, module: Module) -> Program: ...
+    def generate(self, program: Program) -> Any:
+        """Generates the program's code, and returns the image that `load` takes."""
 
-    def build(self, program: Program) -> Any:
-        """The image that `load` takes."""
+    def listings(self) -> dict[str, Callable[[Program], str]]:
+        """Returns, by name, the ways to print the code that `generate` makes."""
 
     def load(self, image: Any, threads: int) -> Runnable: ...
 
     def argument(self, name: str, given: Any, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> Any:
-        """What a caller gave, as `Runnable.run` takes it. Raises `InputError`."""
+        """Converts a caller's array to what `Runnable.run` takes. Raises `InputError`."""

@@ -43,7 +43,7 @@ def compile(
     """
     from anyshape.api.entry import open_provider
     from anyshape.api.saved import save
-    from anyshape.api.variants import Options
+    from anyshape.compiler import Options
 
     options.check_output(output, source)
     is_ascend = target.startswith("ascend")

@@ -13,70 +13,79 @@ import numpy as np
 
 from anyshape.api import Model
 from anyshape.api.provider import ProgramProvider
+from anyshape.api.variants import Variant
 from anyshape.backends.cpu.backend import CpuBackend
 from anyshape.backends.cpu.limits import Limits, measure_limits
 from anyshape.cli.reporting import print_table
 from anyshape.errors import Error
 from anyshape.graph import Array, Module
-from anyshape.host.profiling import Probe, add_probes
-from anyshape.host.program import Program, Record
+from anyshape.host.profiling import kind_of
+from anyshape.host.program import Launch, Program, Record, Timed, all_steps
 from anyshape.runtime.executable import Executable
-from anyshape.runtime.image import Image
 from anyshape.runtime.system.cores import default_threads
 
 _CALLS = 5
 _LISTED_NODES = 3
 
 
+class Probe(NamedTuple):
+    """A timed launch, whose `Record` starts at `cell`."""
+
+    cell: int
+    launch: Launch
+    kind: str
+
+
 class Probed(NamedTuple):
     module: Module
-    program: Program  # as it was before the probes
+    program: Program  # without its timers
     probes: list[Probe]
     executable: Executable
 
 
-class _ProbingBackend(CpuBackend):
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self.probed: list[Probed] = []
-
-    def lower(self, module: Module) -> Program:
-        program = super().lower(module)
-        self._lowered = module, dataclasses.replace(program), add_probes(program)
-        return program
-
-    def load(self, image: Image, threads: int) -> Executable:
-        self.probed.append(Probed(*self._lowered, super().load(image, threads)))
-        return self.probed[-1].executable
-
-
 class ProfiledModel(Model):
-    """A compilation of its own, since timing every kernel would slow down the benchmark."""
+    """Compiles a model again with timers, since those would slow down a benchmark."""
 
     def __init__(self, provider: ProgramProvider, threads: int | None) -> None:
         if not isinstance(provider.backend, CpuBackend):
             raise Error(f"only CPU targets can be profiled, not '{provider.backend.name}'")
-        self._probing = _ProbingBackend(provider.backend.name)
-        afresh = ProgramProvider(lambda: provider.source, provider.options, self._probing)
-        super().__init__(afresh, self._probing, threads or default_threads(), *provider.options)
+        options = dataclasses.replace(provider.options, profile=True)
+        afresh = ProgramProvider(lambda: provider.source, options, provider.backend)
+        self._stages: dict[str, Any] = {}
+        self._probed: dict[Variant, Probed] = {}
+        afresh.observer = self._stages.__setitem__
+        super().__init__(afresh, provider.backend, threads or default_threads(), None, False)
+
+    def _program(self, variant: Variant) -> Any:
+        compiled = super()._program(variant)
+        if compiled and variant not in self._probed:
+            assert isinstance(compiled.executable, Executable)
+            module, program, timed = (self._stages[s] for s in ("imported", "host", "timers"))
+            probes = [
+                Probe(step.record, step.launch, kind_of(timed.kernels[step.launch.kernel][0]))
+                for step in all_steps(timed.main)
+                if isinstance(step, Timed)
+            ]
+            self._probed[variant] = Probed(module, program, probes, compiled.executable)
+        return compiled
 
     @property
     def latest(self) -> Probed:
-        return self._probing.probed[-1]
+        return next(reversed(self._probed.values()))
 
     def limits(self) -> Limits:
-        return measure_limits(self._probing.target, self._threads)
+        return measure_limits(self._backend.target, self._threads)
 
     def _records(self) -> tuple[list[Probe], Array]:
         probes, rows = [], []
-        for each in self._probing.probed:
+        for each in self._probed.values():
             frame = each.executable.last_frame
             probes += each.probes
             rows += [frame[p.cell : p.cell + len(Record)] for p in each.probes]
         return probes, np.array(rows, np.int64).reshape(-1, len(Record))
 
     def _calls(self, feed: Mapping[str, Any]) -> tuple[list[Probe], Array, Array]:
-        """For each of a few calls, each launch's record, and the nanoseconds outside launches."""
+        """Makes a few calls. Returns each launch's records, and the time outside launches."""
         self(feed)
         calls, outside = [], []
         for _ in range(_CALLS):
@@ -91,7 +100,7 @@ class ProfiledModel(Model):
         return probes, np.array(calls), np.array(outside)
 
     def launches(self, feed: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """What ran in a call of median length. A launch inside a loop is summed over it."""
+        """Lists the launches of a median call. A launch inside a loop is summed over it."""
         probes, calls, _ = self._calls(feed)
         call = sorted(calls, key=lambda records: records[:, Record.NANOSECONDS].sum())[_CALLS // 2]
         return [
@@ -100,7 +109,7 @@ class ProfiledModel(Model):
         ]
 
     def medians(self, feed: Mapping[str, Any]) -> tuple[list[tuple[Probe, dict[str, int]]], int]:
-        """Of each launch, and of the time outside them: an interruption then blames no kernel."""
+        """Takes each launch's median on its own, so that an interruption blames no kernel."""
         probes, calls, outside = self._calls(feed)
         return _that_ran(probes, np.sort(calls, axis=0)[_CALLS // 2]), int(np.median(outside))
 
@@ -163,7 +172,7 @@ def print_profile(rows: Sequence[Mapping[str, Any]], limits: Limits) -> None:
 
 
 def write_trace(path: Path, runs: Sequence[Sequence[Mapping[str, Any]]]) -> None:
-    """In Chrome's trace format, with one track for each run."""
+    """Writes Chrome's trace format, with one track for each run."""
     events = []
     for track, launches in enumerate(runs):
         origin = min((launch["start"] for launch in launches), default=0)

@@ -1,8 +1,8 @@
-"""Decides which values are stored. Everything else is inlined into the kernels that need it.
+"""Decides which values are materialized. All others are inlined into the kernels that need them.
 
 Inlining is always legal, since a fusible primitive is a pure function of an index. So legality
 is only the short list in `_must_store`. The rest is a score: inlining saves a store and a load,
-and costs the work that it repeats, which `waste` measures on the scheduled kernel.
+and costs the work that it repeats, which `recomputation` measures on the scheduled kernel.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from anyshape.fusion.materialization import Materialization
 from anyshape.fusion.patterns import Patterns
 from anyshape.fusion.recomputation import recomputed_values
 from anyshape.fusion.structural_keys import Lowered, structural_key
-from anyshape.graph import Graph, Node, Value
+from anyshape.graph import Graph, Module, Node, Value
 from anyshape.loops import Buffer, Kernel
 from anyshape.loops.broadcasts import broadcast_scalars
 from anyshape.loops.terms import Checked, postorder, walk
@@ -51,11 +51,11 @@ _SIBLING_DISTANCE = 4
 
 @dataclass(frozen=True)
 class Fused:
-    """One kernel. It is None if all its results are empty in every call."""
+    """A fused group. Its kernel is None if all its results are empty in every call."""
 
     roots: tuple[Value, ...]
     members: tuple[Value, ...]
-    kernel: Kernel | None  # like groups share one
+    kernel: Kernel | None  # groups with the same structural key share one
     values: dict[Buffer, Value]  # what its buffers hold here
 
 
@@ -64,15 +64,27 @@ class FusedGraph:
     graph: Graph
     storage: Materialization
     steps: list[Fused | Node]  # the nodes are control operations
+    regions: dict[Graph, FusedGraph]  # those of the control operations
 
 
-# By what a graph's facts know, then by key.
-KernelCache = dict[Hashable, dict[Hashable, Lowered]]
+@dataclass(frozen=True)
+class FusedModule:
+    module: Module
+    main: FusedGraph
 
 
-def fuse(graph: Graph, target: TargetMachine, kernel_cache: KernelCache) -> FusedGraph:
+def fuse(module: Module, target: TargetMachine) -> FusedModule:
     """Each output must be, but for reshapes, a value of its own that a kernel can compute."""
-    return _Fuser(graph, target, kernel_cache.setdefault(graph.facts.knowledge, {})).run()
+    # A kernel relies on its graph's facts, so only graphs that know the same share kernels.
+    kernel_caches: dict[Hashable, dict[Hashable, Lowered]] = {}
+
+    def fused(graph: Graph) -> FusedGraph:
+        fuser = _Fuser(graph, target, kernel_caches.setdefault(graph.facts.knowledge, {}))
+        steps = fuser.run()
+        regions = {region: fused(region) for node in graph.nodes for region in node.op.regions}
+        return FusedGraph(graph, fuser.storage, steps, regions)
+
+    return FusedModule(module, fused(module.graph))
 
 
 def _is_short_chain(value: Value, steps: int = 2) -> bool:
@@ -103,8 +115,10 @@ def _is_free_to_repeat(value: Value) -> bool:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, target: TargetMachine, alike: dict[Hashable, Lowered]) -> None:
-        self.graph, self.target, self._alike = graph, target, alike
+    def __init__(
+        self, graph: Graph, target: TargetMachine, kernel_cache: dict[Hashable, Lowered]
+    ) -> None:
+        self.graph, self.target, self._kernel_cache = graph, target, kernel_cache
         self.patterns = Patterns(graph)
         self.users = self.patterns.users
         self.storage = Materialization(graph, self.users)
@@ -113,7 +127,7 @@ class _Fuser:
         self.masks: set[Value] = set()
         self._lowered: dict[tuple[Group, tuple[Value, ...]], tuple[Fused, list[Value]]] = {}
 
-    def run(self) -> FusedGraph:
+    def run(self) -> list[Fused | Node]:
         self._find_templates()
         for value, reason in self._must_store():
             self.storage.store(value, reason)
@@ -141,23 +155,23 @@ class _Fuser:
                 self._append(steps, lowered[node.results[0]][0])
         # Init runs first, and `_append` relies on that when it moves a step past a static one.
         steps.sort(key=lambda step: not (isinstance(step, Fused) and step.roots[0].is_static))
-        return FusedGraph(self.graph, self.storage, steps)
+        return steps
 
     def _find_templates(self) -> None:
-        attention = BlockAttentionGroup if self.target.device else AttentionGroup
-        matmul = BlockMatmulGroup if self.target.device else MatmulGroup
+        attention_group = BlockAttentionGroup if self.target.device else AttentionGroup
+        matmul_group = BlockMatmulGroup if self.target.device else MatmulGroup
         attentions = {match.result: match for match in self.patterns.attentions()}
         claimed = {value for match in attentions.values() for value in (match.scores, *match.chain)}
         for node in self.graph.nodes:
             if isinstance(node.op, PanelMatMul | BlockMatMul) or any(
                 value in attentions for value in node.results
             ):
-                (product,) = node.results
-                chain = [product, *self.patterns.epilogue(product, claimed)]
+                (matmul,) = node.results
+                chain = [matmul, *self.patterns.epilogue(matmul, claimed)]
                 claimed.update(chain)
-                roots, match = (chain[-1],), attentions.get(product)
+                roots, match = (chain[-1],), attentions.get(matmul)
                 self.templates[chain[-1]] = (
-                    attention(roots, match) if match else matmul(roots, product)
+                    attention_group(roots, match) if match else matmul_group(roots, matmul)
                 )
         self.inside_templates = claimed.difference(self.templates)
         self.masks = cheap_masks(attentions.values())
@@ -166,7 +180,7 @@ class _Fuser:
         for output in self.graph.outputs:
             yield behind_reshapes(output), "it is an output"
         for root in self.templates:
-            yield root, "it ends the epilogue of a matrix product"
+            yield root, "it ends the epilogue of a matmul"
         for node in self.graph.nodes:
             if isinstance(node.op, Control):
                 for operand in map(behind_reshapes, node.op.native_operands(node.operands)):
@@ -222,7 +236,7 @@ class _Fuser:
         if computes and len(kernels) > 1 and value not in self.masks:
             return "several kernels need it"
         if computes and reread and not isinstance(op, Concat | Gather):
-            return "a matrix product or a gather reads it many times"
+            return "a matmul or a gather reads it many times"
         if self._is_awkward_for_windows(value):
             return "windows would read it piecemeal"
         if isinstance(op, Concat) and len(value.operands) > _MOST_INLINED_PIECES:
@@ -230,7 +244,7 @@ class _Fuser:
         return "the kernel is large enough" if depth > _DEEPEST_INLINING else ""
 
     def _is_awkward_for_windows(self, value: Value) -> bool:
-        """Padded rows that are shorter than a vector, or rows that lie across memory."""
+        """Whether windows would read padded rows shorter than a vector, or strided rows."""
         windows = [user.op for user in self.users[value] if isinstance(user.op, Window)]
         if isinstance(value.op, Window) or all(window.size == 1 for window in windows):
             return False
@@ -250,7 +264,7 @@ class _Fuser:
         return self.templates.get(root) or LoopGroup((root,))
 
     def _lower(self, group: Group) -> tuple[Fused, list[Value]]:
-        """The group's kernel, and the members that had better be stored."""
+        """Returns the group's kernel, and the members that had better be stored."""
 
         def inlined(value: Value) -> list[Value]:
             return [operand for operand in value.operands if not self.storage.is_stored(operand)]
@@ -260,11 +274,11 @@ class _Fuser:
             key, buffers = structural_key(
                 group, members, self.storage, self.inside_templates, self.masks
             )
-            if (lowered := self._alike.get(key)) is None:
+            if (lowered := self._kernel_cache.get(key)) is None:
                 lowered = self._lower_afresh(group, members, buffers)
                 terms = walk(lowered.kernel.stores) if lowered.kernel else []
                 if not any(isinstance(term, Checked) for term in terms):  # those name their node
-                    self._alike[key] = lowered
+                    self._kernel_cache[key] = lowered
             values = dict(
                 zip(lowered.buffers, map(self.storage.values.__getitem__, buffers), strict=True)
             )
@@ -291,7 +305,7 @@ class _Fuser:
         return Lowered(kernel, buffers, tuple(map(members.index, wasted)))
 
     def _append(self, steps: list[Fused | Node], step: Fused) -> None:
-        """Joins the step to a recent one if they run over one shape and share what they read."""
+        """Horizontal fusion: joins a recent step that has the same shape and shares an operand."""
         needs = {operand for member in step.members for operand in member.operands}
         for position in reversed(range(len(steps))[-_SIBLING_DISTANCE:]):
             other = steps[position]

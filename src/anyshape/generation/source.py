@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Set
 from typing import Any
 
-from anyshape.api.variants import Options, Variant, convert, pinned_values
+from anyshape.api.variants import Variant, module_of_variant, pinned_values
+from anyshape.compiler import Options
 from anyshape.errors import Error, InputError, ModelError
 from anyshape.frontends.onnx import OnnxSource
 from anyshape.frontends.source import Archive, NeedsValuesError, ShapesOption
@@ -34,7 +35,7 @@ class DecoderSource:
         }
         variant = Variant(pinned=pinned_values(self._constants))
         try:
-            module = convert(self._onnx, Options(shapes), variant)
+            module = module_of_variant(self._onnx, Options(shapes), variant)
         except NeedsValuesError as error:
             raise ModelError(f"{error}: give {list(error.names)} as constants") from None
         self._first_module: Module | None = module  # kept for the first compilation

@@ -1,4 +1,4 @@
-"""Lowers a module to a host program: init for what is static, main for the rest."""
+"""Lowers a fused module to a host program: init for what is static, main for the rest."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from anyshape import dims
 from anyshape.dims import Guard, Shape
 from anyshape.dims.prover import Interval
-from anyshape.fusion.fuser import Fused, KernelCache, fuse
-from anyshape.graph import Graph, Module, Node, Value
+from anyshape.fusion.fuser import Fused, FusedGraph, FusedModule
+from anyshape.graph import Graph, Node, Value
 from anyshape.host.control_flow import lower_control
 from anyshape.host.in_place import in_place_candidates
 from anyshape.host.inputs import InputAxes, bind_inputs
@@ -22,18 +22,19 @@ from anyshape.primitives.views import Broadcast, behind_reshapes
 from anyshape.runtime.abi import MOST_ELEMENTS, TOO_MANY_ELEMENTS, Header
 from anyshape.runtime.image import FailureReport, Layout, Port, Witness
 from anyshape.target import TargetMachine
+from anyshape.tiling.threads import THREADS
 
 
-def lower_module(module: Module, target: TargetMachine) -> Program:
-    """The graph must have been through `passes.pipeline`."""
-    shared = _Shared(target)
+def lower_to_host(fused: FusedModule, target: TargetMachine) -> Program:
+    module, shared = fused.module, _Shared(target)
     layout = shared.program.layout
     scope = Scope(layout)
+    scope.bind(THREADS, int(Header.THREADS))
     shared.axes_of = bind_inputs(scope, module)
     addresses = [port.cell for port in layout.inputs]
     outputs = module.graph.outputs
     slots = [scope.new_cells(2 + output.rank) for output in outputs]
-    _GraphLowering(shared, scope, module.graph, addresses, slots).run()
+    _GraphLowering(shared, scope, fused.main, addresses, slots).run()
     for output, slot in zip(outputs, slots, strict=True):
         size_cells = tuple(range(slot + 2, slot + 2 + output.rank))
         for cell, size in zip(size_cells, output.shape, strict=True):
@@ -52,7 +53,6 @@ class _Shared:
         self.init = Scope(self.program.layout)
         self.init.open_stage([])
         self.axes_of: InputAxes = {}
-        self.kernel_cache: KernelCache = {}
         self.listings: dict[int, tuple[Kernel, Listing]] = {}  # by the identity of the kernel
         self.kernels: dict[str, int] = {}
         self.constants: dict[int, int] = {}
@@ -71,12 +71,12 @@ class _GraphLowering:
         self,
         shared: _Shared,
         scope: Scope,
-        graph: Graph,
+        fused: FusedGraph,
         inputs: Sequence[int],
         slots: Sequence[int],
     ) -> None:
-        self.shared, self.scope, self.graph = shared, scope, graph
-        self.fused = fuse(graph, shared.target, shared.kernel_cache)
+        self.shared, self.scope, self.fused = shared, scope, fused
+        self.graph = graph = fused.graph
         self.addresses: dict[Value, int] = dict(zip(graph.inputs, inputs, strict=True))
         self.slots = dict(zip(map(behind_reshapes, graph.outputs), slots, strict=True))
         self.in_place_candidates = {} if shared.target.device else in_place_candidates(self.fused)
@@ -159,7 +159,7 @@ class _GraphLowering:
         return FailureReport(guard.origin, text, witnesses, is_assumption=guard.is_assumption)
 
     def address(self, value: Value, scope: Scope) -> int:
-        """The cell with the address of a stored value, which the next step of `scope` reads."""
+        """Returns the cell with a stored value's address, which the next step of `scope` reads."""
         if not isinstance(value.op, Constant):
             scope.keep_alive(self.addresses[value])
             return self.addresses[value]
@@ -250,7 +250,7 @@ class _GraphLowering:
         def lower_region(
             graph: Graph, inner: Scope, inputs: Sequence[int], outputs: Sequence[int]
         ) -> None:
-            _GraphLowering(self.shared, inner, graph, inputs, outputs).run()
+            _GraphLowering(self.shared, inner, self.fused.regions[graph], inputs, outputs).run()
 
         cells = [self.address(operand, scope) for operand in operands]
         if isinstance(op, WrittenKernel):

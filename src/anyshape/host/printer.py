@@ -54,3 +54,15 @@ def _lines(step: host.Step, program: host.Program) -> Iterator[str]:
             pass
         case _:
             yield str(step)
+
+
+def format_program(program: host.Program) -> str:
+    return "\n\n".join(
+        "\n  ".join([f"{name}:", *step_lines(steps, program)])
+        for name, steps in (("init", program.init), ("main", program.main))
+    )
+
+
+def format_kernels(program: host.Program) -> str:
+    listings = enumerate(listing for _, listing in program.kernels)
+    return "\n\n".join(f"kernel{number}: {listing.text}" for number, listing in listings)

@@ -1,38 +1,28 @@
-"""Makes main record what each launch costs."""
+"""Instruments a host program, so that main records the time, work and traffic of each launch."""
 
 from __future__ import annotations
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import replace
 
 from anyshape.host.program import Branch, Compute, Launch, Program, Record, Repeat, Step, Timed
 from anyshape.loops import Kernel
 from anyshape.loops.footprint import operations, traffic
 
 
-@dataclass(frozen=True)
-class Probe:
-    """`cell` starts a `Record`."""
-
-    cell: int
-    launch: Launch
-    kind: str
-
-
 def kind_of(kernel: Kernel) -> str:
     return type(kernel).__name__.removesuffix("Kernel").removeprefix("Block").lower()
 
 
-def add_probes(program: Program) -> list[Probe]:
-    probes: list[Probe] = []
+def add_timers(program: Program) -> Program:
+    """Returns a copy of `program` in which each launch of main is `Timed`."""
+    layout = replace(program.layout)
 
-    def probed(launch: Launch) -> list[Step]:
+    def timed(launch: Launch) -> list[Step]:
         kernel, listing = program.kernels[launch.kernel]
         atoms = dict(zip(listing.sizes, launch.arguments[len(listing.buffers) :], strict=False))
-        amounts = program.layout.cells
+        amounts = layout.cells
         record = amounts + 2
-        program.layout.cells = record + len(Record)
-        probes.append(Probe(record, launch, kind_of(kernel)))
+        layout.cells = record + len(Record)
         sizes = enumerate((operations(kernel), traffic(kernel)), amounts)
         return [
             *(Compute(cell, None, (size,), atoms) for cell, size in sizes),
@@ -45,9 +35,8 @@ def add_probes(program: Program) -> list[Probe]:
             if isinstance(step, Branch):
                 step = Branch(step.test, visit(step.then), visit(step.otherwise))
             elif isinstance(step, Repeat):
-                step = dataclasses.replace(step, body=visit(step.body))
-            result += probed(step) if isinstance(step, Launch) else [step]
+                step = replace(step, body=visit(step.body))
+            result += timed(step) if isinstance(step, Launch) else [step]
         return result
 
-    program.main = visit(program.main)
-    return probes
+    return replace(program, layout=layout, main=visit(program.main))

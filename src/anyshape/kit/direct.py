@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anyshape.compiler import host_program, load_program, without_collections
+from anyshape.backends.base import Backend
+from anyshape.backends.cpu.backend import CpuBackend
+from anyshape.compiler import Options, compile_module, without_collections
 from anyshape.dims import Facts, symbol
 from anyshape.errors import InputError, ModelError, UnsupportedError
 from anyshape.graph import Array, DType, Module, TensorType
 from anyshape.graph.dtypes import INT64
 from anyshape.kit.declarations import Attribute
-from anyshape.kit.expansion import expand, planning_for
+from anyshape.kit.expansion import expand
 from anyshape.kit.operator import Operator
 from anyshape.primitives import GraphBuilder
 from anyshape.runtime.arguments import as_array, dense
 from anyshape.runtime.executable import Executable
 from anyshape.runtime.system.cores import default_threads
-from anyshape.target import building_for, host_target
 from anyshape.tiling.targets import Target
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ Signature = tuple[Any, ...]
 
 
 def module_for(definition: Operator, signature: Signature) -> Module:
-    """Its inputs are the tensors that are present, then the attributes that vary."""
+    """Builds the module of one call. Its inputs are the tensors, then the attributes that vary."""
     b = GraphBuilder(Facts(optimistic=False))
     b.facts.origin = definition.name
     types: dict[str, TensorType] = {}
@@ -54,16 +55,20 @@ def module_for(definition: Operator, signature: Signature) -> Module:
     return Module(graph, tuple(types), tuple(types.values()), definition.outputs)
 
 
+def _image(definition: Operator, signature: Signature, backend: Backend, options: Options) -> Any:
+    try:
+        return compile_module(module_for(definition, signature), backend, options)
+    except ModelError as error:  # there is no model here, only a call
+        raise InputError(str(error)) from None
+
+
 @functools.lru_cache(_MOST_PROGRAMS)
 def _compiled(
     definition: Operator, signature: Signature, target: Target | None, checked: bool
 ) -> Executable:
-    with without_collections(), planning_for(target, checked):
-        try:
-            module = module_for(definition, signature)
-        except ModelError as error:
-            raise InputError(str(error)) from None
-        return load_program(host_program(module, host_target()), host_target(), default_threads())
+    backend, options = CpuBackend(), Options(tiling=target, check_bounds=checked)
+    with without_collections():
+        return backend.load(_image(definition, signature, backend, options), default_threads())
 
 
 def run(
@@ -89,7 +94,7 @@ def run(
 
 
 def split_attributes(definition: Operator, arguments: Sequence[Any]) -> tuple[Signature, list[int]]:
-    """The attributes' part of a call's signature, and the numbers of those that vary."""
+    """Returns the attributes' part of a call's signature, and the numbers of those that vary."""
     signature, numbers = list(arguments[len(definition.inputs) :]), []
     for position, attribute in _to_parse(definition, *map(type, signature)):
         value = signature[position] = attribute.parse(signature[position])
@@ -103,7 +108,7 @@ def split_attributes(definition: Operator, arguments: Sequence[Any]) -> tuple[Si
 
 @functools.lru_cache(_MOST_PROGRAMS)
 def _to_parse(definition: Operator, *types: type) -> list[tuple[int, Attribute]]:
-    """The attributes, with their positions, that cannot be a key as they are given."""
+    """Lists the attributes that cannot be a cache key as given, with their positions."""
     return [
         (position, attribute)
         for position, (attribute, given) in enumerate(
@@ -118,14 +123,11 @@ def compiled_for_gpu(definition: Operator, signature: Signature, gpu: Gpu) -> Cu
     from anyshape.backends.triton.cuda_backend import CudaBackend
 
     backend = CudaBackend("cuda", gpu)
-    with without_collections(), building_for(backend.device):
-        try:
-            program = backend.lower(module_for(definition, signature))
-        except ModelError as error:
-            raise InputError(str(error)) from None
-        if program.layout.fallbacks:
+    with without_collections():
+        image = _image(definition, signature, backend, Options())
+        if image.layout.fallbacks:
             raise UnsupportedError(f"{definition.name} has no body, so it runs only on the CPU")
-        return backend.load(backend.build(program), 1)
+        return backend.load(image, 1)
 
 
 def _dense(name: str, given: Any) -> Array:

@@ -1,10 +1,8 @@
-"""How a call of an operator becomes part of a graph: as its kernel, its body or a fallback."""
+"""Expands a call of an operator into a graph: as its body, a fallback or an `OperatorCall`."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,22 +16,58 @@ from anyshape.kit.device_kernel import DeviceKernel
 from anyshape.kit.kernel import Kernel
 from anyshape.kit.operator import Operator, overrides, reference_results
 from anyshape.primitives import GraphBuilder
-from anyshape.primitives.control import Fallback
+from anyshape.primitives.control import Fallback, OperatorCall
 from anyshape.rules.graphs import held_to, rule_types
-from anyshape.target import intended_device
-from anyshape.tiling.targets import Target
-
-_planning: ContextVar[tuple[Target | None, bool]] = ContextVar("planning", default=(None, False))
+from anyshape.tiling.targets import KernelTarget
 
 
-@contextlib.contextmanager
-def planning_for(target: Target | None, checked: bool) -> Iterator[None]:
-    """Within it, also inside bodies, kernels are tiled for `target` and may check each access."""
-    token = _planning.set((target, checked))
-    try:
-        yield
-    finally:
-        _planning.reset(token)
+def expand(
+    definition: Operator,
+    b: GraphBuilder,
+    arguments: Mapping[str, Any],
+    node: NodeCall | None = None,
+) -> Sequence[Value]:
+    """Returns the call's results. The choice of a kernel waits for the pass that has the target."""
+    call, origin = validated(definition, b, arguments), b.facts.origin
+    types = result_types(definition, call, node.rule if node else None)
+    name = node.name if node else origin
+    if not (overrides(definition, "kernel") or overrides(definition, "_device_kernel")):
+        return _without_kernel(definition, call, types, name)
+    if types is None:
+        results = definition.body(call)
+        types = _trial_types(definition, call) if results is None else [y.type for y in results]
+    if _learned(call, types):
+        raise ModelError(f"{origin}: a kernel needs all its sizes from `infer`, `rule` or `body`")
+    operands, reference = _reference_of(definition, call)
+    tensors = [each.name for each in definition.inputs if arguments[each.name] is not None]
+    declared = tuple(types)
+
+    def lower(b: GraphBuilder, operands: Sequence[Value], target: KernelTarget) -> Sequence[Value]:
+        call = Call(b, {**arguments, **dict(zip(tensors, operands, strict=False))})
+        if target.device and overrides(definition, "_device_kernel"):
+            on_device = DeviceKernel(call, declared, target.device)
+            definition._device_kernel(on_device, call)
+            return on_device.emit(reference, operands)
+        if not target.device and overrides(definition, "kernel"):
+            k = Kernel(b.facts, target.tiling, declared, target.checks_bounds)
+            definition.kernel(k, call, definition.plan(call, target.tiling))
+            return k._emit(b, reference, operands)
+        return _without_kernel(definition, call, declared, name)
+
+    return b.emit_control(OperatorCall(declared, (), name, reference, lower), *operands)
+
+
+def _without_kernel(
+    definition: Operator, call: Call, types: Sequence[TensorType] | None, name: str
+) -> Sequence[Value]:
+    """Emits the operator's body, or else its reference as a fallback called `name`."""
+    b = call.builder
+    if (results := definition.body(call)) is not None:
+        return results if types is None or _learned(call, types) else held_to(b, results, types)
+    if types is None:
+        types = _trial_types(definition, call)
+    operands, reference = _reference_of(definition, call)
+    return b.emit_control(Fallback(tuple(types), _learned(call, types), name, reference), *operands)
 
 
 def validated(definition: Operator, b: GraphBuilder, arguments: Mapping[str, Any]) -> Call:
@@ -105,39 +139,6 @@ def _reference_of(
         return reference_results(definition, inputs, attributes | numbers)
 
     return [*filter(None, given), *map(call.builder.sizes, varying.values())], reference
-
-
-def expand(
-    definition: Operator,
-    b: GraphBuilder,
-    arguments: Mapping[str, Any],
-    node: NodeCall | None = None,
-) -> Sequence[Value]:
-    call, origin = validated(definition, b, arguments), b.facts.origin
-    types = result_types(definition, call, node.rule if node else None)
-    device = intended_device.get()
-    has_kernel = overrides(definition, "_device_kernel" if device else "kernel")
-    if (types is None or not has_kernel) and (results := definition.body(call)) is not None:
-        if not has_kernel:
-            return results if types is None or _learned(call, types) else held_to(b, results, types)
-        types = [result.type for result in results]
-    if types is None:
-        types = _trial_types(definition, call)
-    operands, reference = _reference_of(definition, call)
-    learned = _learned(call, types)
-    if not has_kernel:
-        fallback = Fallback(tuple(types), learned, node.name if node else origin, reference)
-        return b.emit_control(fallback, *operands)
-    if learned:
-        raise ModelError(f"{origin}: a kernel needs all its sizes from `infer`, `rule` or `body`")
-    if device:
-        definition._device_kernel(on_device := DeviceKernel(call, types, device), call)
-        return on_device.emit(reference, operands)
-    target, checked = _planning.get()
-    target = target or Target.named("cpu")
-    k = Kernel(b.facts, target, types, checked)
-    definition.kernel(k, call, definition.plan(call, target))
-    return k._emit(b, reference, operands)
 
 
 def _learned(call: Call, types: Sequence[TensorType]) -> tuple[Symbol, ...]:

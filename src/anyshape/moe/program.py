@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 
 from anyshape import kit
+from anyshape.backends.cpu.backend import CpuBackend
 from anyshape.backends.triton.cuda_backend import CudaBackend
-from anyshape.compiler import host_program, load_program, without_collections
+from anyshape.compiler import compile_module, without_collections
 from anyshape.dims import Facts, Size, symbol
 from anyshape.graph import Array, DType, Module, TensorType, Value
 from anyshape.graph.dtypes import FLOAT32
@@ -17,7 +18,6 @@ from anyshape.primitives import GraphBuilder
 from anyshape.runtime.cuda.driver import Gpu
 from anyshape.runtime.cuda.executable import CudaExecutable
 from anyshape.runtime.executable import Executable
-from anyshape.target import building_for, host_target
 
 _MOST_GPU_PROGRAMS = 16
 
@@ -25,7 +25,7 @@ _MOST_GPU_PROGRAMS = 16
 def compile_for_cpu(
     router: Array, gate_up: Array, down: Array, top_k: int, start: int, threads: int
 ) -> Executable:
-    """From float32 `[tokens, hidden]` to what the experts from `start` on add to each token.
+    """Compiles what the experts from `start` on add to float32 `[tokens, hidden]`.
 
     The weights are laid out as in transformers: outputs first, and the gate before the rest.
     """
@@ -35,18 +35,19 @@ def compile_for_cpu(
         declared = TensorType(FLOAT32, (symbol("tokens"), router.shape[1]))
         result = _layer(b, b.input(declared, "x"), router, gate_up, down, top_k, start)
         module = Module(b.finish([result]), ("x",), (declared,), ("y",))
-        return load_program(host_program(module, host_target()), host_target(), threads)
+        backend = CpuBackend()
+        return backend.load(compile_module(module, backend), threads)
 
 
 @functools.lru_cache(_MOST_GPU_PROGRAMS)
 def compile_for_gpu(
     gpu: Gpu, dtypes: tuple[DType, ...], shapes: tuple[tuple[int, ...], ...], top_k: int, start: int
 ) -> CudaExecutable:
-    """It takes the tokens and then the three weights. Nothing in it makes the host wait."""
+    """The program takes the tokens and then the three weights, and never makes the host wait."""
     backend, names = CudaBackend("cuda", gpu), ("x", "router", "gate_up", "down")
     experts, hidden, width = shapes[-1]
     types = tuple(map(TensorType, dtypes, ((symbol("tokens"), hidden), *shapes)))
-    with without_collections(), building_for(backend.device):
+    with without_collections():
         b = GraphBuilder(Facts(optimistic=False))
         b.facts.origin = "MoELayer"
         x, *weights = map(b.input, types, names)
@@ -60,7 +61,7 @@ def compile_for_gpu(
         (rows,) = kit.apply(b, grouped_matmul, rows, down, counts, group_list_type=SIZES)
         result = b.cast(kit.apply(b, moe_unpermute, rows, row_of, shares)[0], x.dtype)
         module = Module(b.finish([result]), names, types, ("y",))
-        return backend.load(backend.build(backend.lower(module)), 1)
+        return backend.load(compile_module(module, backend), 1)
 
 
 def _gated(b: GraphBuilder, gate: Value, up: Value) -> Value:
@@ -70,7 +71,7 @@ def _gated(b: GraphBuilder, gate: Value, up: Value) -> Value:
 def _routed(
     b: GraphBuilder, x: Value, logits: Value, top_k: int, span: tuple[int, int]
 ) -> tuple[Value, ...]:
-    """Each token's weights; the rows by expert; each assignment's row; each expert's count."""
+    """Returns the gating weights, the rows by expert, each assignment's row, and the counts."""
     weights, chosen = kit.apply(b, moe_gating_top_k, b.cast(logits, FLOAT32), k=top_k, renorm=1)
     rows, row_of, counts, _ = kit.apply(
         b,

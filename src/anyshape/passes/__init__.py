@@ -1,1 +1,1 @@
-"""Graph rewrites. `compiler.py` has their order."""
+"""Graph passes: each takes a graph and returns the next. `compiler.py` has their order."""

@@ -8,7 +8,6 @@ from anyshape.primitives.views import Copy, behind_reshapes
 
 
 def copy_aliased_outputs(graph: Graph) -> Graph:
-    """Copies each output that would share memory with an input, a constant or another output."""
     nodes, outputs = [], []
     for node in graph.nodes:
         if node.op.regions:  # the graph is fresh from the pass before, so nothing else holds it

@@ -15,7 +15,7 @@ from anyshape.errors import ModelError, UnsupportedError
 from anyshape.graph import Array, DType, Value
 from anyshape.graph.dtypes import BOOL, INT32, INT64, is_float, widened
 from anyshape.primitives.base import DataError, Fusible, expect, is_fraction, numbers, replaced
-from anyshape.primitives.control import Item
+from anyshape.primitives.control import Control, Item
 from anyshape.primitives.emitter import Emitter
 from anyshape.primitives.indexing import Gather, Scatter, Take, valid_positions
 from anyshape.primitives.matmul import MatMul
@@ -84,11 +84,17 @@ class GraphBuilder(Emitter):
         scalar = self.reshape(x, ())
         if scalar.contents is not None:
             return self.items(scalar)[0]
+        scalar = self.cast(scalar, INT64)
         if (size := self._known_item(scalar)) is None:
             symbol = self.facts.fresh(*((0, 1) if x.dtype == BOOL else (lower, upper)))
-            self.emit_control(Item((), (symbol,)), self.cast(scalar, INT64))
-            size = self._items[x] = self._items[scalar] = symbol.size
+            self.emit_control(Item((), (symbol,)), scalar)
+            size = self._items[x] = symbol.size
         return self.facts.simplify(size)
+
+    def emit_control(self, op: Control, *operands: Value) -> tuple[Value, ...]:
+        if isinstance(op, Item):  # so that a pass, too, finds what its graph has already read
+            self._items[operands[0]] = op.learned[0].size
+        return super().emit_control(op, *operands)
 
     def _known_item(self, x: Value) -> Size | None:
         builders = (b for b in self.lineage() if isinstance(b, GraphBuilder))

@@ -9,12 +9,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 from anyshape.dims import Facts, Size, Symbol
 from anyshape.graph import Array, Graph, TensorType, Value
 from anyshape.loops import Buffer, Kernel
 from anyshape.primitives.base import Primitive
+
+if TYPE_CHECKING:
+    from anyshape.primitives.builder import GraphBuilder
+    from anyshape.tiling.targets import KernelTarget
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +31,7 @@ class Control(Primitive):
         return self.learned
 
     def native_operands(self, operands: tuple[Value, ...]) -> tuple[Value, ...]:
-        """Those that compiled code needs in memory."""
+        """Returns the operands that compiled code needs in memory."""
         return operands
 
     def infer_all(self, facts: Facts, *operands: TensorType) -> tuple[TensorType, ...]:
@@ -79,6 +83,19 @@ class Loop(Control):
     @property
     def binds(self) -> tuple[Symbol, ...]:
         return (*self.learned, self.iteration)
+
+
+@dataclass(frozen=True, eq=False)
+class OperatorCall(Control):
+    """A kit operator whose code depends on the target. The first pass replaces it by `lower`."""
+
+    name: str
+    reference: Callable[..., Sequence[Array]]
+    lower: Callable[[GraphBuilder, Sequence[Value], KernelTarget], Sequence[Value]]
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {"name": self.name}
 
 
 @dataclass(frozen=True, eq=False)

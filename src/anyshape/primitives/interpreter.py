@@ -11,7 +11,16 @@ from anyshape.dims import Guard, Size, Symbol
 from anyshape.errors import InputError
 from anyshape.graph import Array, Graph, Module, Node, TensorType, Value
 from anyshape.primitives.base import DataError, Primitive
-from anyshape.primitives.control import Control, Fallback, If, Item, Loop, WrittenKernel
+from anyshape.primitives.control import (
+    Control,
+    Fallback,
+    If,
+    Item,
+    Loop,
+    OperatorCall,
+    WrittenKernel,
+)
+from anyshape.tiling.threads import THREADS
 
 Observer = Callable[[Value, Array], None]
 
@@ -23,7 +32,7 @@ class BrokenAssumptionError(Exception):
 def interpret(
     module: Module, inputs: Sequence[Array], observe: Observer | None = None
 ) -> list[Array]:
-    """The outputs for `inputs`, which are in the module's order. `observe` sees each value."""
+    """Returns the outputs for `inputs` in the module's order. `observe` sees each value."""
     interpreter = _Interpreter(observe)
     for name, declared, array in zip(module.input_names, module.input_types, inputs, strict=True):
         if array.dtype != declared.dtype or array.ndim != len(declared.shape):
@@ -43,7 +52,7 @@ def interpret(
 
 class _Interpreter:
     def __init__(self, observe: Observer | None) -> None:
-        self.sizes: dict[Symbol, int] = {}
+        self.sizes: dict[Symbol, int] = {THREADS: 1}
         self._observe = observe
 
     def _number(self, size: Size) -> int:
@@ -101,6 +110,8 @@ class _Interpreter:
                     results = self.run(op.otherwise, operands[split:])
             case Loop():
                 results = self._run_loop(op, operands)
+            case OperatorCall():
+                results = [np.asarray(result) for result in op.reference(*operands)]
             case WrittenKernel():
                 results = [np.asarray(result) for result in op.reference(*operands[op.reads :])]
             case Fallback():

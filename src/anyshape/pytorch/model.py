@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
@@ -37,7 +36,6 @@ from anyshape.runtime.system import forks
 # Each trace holds a copy of the weights. Beyond this many, the oldest but the first is dropped.
 _MOST_TRACES = 16
 _MANY_TRACES = 6
-_INDEX_CHECK = re.compile(r"u\d+ >= 0")  # on the contents of a tensor, not on a size
 
 
 def compile_torch(
@@ -112,8 +110,7 @@ class TorchModel(Model):
 
     @property
     def constraints(self) -> list[str]:
-        listed = self._main.program.model.constraints
-        return [text for text in listed if not _INDEX_CHECK.fullmatch(text)]
+        return self._main.program.model.constraints
 
     @property
     def stats(self) -> Stats:

@@ -44,11 +44,12 @@ class Stage(NamedTuple):
     def violations(self, target: Target) -> list[str]:
         runs = self.runs()
         loads = [end - first for first, end in runs]
+        cores: Any = target.cores
         allocated: Any = target.allocated(*self.buffers.values())
         claims = {
             f"its buffers take {allocated} of {target.budget} bytes": not runs
             or allocated <= target.budget,
-            f"it launches {len(runs)} of {target.cores} cores": len(runs) <= target.cores,
+            f"it launches {len(runs)} of {cores} cores": len(runs) <= cores,
             f"its cores take {sum(loads)} of {self.units} units": sum(loads) == self.units
             and (not runs or runs[0][0] == 0),
             "a launched core has no task": min(loads, default=1) > 0,

@@ -1,4 +1,4 @@
-"""From a host program to Triton routines, and on to an image for a GPU."""
+"""Code generation for devices: from a host program to Triton routines, and on to a GPU image."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from anyshape.backends.triton.matmul import matmul_routines
 from anyshape.backends.triton.nests import loop_routines
 from anyshape.backends.triton.routines import Routine, Scene, WrittenRoutines
 from anyshape.backends.triton.sort import sort_routines
+from anyshape.backends.triton.source import preamble
 from anyshape.host import program as host
 from anyshape.host.program import Program, all_steps
 from anyshape.loops import Kernel, LoopKernel, SortKernel
@@ -35,13 +36,22 @@ _SCHEDULES: dict[type[Kernel], Callable[[Any, Scene], Iterable[Routine]]] = {
 
 
 def routines_of(program: Program, device: Device) -> list[list[Routine]]:
-    """For each kernel."""
+    """Returns the routines of each kernel."""
     found = []
     for number, (kernel, listing) in enumerate(program.kernels):
         written = {store.buffer for store in kernel.stores}
         scene = Scene(listing, program.ranges[number], device, written)
         found.append(list(_SCHEDULES[type(kernel)](kernel, scene)))
     return found
+
+
+def format_routines(program: Program, device: Device) -> str:
+    return "\n".join(
+        f"# kernel{number}: {each.programs} programs if none of {list(each.when)} is negative"
+        f"\n{each.source.removeprefix(preamble(device.is_gpu)).lstrip()}"
+        for number, own in enumerate(routines_of(program, device))
+        for each in own
+    )
 
 
 def build_image(program: Program, target: TargetMachine) -> CudaImage:

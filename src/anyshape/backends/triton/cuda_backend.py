@@ -1,8 +1,9 @@
-"""The targets `cuda` and `cuda:sm_NN`."""
+"""The back end of the targets `cuda` and `cuda:sm_NN`."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from anyshape.runtime.cuda.executable import CudaExecutable
 from anyshape.target import Device, driving
 
 if TYPE_CHECKING:
-    from anyshape.graph import Module
     from anyshape.host.program import Program
 
 # The multiprocessors of a typical part, which only guide the tiling; a program's shared KiB.
@@ -66,15 +66,15 @@ class CudaBackend:
         if (here := self.gpu.device.name) != self.device.name:
             raise Error(f"cannot run the target '{self.name}': the GPU is {here}")
 
-    def lower(self, module: Module) -> Program:
-        from anyshape.compiler import host_program
-
-        return host_program(module, self.target)
-
-    def build(self, program: Program) -> CudaImage:
+    def generate(self, program: Program) -> CudaImage:
         from anyshape.backends.triton.codegen import build_image
 
         return build_image(program, self.target)
+
+    def listings(self) -> dict[str, Callable[[Program], str]]:
+        from anyshape.backends.triton.codegen import format_routines
+
+        return {"triton": functools.partial(format_routines, device=self.device)}
 
     def load(self, image: CudaImage, threads: int) -> CudaExecutable:
         return CudaExecutable(image, self.gpu)

@@ -16,7 +16,7 @@ Stage = Annotated[
     Option(
         "--ir",
         metavar="STAGE",
-        help="Print only this stage: imported, a pass, kernels, host, llvm, assembly or triton.",
+        help="Print one stage: imported, a pass, fusion, kernels, host, llvm, assembly or triton.",
     ),
 ]
 
@@ -35,8 +35,8 @@ def explain(
 ) -> None:
     """Show what a model was compiled to, and where its time and memory go."""
     from anyshape.api.entry import open_provider
-    from anyshape.api.variants import Options
     from anyshape.cli.explain import examination, page, report, stages, text
+    from anyshape.compiler import Options
 
     if stage and html:
         raise Error("--ir prints one stage and --html writes a page: give one of them")
@@ -45,7 +45,7 @@ def explain(
     provider = open_provider(source, target, Options())
     call = feeds.prepare(files, provider.interface.required, wanted, seed)
     if stage:
-        listing = stages.listing_at(stage, examination.module_for(provider, call), provider.backend)
+        listing = stages.listing_at(stage, examination.module_for(provider, call), provider)
         if as_json:
             print_json({"stage": stage, "ir": listing})
         else:

@@ -9,18 +9,18 @@ from typing import Any
 
 from anyshape import dims, progress
 from anyshape.api.provider import ProgramProvider
-from anyshape.api.variants import Variant, convert, pinned_values
+from anyshape.api.variants import Variant, pinned_values
 from anyshape.backends.base import Backend
 from anyshape.backends.cpu.backend import CpuBackend
 from anyshape.backends.cpu.limits import Limits
 from anyshape.cli.feeds import Call
 from anyshape.cli.profiling import ProfiledModel
+from anyshape.compiler import compile_module
 from anyshape.dims import Size, Symbol
 from anyshape.frontends.source import NeedsValuesError
 from anyshape.graph import Module
 from anyshape.host.program import Compute, Program, all_steps
 from anyshape.runtime.arguments import as_input
-from anyshape.target import building_for
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Examination:
         return {atom: value for atom, value in atoms if isinstance(atom, Symbol)}
 
     def value_of(self, size: Size) -> int | None:
-        """In this call, if that is known."""
+        """Returns the value of `size` in this call, if that is known."""
         value = dims.substitute(size, self._known)
         return value if isinstance(value, int) else None
 
@@ -69,8 +69,7 @@ def module_for(provider: ProgramProvider, call: Call) -> Module:
     variant = Variant(overridden=provider.interface.optional.intersection(call.feed))
     while True:
         try:
-            with progress.stage("Reading the graph"), building_for(provider.backend.target.device):
-                return convert(provider.source, provider.options, variant)
+            return provider.module(variant)
         except NeedsValuesError as error:
             arrays = {n: as_input(n, call.feed[n], *declared[n][1:]) for n in error.names}
             variant = variant._replace(pinned=variant.pinned + pinned_values(arrays))
@@ -78,8 +77,8 @@ def module_for(provider: ProgramProvider, call: Call) -> Module:
 
 def lowered(provider: ProgramProvider, call: Call) -> Examination:
     module = module_for(provider, call)
-    with progress.stage("Optimising and fusing"):
-        return Examination(module, provider.backend.lower(module), call)
+    program = compile_module(module, provider.backend, provider.options, until="host")
+    return Examination(module, program, call)
 
 
 def profiled(provider: ProgramProvider, call: Call, threads: int | None) -> Examination:

@@ -127,20 +127,20 @@ def node_of(origin: str) -> dict[str, str]:
 
 
 def title_of(group: Group) -> str:
-    """Its operators, each once."""
+    """Lists the group's operators, each once."""
     return ", ".join(dict.fromkeys(n["op"] or n["name"] for n in group["nodes"])) or "a copy"
 
 
-def _likeness(group: Group) -> tuple[Any, ...]:
-    """Their code may differ in a constant, as that of experts does, and each learns its sizes."""
+def _layer_key(group: Group) -> tuple[Any, ...]:
+    """Equal for like layers, though their constants and their data-dependent sizes differ."""
     types = [re.sub(r"\bu\d+\b", "u", result["type"]) for result in group["results"]]
     return group["kind"], group["inside"], title_of(group), types
 
 
 def repeats_in(groups: Iterable[Group]) -> list[dict[str, int]]:
-    """Runs of like layers: `count` times `period` like groups, from the group `first` on."""
+    """Finds runs of like layers: `count` times `period` like groups, from the group `first` on."""
     listed = list(groups)
-    keys = list(map(_likeness, listed))
+    keys = list(map(_layer_key, listed))
     repeats, start = [], 0
     while start < len(keys):
         period, count = 1, 1

@@ -1,49 +1,30 @@
-"""The IR of each stage of a compilation, as text."""
+"""Prints the IR after any stage of a compilation, for `explain --ir`."""
 
 from __future__ import annotations
 
-from anyshape.backends.base import Backend
-from anyshape.backends.cpu.backend import CpuBackend
-from anyshape.backends.cpu.codegen import emit_program
-from anyshape.backends.llvm.assembler import disassemble
-from anyshape.backends.triton.codegen import routines_of
-from anyshape.backends.triton.source import preamble
+from collections.abc import Callable
+from typing import Any
+
+from anyshape.api.provider import ProgramProvider
+from anyshape.compiler import compile_module, graph_passes
 from anyshape.errors import Error
+from anyshape.fusion.printer import format_fused
 from anyshape.graph import Module, format_graph
-from anyshape.host.printer import step_lines
-from anyshape.passes.pipeline import stages
-
-_HOST_STAGES = ("kernels", "host")
-_NATIVE_STAGES = ("llvm", "assembly")
+from anyshape.host.printer import format_kernels, format_program
 
 
-def listing_at(stage: str, module: Module, backend: Backend) -> str:
-    if stage == "imported":
-        return format_graph(module.graph)
-    if stage in _HOST_STAGES:
-        program = backend.lower(module)
-        if stage == "kernels":
-            listings = enumerate(listing for _, listing in program.kernels)
-            return "\n\n".join(f"kernel{number}: {each.text}" for number, each in listings)
-        return "\n\n".join(
-            "\n  ".join([f"{name}:", *step_lines(steps, program)])
-            for name, steps in (("init", program.init), ("main", program.main))
-        )
-    if stage in _NATIVE_STAGES and isinstance(backend, CpuBackend):
-        text = emit_program(backend.lower(module), backend.target)
-        return text if stage == "llvm" else disassemble(text, backend.target)
-    device = backend.target.device
-    if stage == "triton" and device:
-        return "\n".join(
-            f"# kernel{number}: {each.programs} programs if none of {list(each.when)} is negative"
-            f"\n{each.source.removeprefix(preamble(device.is_gpu)).lstrip()}"
-            for number, own in enumerate(routines_of(backend.lower(module), device))
-            for each in own
-        )
-    known = ["imported"]
-    for name, graph in stages(module.graph, backend.target):
-        known.append(name.replace(" ", "-"))
-        if stage in (name, known[-1]):
-            return format_graph(graph)
-    known += [*_HOST_STAGES, *(_NATIVE_STAGES if isinstance(backend, CpuBackend) else ["triton"])]
-    raise Error(f"there is no stage '{stage}': use one of {', '.join(known)}")
+def listing_at(name: str, module: Module, provider: ProgramProvider) -> str:
+    backend, options = provider.backend, provider.options
+    graph_stages = ["imported", *graph_passes(backend.target, options)]
+    # For each listing: the stage whose result it shows, and the printer.
+    listings: dict[str, tuple[str, Callable[[Any], str]]] = {
+        **{stage: (stage, lambda result: format_graph(result.graph)) for stage in graph_stages},
+        "fusion": ("fusion", lambda result: format_fused(result.main)),
+        "kernels": ("host", format_kernels),
+        "host": ("host", format_program),
+        **{form: ("host", printer) for form, printer in backend.listings().items()},
+    }
+    if name not in listings:
+        raise Error(f"there is no stage '{name}': use one of {', '.join(listings)}")
+    stage, printer = listings[name]
+    return printer(compile_module(module, backend, options, until=stage))

@@ -1,29 +1,33 @@
-"""The Ascend targets. They are written to a folder, from which triton-ascend runs them."""
+"""The back end of the Ascend targets. Its image is exported, and triton-ascend runs it."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
 
-from anyshape.compiler import host_program
+from anyshape.backends.triton.ascend.export import AscendImage, build_image
+from anyshape.backends.triton.codegen import format_routines
 from anyshape.errors import Error
+from anyshape.host.program import Program
 from anyshape.target import Device, driving
 from anyshape.tiling.targets import Target
-
-if TYPE_CHECKING:
-    from anyshape.graph import Module
-    from anyshape.host.program import Program
 
 
 class AscendBackend:
     code_key = None
 
     def __init__(self, name: str) -> None:
-        planned = Target.named(name)
-        self.name, self.device = name, Device(name, planned.cores, planned.budget)
+        chip = Target.named(name)
+        assert isinstance(chip.cores, int)
+        self.name, self.device = name, Device(name, chip.cores, chip.budget)
         self.target = driving(self.device)
 
-    def lower(self, module: Module) -> Program:
-        return host_program(module, self.target)
+    def generate(self, program: Program) -> AscendImage:
+        return build_image(program, self.device)
+
+    def listings(self) -> dict[str, Callable[[Program], str]]:
+        return {"triton": partial(format_routines, device=self.device)}
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise Error(
@@ -31,4 +35,4 @@ class AscendBackend:
             f"launcher with `anyshape compile MODEL --target {self.name} -o FOLDER`"
         )
 
-    check_runs_here = build = load = argument = _refuse
+    check_runs_here = load = argument = _refuse

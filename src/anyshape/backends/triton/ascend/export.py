@@ -1,4 +1,4 @@
-"""The kernels as one module, the host program as JSON, the weights, and a case to check them."""
+"""Writes an Ascend folder: the kernels, the host program as JSON, the weights and a test case."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from anyshape.errors import UnsupportedError
 from anyshape.graph import Array, Module
 from anyshape.host import program as host
 from anyshape.runtime.abi import Status
-from anyshape.runtime.image import Port
+from anyshape.runtime.image import Layout, Port
 from anyshape.storage.encoding import bytes_of
 from anyshape.target import Device
 
@@ -33,15 +34,14 @@ FILES = ("kernels.py", "program.json", "weights.npz", "check.npz", *_SHIPPED)
 _TORCH_TYPES = {"i": "int", "u": "uint", "fp": "float", "bf": "bfloat"}
 
 
-def write_folder(
-    folder: Path,
-    module: Module,
-    program: host.Program,
-    device: Device,
-    inputs: Sequence[Array],
-    expected: Sequence[Array],
-) -> int:
-    """Returns the number of kernels."""
+@dataclass(frozen=True)
+class AscendImage:
+    functions: list[str]  # the Triton source of each routine
+    description: dict[str, Any]  # the host program, for the launcher
+    layout: Layout
+
+
+def build_image(program: host.Program, device: Device) -> AscendImage:
     layout = program.layout
     if layout.fallbacks:
         names = ", ".join(call.name for call in layout.fallbacks)
@@ -57,8 +57,6 @@ def write_folder(
     description = {
         "chip": CHIPS[device.name],
         "cells": layout.cells,
-        "inputs": list(map(_port, module.input_names, layout.inputs)),
-        "outputs": list(map(_port, module.output_names, layout.outputs)),
         "persistent": list(layout.persistent.items()),
         "kept": [*layout.constants, *layout.persistent],
         "failures": [f"{report.origin}: {report.text}" for report in layout.failures],
@@ -66,8 +64,23 @@ def write_folder(
         "init": list(_steps(program.init, program)),
         "main": list(_steps(program.main, program)),
     }
-    (folder / "kernels.py").write_text("\n\n".join([preamble(for_gpu=False), *functions]))
-    (folder / "program.json").write_text(json.dumps(description))
+    return AscendImage(functions, description, layout)
+
+
+def write_folder(
+    folder: Path,
+    module: Module,
+    image: AscendImage,
+    inputs: Sequence[Array],
+    expected: Sequence[Array],
+) -> None:
+    layout = image.layout
+    ports = {
+        "inputs": list(map(_port, module.input_names, layout.inputs)),
+        "outputs": list(map(_port, module.output_names, layout.outputs)),
+    }
+    (folder / "kernels.py").write_text("\n\n".join([preamble(for_gpu=False), *image.functions]))
+    (folder / "program.json").write_text(json.dumps(image.description | ports))
     weights = layout.constants | layout.init_constants
     _save(folder / "weights.npz", {str(cell): _bytes(x) for cell, x in weights.items()})
     case: dict[str, Array] = {}
@@ -78,7 +91,6 @@ def write_folder(
     _save(folder / "check.npz", case)
     for name in _SHIPPED:
         shutil.copyfile(Path(__file__).with_name("shipped") / name, folder / name)
-    return len(functions)
 
 
 def _bytes(array: Array) -> Array:

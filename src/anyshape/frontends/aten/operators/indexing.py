@@ -27,7 +27,6 @@ from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import Fusible
 from anyshape.primitives.indexing import NotNegative
 from anyshape.primitives.views import Broadcast, Reshape
-from anyshape.target import intended_device
 
 _COMBINATIONS = {
     "sum": "sum", "add": "sum", "mean": "sum", "prod": "prod", "multiply": "prod",
@@ -37,17 +36,11 @@ _COMBINATIONS = {
 
 def _from_zero(c: Call, indices: Value) -> Value:
     """Only subscripts count from the end in torch: elsewhere a negative index is an error."""
-    source = indices
-    while isinstance(source.op, Broadcast | Reshape):
-        source = source.operands[0]
-    behind = postorder([source], lambda x: x.operands if is_integer(x.dtype) else ())
-    if any(not isinstance(x.op, Fusible) or is_float(x.dtype) for x in behind):
-        # A host that had to read the least index would wait for the device, and replay no graph.
-        if intended_device.get() and source.constant is None:
-            return c.b.emit(NotNegative(), indices)
-        least = c.b.reduce("min", source, range(source.rank))
-        c.facts.require(le(0, c.b.item(least)), "an index cannot be negative")
-    return indices
+    if isinstance(indices.op, Broadcast | Reshape):
+        return c.b.emit(indices.op, _from_zero(c, indices.operands[0]))
+    behind = postorder([indices], lambda x: x.operands if is_integer(x.dtype) else ())
+    is_from_data = any(not isinstance(x.op, Fusible) or is_float(x.dtype) for x in behind)
+    return c.b.emit(NotNegative(), indices) if is_from_data else indices
 
 
 @lowers("embedding")
