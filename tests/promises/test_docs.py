@@ -14,7 +14,7 @@ import transformers
 import anyshape
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 IDS = np.array([[0, 2, 1]])
 LOOKUP = """<ir_version: 10, opset_import: ["" : 20]>
 g (int64[b, s] input_ids, %s) => (float[b, s, 3] logits %s)

@@ -142,10 +142,10 @@ class _Fuser:
                 if root in self.storage.reasons
             }
             # A root may look wasteful too, by poor estimates. Each round must store something new.
-            wasted = [x for _, values in lowered.values() for x in values if x not in lowered]
-            if not wasted:
+            recomputed = [x for _, values in lowered.values() for x in values if x not in lowered]
+            if not recomputed:
                 break
-            for value in wasted:
+            for value in recomputed:
                 self.storage.store(value, "inlining it would compute each element many times")
         steps: list[Fused | Node] = []
         for node in self.graph.nodes:
@@ -299,10 +299,12 @@ class _Fuser:
             kernel = group.kernel(elements, self.target)
         except MustStoreError as error:
             return Lowered(None, buffers, (members.index(error.value),))
-        wasted = recomputed_values(kernel, elements, [x for x in members if x not in self.masks])
+        recomputed = recomputed_values(
+            kernel, elements, [x for x in members if x not in self.masks]
+        )
         broadcast_scalars(kernel.stores, facts)
         verify_terms(kernel.stores, facts)
-        return Lowered(kernel, buffers, tuple(map(members.index, wasted)))
+        return Lowered(kernel, buffers, tuple(map(members.index, recomputed)))
 
     def _append(self, steps: list[Fused | Node], step: Fused) -> None:
         """Horizontal fusion: joins a recent step that has the same shape and shares an operand."""
@@ -312,8 +314,8 @@ class _Fuser:
             if not isinstance(other, Fused) or isinstance(other.roots[0].op, Standalone):
                 break
             if self._are_siblings(other, step):
-                both, wasted = self._lower(LoopGroup(other.roots + step.roots))
-                if not wasted:
+                both, recomputed = self._lower(LoopGroup(other.roots + step.roots))
+                if not recomputed:
                     steps[position] = both
                     return
             if (

@@ -134,7 +134,7 @@ class _StreamPlan(NamedTuple):
 class _Streamed(kit.Operator):
     """Grouped GEMM without packing: streams each matrix into a few rows of sums at a time."""
 
-    name = "streamed_product"
+    name = "streamed_matmul"
     inputs = (Input("x"), Input("weight"), Input("bias", optional=True), Input("table"))
     attributes = (Attribute("blocks", int, varies=True), Attribute("rows", int, varies=True))
 
