@@ -10,6 +10,7 @@ from anyshape.backends.cpu.backend import CpuBackend
 from anyshape.compiler import compile_module
 from anyshape.graph import Module, TensorType
 from anyshape.primitives import GraphBuilder, interpret
+from anyshape.primitives.sources import Parameter
 from anyshape.runtime import executable, memory
 from anyshape.target import resolve_target
 
@@ -18,7 +19,20 @@ EDGES = sorted({0, 1, 2, *(n + d for n in (4, 6, 8, 12, 16, 24, 32, 48, 64) for 
 RUNNABLE = [n for n in ("cpu", "cpu:haswell", "cpu:x86-64") if resolve_target(n).runs_here]
 
 
+class LiveBuilder(GraphBuilder):
+    """`live` makes a parameter of an array, which ends at a protected page."""
+
+    def live(self, array):
+        arrays = list(self.lineage())[-1].__dict__.setdefault("arrays", [])
+        arrays.append(fenced(array))
+        return self.emit(Parameter(len(arrays) - 1, TensorType(array.dtype, array.shape)))
+
+
 def module_of(build, *specs):
+    return module_and_parameters(build, *specs)[0]
+
+
+def module_and_parameters(build, *specs):
     """A spec is a shape, of numbers and names, with an optional dtype in front."""
     types = []
     for spec in specs:
@@ -27,11 +41,20 @@ def module_of(build, *specs):
         sizes = tuple(dims.symbol(size) if isinstance(size, str) else size for size in shape)
         types.append(TensorType(np.dtype(dtype), sizes))
     names = tuple(f"x{n}" for n in range(len(types)))
-    b = GraphBuilder(dims.Facts())
+    b = LiveBuilder(dims.Facts())
     results = build(b, *map(b.input, types, names))
     results = list(results) if isinstance(results, list | tuple) else [results]
     outputs = tuple(f"y{n}" for n in range(len(results)))
-    return Module(b.finish(results), names, tuple(types), outputs)
+    arrays = getattr(b, "arrays", [])
+    if arrays:
+        names, types = (*names, "table"), [*types, TensorType(np.dtype(np.int64), (len(arrays),))]
+        b.input(types[-1], names[-1])
+    parameters = tuple(TensorType(array.dtype, array.shape) for array in arrays)
+    return Module(b.finish(results), names, tuple(types), outputs, parameters), arrays
+
+
+def table_of(arrays):
+    return np.array([array.ctypes.data for array in arrays], np.int64)
 
 
 def host_program(module, target=None):
@@ -42,10 +65,11 @@ def program_of(build, *specs):
     return host_program(module_of(build, *specs))
 
 
-def weights(b, *shape):
+def weights(b, *shape, live=False, dtype=np.float32):
     """Scaled so that a product with them keeps numbers near 1."""
     rng = np.random.default_rng(len(b.graph.nodes))
-    return b.constant((rng.standard_normal(shape) / shape[0] ** 0.5).astype(np.float32))
+    array = (rng.standard_normal(shape) / shape[0] ** 0.5).astype(dtype)
+    return b.live(array) if live else b.constant(array)
 
 
 def fenced_block(size):
@@ -57,7 +81,8 @@ class Native:
     """One compilation. Inputs, outputs, weights, arena and scratch all end at a protected page."""
 
     def __init__(self, build, *specs, target="cpu", threads=2):
-        self.module, self.rng = module_of(build, *specs), np.random.default_rng(0)
+        self.module, self.parameters = module_and_parameters(build, *specs)
+        self.rng = np.random.default_rng(0)
         target = resolve_target(target) if isinstance(target, str) else target
         backend, stages = CpuBackend(target=target), {}
         image = compile_module(self.module, backend, observer=stages.__setitem__)
@@ -75,7 +100,7 @@ class Native:
             else:
                 array = self.rng.standard_normal(shape)
             arrays.append(np.asarray(array).astype(declared.dtype))
-        return arrays
+        return [*arrays[:-1], table_of(self.parameters)] if self.module.parameters else arrays
 
     def run(self, arrays):
         self.executable._idle.clear()  # so that all memory is allocated for these sizes

@@ -1,7 +1,7 @@
 """Runs graphs and operators on the GPU, and compares them with NumPy."""
 
 import numpy as np
-from native import Native, module_of
+from native import Native, module_and_parameters
 
 from anyshape.backends.triton.cuda_backend import CudaBackend
 from anyshape.compiler import compile_module
@@ -29,7 +29,8 @@ class OnGpu:
     inputs = Native.inputs
 
     def __init__(self, build, *specs):
-        self.module, self.rng = module_of(build, *specs), np.random.default_rng(0)
+        self.module, self.parameters = module_and_parameters(build, *specs)
+        self.rng = np.random.default_rng(0)
         backend = CudaBackend("cuda")
         self.image = compile_module(self.module, backend)
         self.executable = backend.load(self.image, 1)

@@ -14,7 +14,7 @@ from devices.checks import OnGpu, assert_close
 import anyshape
 from anyshape.backends.triton import cubins
 from anyshape.pytorch.dynamo_backend import backend
-from anyshape.runtime.cuda import driver, execution_context, graphs
+from anyshape.runtime.cuda import arrays, driver, execution_context, graphs
 
 # Three kernels, with two tensors between them.
 CHAIN = """
@@ -328,3 +328,18 @@ def test_cupy_and_dlpack(real_gpu):
             result = model(wrap(cupy.asarray(rows(6, n))))["y"]
             assert isinstance(result, cupy.ndarray)
             assert_close(result.get(), rows(6, n) @ WEIGHTS @ WEIGHTS @ WEIGHTS)
+
+
+@pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "misaligned"])
+def test_live_parameters_are_read_where_each_call_finds_them(gpu, offset):
+    def build(b, x):
+        w = b.live(WEIGHTS)
+        return b.matmul(b.matmul(x, w), b.transpose(w, (1, 0)))
+
+    model, x, kept = OnGpu(build, ("n", 4)), rows(5), []
+    for turn in range(6):  # the later ones replay a graph
+        flat = np.concatenate([np.zeros(offset, np.float32), WEIGHTS.ravel() + turn])
+        kept.append(arrays.library(arrays.Torch, driver.driver().gpu()).dense(gpu.tensor(flat)))
+        table = np.array([kept[-1].address + 4 * offset])
+        (result,) = model.executable.run([x, table])
+        assert_close(result, x @ (WEIGHTS + turn) @ (WEIGHTS + turn).T)

@@ -8,6 +8,7 @@ from anyshape.loops import Buffer
 from anyshape.primitives.base import Standalone
 from anyshape.primitives.control import Control
 from anyshape.primitives.indexing import Scatter
+from anyshape.primitives.sources import Parameter
 from anyshape.primitives.views import Copy, Transpose, behind_reshapes
 
 
@@ -28,7 +29,9 @@ class Materialization:
         self.reasons.setdefault(value, reason)
 
     def is_stored(self, value: Value) -> bool:
-        return value in self.reasons or value.op is None or isinstance(value.op, Control)
+        return (
+            value in self.reasons or value.op is None or isinstance(value.op, Control | Parameter)
+        )
 
     def donor(self, value: Value) -> Value | None:
         """The temporary that the scatter `value` updates in place, if nothing else reads it."""
@@ -53,7 +56,7 @@ class Materialization:
         op = users[0].op if len(users) == 1 else None
         is_free = not (
             value.op is None
-            or isinstance(value.op, Control | Standalone | Copy)
+            or isinstance(value.op, Control | Standalone | Copy | Parameter)
             or value in self._outputs
         )
         if is_free and isinstance(op, Transpose) and op.order[-1] == value.rank - 1:

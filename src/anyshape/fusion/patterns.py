@@ -99,7 +99,7 @@ def _is_between_activations(node: Node) -> bool:
     if not isinstance(node.op, MatMul):
         return False
     a, b = node.operands
-    return is_float(a.dtype) and not b.is_static and 0 not in (*a.shape, *b.shape)
+    return is_float(a.dtype) and not b.is_weight and 0 not in (*a.shape, *b.shape)
 
 
 def _keeps_rows(node: Node) -> bool:

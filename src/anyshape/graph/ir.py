@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, Self
 
 from anyshape.dims import Expr, Facts, Shape, Size, Symbol, product, symbols_of
@@ -59,6 +60,14 @@ class Op:
         return dataclasses.replace(self, **changed) if changed else self  # type: ignore[type-var]
 
 
+class Kind(IntEnum):
+    """What a value depends on. A result has the highest kind among its operands."""
+
+    CONSTANT = 0  # constants alone, so one evaluation serves every call
+    PARAMETER = 1  # live weights too: its shape is fixed, but each call must read it anew
+    ACTIVATION = 2  # a call's inputs or sizes
+
+
 @dataclass(eq=False, repr=False)
 class Value:
     """A tensor. `contents` holds its elements if they are known: numbers, or sizes as objects."""
@@ -67,7 +76,17 @@ class Value:
     producer: Node | None = None
     contents: Array | None = None
     name: str = ""
-    is_static: bool = False  # depends on constants alone, so one evaluation serves every call
+    kind: Kind = Kind.ACTIVATION
+
+    @property
+    def is_static(self) -> bool:
+        """Whether init can compute it."""
+        return self.kind == Kind.CONSTANT
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether it follows from the model's weights alone, be they frozen or live."""
+        return self.kind != Kind.ACTIVATION
 
     @property
     def dtype(self) -> DType:
@@ -164,9 +183,12 @@ class Module:
 
     Each size in `input_types` is a number that the call must match, or a lone symbol. The first
     axis with a symbol binds it, and later ones are assumed to agree.
+
+    If there are live `parameters`, the last input is an int64 vector of their addresses.
     """
 
     graph: Graph
     input_names: tuple[str, ...]
     input_types: tuple[TensorType, ...]
     output_names: tuple[str, ...]
+    parameters: tuple[TensorType, ...] = ()

@@ -5,8 +5,9 @@ from __future__ import annotations
 from anyshape import dims
 from anyshape.dims import Size, Symbol
 from anyshape.graph import Module
-from anyshape.host.program import Read
+from anyshape.host.program import Read, ReadTable
 from anyshape.host.scope import Scope
+from anyshape.primitives.base import numbers
 from anyshape.runtime.image import FailureReport, Port, Witness
 
 # For each symbol, the inputs and axes that have it as their size.
@@ -43,3 +44,12 @@ def bind_inputs(scope: Scope, module: Module) -> InputAxes:
     for truth, report in agreements:  # last, since a call that breaks one is not refused
         scope.check(truth, report)
     return axes_of
+
+
+def bind_parameters(scope: Scope, module: Module) -> int:
+    """Reads the table of the parameters' addresses into cells, and returns the first of those."""
+    first, count = scope.new_cells(len(module.parameters)), len(module.parameters)
+    scope.layout.parameter_bytes = numbers([declared.bytes for declared in module.parameters])
+    if count:
+        scope.steps.append(ReadTable(first, scope.layout.inputs[-1].cell, count))
+    return first

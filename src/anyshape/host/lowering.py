@@ -11,13 +11,13 @@ from anyshape.fusion.fuser import Fused, FusedGraph, FusedModule
 from anyshape.graph import Graph, Node, Value
 from anyshape.host.control_flow import lower_control
 from anyshape.host.in_place import in_place_candidates
-from anyshape.host.inputs import InputAxes, bind_inputs
+from anyshape.host.inputs import InputAxes, bind_inputs, bind_parameters
 from anyshape.host.program import Launch, Move, Program, Progress, Reserve, Result
 from anyshape.host.scope import Scope
 from anyshape.loops import Buffer, Kernel
 from anyshape.loops.listing import Listing, listing_of
 from anyshape.primitives.control import Control, WrittenKernel
-from anyshape.primitives.sources import Constant
+from anyshape.primitives.sources import Constant, Parameter
 from anyshape.primitives.views import Broadcast, behind_reshapes
 from anyshape.runtime.abi import MOST_ELEMENTS, TOO_MANY_ELEMENTS, Header
 from anyshape.runtime.image import FailureReport, Layout, Port, Witness
@@ -31,6 +31,7 @@ def lower_to_host(fused: FusedModule, target: TargetMachine) -> Program:
     scope = Scope(layout)
     scope.bind(THREADS, int(Header.THREADS))
     shared.axes_of = bind_inputs(scope, module)
+    shared.first_parameter = bind_parameters(scope, module)
     addresses = [port.cell for port in layout.inputs]
     outputs = module.graph.outputs
     slots = [scope.new_cells(2 + output.rank) for output in outputs]
@@ -53,6 +54,7 @@ class _Shared:
         self.init = Scope(self.program.layout)
         self.init.open_stage([])
         self.axes_of: InputAxes = {}
+        self.first_parameter = 0  # the cell with its address; the others' follow
         self.listings: dict[int, tuple[Kernel, Listing]] = {}  # by the identity of the kernel
         self.kernels: dict[str, int] = {}
         self.constants: dict[int, int] = {}
@@ -60,7 +62,7 @@ class _Shared:
 
 def _is_work(member: Value, step: Fused) -> bool:
     """A constant and its broadcasts are shared, and bear the name of whichever node came first."""
-    is_spread = isinstance(member.op, Broadcast) and member.operands[0].is_static
+    is_spread = isinstance(member.op, Broadcast) and member.operands[0].is_weight
     return bool(member.operands) and (not is_spread or member in step.roots)
 
 
@@ -160,6 +162,8 @@ class _GraphLowering:
 
     def address(self, value: Value, scope: Scope) -> int:
         """Returns the cell with a stored value's address, which the next step of `scope` reads."""
+        if isinstance(value.op, Parameter):
+            return self.shared.first_parameter + value.op.number
         if not isinstance(value.op, Constant):
             scope.keep_alive(self.addresses[value])
             return self.addresses[value]

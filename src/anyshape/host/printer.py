@@ -31,6 +31,8 @@ def _lines(step: host.Step, program: host.Program) -> Iterator[str]:
             yield f"c{target} = c{source}"
         case host.Read(target, source):
             yield f"c{target} = load c{source}"
+        case host.ReadTable(target, source, count):
+            yield f"c{target} to c{target + count - 1} = load c{source}"
         case host.Reserve(slot, size):
             yield f"reserve c{size} bytes in c{slot}"
         case host.Append(slot, source, size):

@@ -50,6 +50,15 @@ class Read:
 
 
 @dataclass(frozen=True)
+class ReadTable:
+    """Copies `count` int64 from the host address in `source` to the cells from `target` on."""
+
+    target: int
+    source: int
+    count: int
+
+
+@dataclass(frozen=True)
 class Reserve:
     """Makes `slot` hold at least the bytes in `size`."""
 
@@ -160,6 +169,7 @@ Step: TypeAlias = (
     | Check
     | Move
     | Read
+    | ReadTable
     | Reserve
     | Append
     | Swap

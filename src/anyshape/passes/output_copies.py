@@ -1,9 +1,10 @@
-"""Copy insertion: no output shares memory with an input, a constant or another output."""
+"""Copy insertion: no output shares memory with an input, a weight or another output."""
 
 from __future__ import annotations
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.primitives.control import Loop
+from anyshape.primitives.sources import Parameter
 from anyshape.primitives.views import Copy, behind_reshapes
 
 
@@ -16,7 +17,12 @@ def copy_aliased_outputs(graph: Graph) -> Graph:
     taken: set[Value] = set()
     for output in graph.outputs:
         base = behind_reshapes(output)
-        if base.op is None or base.is_static or base in taken or isinstance(base.op, Loop):
+        if (
+            base.op is None
+            or base.is_static
+            or base in taken
+            or isinstance(base.op, Loop | Parameter)
+        ):
             copy = Node(Copy(), (output,), base.producer.origin if base.producer else "an output")
             copy.results = (Value(output.type, copy),)
             nodes.append(copy)

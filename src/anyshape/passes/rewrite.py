@@ -27,7 +27,7 @@ def rewrite(
     b, rule = builder(graph.facts), rule_for(graph) if rule_for else None
     if rule_for and rule is None and not any(node.op.regions for node in graph.nodes):
         return graph
-    inputs = [b.input(value.type, value.name) for value in graph.inputs]
+    inputs = [b.input(value.type, value.name, value.kind) for value in graph.inputs]
     outputs = replay(b, graph, inputs, rule, lambda region: rewrite(region, rule_for, builder))
     return eliminate_dead_code(b.finish(outputs))
 

@@ -25,7 +25,7 @@ def sink_views(graph: Graph) -> Graph:
 
 def _has_own_layout(x: Value) -> bool:
     """Whether `x` is computed per call and its last axis is worth keeping; a window's is short."""
-    return x.op is not None and not x.is_static and not isinstance(x.op, Window)
+    return x.op is not None and not x.is_weight and not isinstance(x.op, Window)
 
 
 def _along_transposed_axis(

@@ -14,13 +14,14 @@ import numpy as np
 
 from anyshape.dims import Expr, Facts, Size, atoms_of
 from anyshape.errors import ModelError, SizeTooLongError, UnsupportedError
-from anyshape.graph import Array, DType, Graph, Node, TensorType, Value
+from anyshape.graph import Array, DType, Graph, Kind, Node, TensorType, Value
 from anyshape.graph.dtypes import INT64
 from anyshape.loops.terms import postorder
 from anyshape.primitives.base import DataError, Primitive, numbers
 from anyshape.primitives.control import Control
-from anyshape.primitives.sources import SMALL_CONSTANT, Constant, Sizes
-from anyshape.primitives.views import Copy
+from anyshape.primitives.pointwise import Cast
+from anyshape.primitives.sources import SMALL_CONSTANT, Constant, Parameter, Sizes
+from anyshape.primitives.views import Copy, View
 from anyshape.runtime.abi import MOST_ELEMENTS, TOO_MANY_ELEMENTS
 
 _HIGHEST_RANK = 64  # NumPy's
@@ -72,9 +73,9 @@ class Emitter:
                 raise ModelError(f"{self.facts.origin}: {error}") from None
         return arrays[value]
 
-    def input(self, declared: TensorType, name: str = "") -> Value:
+    def input(self, declared: TensorType, name: str = "", kind: Kind = Kind.ACTIVATION) -> Value:
         self._check_limits(declared, f"input '{name}'")
-        value = Value(self._simplified(declared), name=name)
+        value = Value(self._simplified(declared), name=name, kind=kind)
         self.graph.inputs.append(value)
         self._local[value] = value
         return value
@@ -140,9 +141,12 @@ class Emitter:
                     if x not in self._local:
                         assert isinstance(x.op, Primitive)
                         self._local[x] = self.emit(x.op, *x.operands)
+            elif _shows_a_weight(value):  # a matmul here can then read the weight in place
+                assert isinstance(value.op, Primitive)
+                self._local[value] = self.emit(value.op, *value.operands)
             else:
                 self.captured.append(value)
-                self._local[value] = self.input(value.type, value.name)
+                self._local[value] = self.input(value.type, value.name, value.kind)
         return self._local[value]
 
     def _check_limits(self, declared: TensorType, owner: str) -> None:
@@ -163,8 +167,9 @@ class Emitter:
     ) -> tuple[Value, ...]:
         node = Node(op, operands, self.facts.origin)
         node.results = tuple(Value(self._simplified(result), node) for result in types)
-        if not isinstance(op, Control) and all(operand.is_static for operand in operands):
-            node.results[0].is_static = not node.symbols
+        if not isinstance(op, Control) and all(x.is_weight for x in operands) and not node.symbols:
+            own = Kind.PARAMETER if isinstance(op, Parameter) else Kind.CONSTANT
+            node.results[0].kind = max([own, *(operand.kind for operand in operands)])
         self.graph.nodes.append(node)
         self._local.update((result, result) for result in node.results)
         return node.results
@@ -176,7 +181,7 @@ class Emitter:
             return None
         arrays = [operand.contents for operand in operands if operand.contents is not None]
         symbolic_attributes = op.map_sizes(lambda _: 0) is not op
-        if len(arrays) < len(operands) or symbolic_attributes or isinstance(op, Copy):
+        if len(arrays) < len(operands) or symbolic_attributes or isinstance(op, Copy | Parameter):
             return None
         try:
             with np.errstate(all="ignore"):
@@ -191,6 +196,13 @@ class Emitter:
         if sizes is None or (not only_moves and any(map(_is_long, np.ravel(sizes)))):
             return None
         return self.sizes(sizes, result.dtype)
+
+
+def _shows_a_weight(value: Value) -> bool:
+    """Whether `value` is a parameter, or a view or a cast of one weight."""
+    return (
+        value.is_weight and isinstance(value.op, Parameter | View | Cast) and not value.operands[1:]
+    )
 
 
 def _is_long(size: Size) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from anyshape import dims
 from anyshape.dims import Guard, Size, Symbol
 from anyshape.errors import InputError
 from anyshape.graph import Array, Graph, Module, Node, TensorType, Value
-from anyshape.primitives.base import DataError, Primitive
+from anyshape.primitives.base import DataError, Primitive, numbers
 from anyshape.primitives.control import (
     Control,
     Fallback,
@@ -20,6 +21,7 @@ from anyshape.primitives.control import (
     OperatorCall,
     WrittenKernel,
 )
+from anyshape.primitives.sources import Parameter
 from anyshape.tiling.threads import THREADS
 
 Observer = Callable[[Value, Array], None]
@@ -46,13 +48,21 @@ def interpret(
                     raise BrokenAssumptionError(f"input '{name}' disagrees on {symbol}")
             elif size != actual:
                 raise InputError(f"input '{name}' must be {declared}, not {list(array.shape)}")
+    if module.parameters:
+        interpreter.parameters = list(map(_array_at, inputs[-1].tolist(), module.parameters))
     with np.errstate(all="ignore"):
         return [np.array(output) for output in interpreter.run(module.graph, inputs)]
+
+
+def _array_at(address: int, declared: TensorType) -> Array:
+    data = ctypes.string_at(address, *numbers([declared.bytes]))
+    return np.frombuffer(data, declared.dtype).reshape(numbers(declared.shape))
 
 
 class _Interpreter:
     def __init__(self, observe: Observer | None) -> None:
         self.sizes: dict[Symbol, int] = {THREADS: 1}
+        self.parameters: list[Array] = []
         self._observe = observe
 
     def _number(self, size: Size) -> int:
@@ -102,6 +112,8 @@ class _Interpreter:
             case Item():
                 self.sizes[op.learned[0]] = int(operands[0])
                 return []
+            case Parameter():
+                return [self.parameters[op.number]]
             case If():
                 split = len(op.then.inputs)
                 if self._number(op.test):

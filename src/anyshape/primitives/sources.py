@@ -1,4 +1,4 @@
-"""Primitives without operands: constants, tensors of sizes, and iota."""
+"""Primitives without operands: constants, live parameters, tensors of sizes, and iota."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from anyshape.dims import Facts, Shape, Size, dense_strides, flatten, if_nonnegative
 from anyshape.graph import Array, DType, TensorType
 from anyshape.graph.dtypes import INT32, INT64, first_element, is_computable
-from anyshape.primitives.base import Fusible, Site, numbers
+from anyshape.primitives.base import Fusible, Primitive, Site, numbers
 
 if TYPE_CHECKING:
     from anyshape.loops import Term
@@ -64,6 +64,17 @@ def _arithmetic_steps(array: Array) -> list[int] | None:
     changes = [np.diff(array.astype(INT64), axis=axis) for axis in range(array.ndim)]
     steps = [int(first_element(change)) if change.size else 0 for change in changes]
     return steps if all((c == step).all() for c, step in zip(changes, steps, strict=True)) else None
+
+
+@dataclass(frozen=True)
+class Parameter(Primitive):
+    """A live weight: the dense tensor at the address in entry `number` of the module's table."""
+
+    number: int
+    type: TensorType
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        return self.type
 
 
 @dataclass(frozen=True)

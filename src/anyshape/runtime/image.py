@@ -62,6 +62,7 @@ class Layout:
     arenas: list[int] = field(default_factory=list)
     failures: list[FailureReport] = field(default_factory=list)
     fallbacks: list[PythonCall] = field(default_factory=list)
+    parameter_bytes: tuple[int, ...] = ()  # of the live weights that the last input points to
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,9 @@ class StepEmitter:
                 frame[step.target] = fn.load(
                     frame.pointer_in(step.source), U8 if step.is_bool else I64
                 ).to(I64)
+            case host.ReadTable():
+                size = fn.constant(8 * step.count, I64)
+                fn.copy(frame.address(step.target), frame.pointer_in(step.source), size)
             case host.Reserve():
                 reserve(frame, step.slot, frame[step.size])
             case host.Append():

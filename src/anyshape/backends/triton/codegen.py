@@ -79,6 +79,7 @@ def build_image(program: Program, target: TargetMachine) -> CudaImage:
             return step.target == step.source or step.source in on_host
         return not isinstance(step, host.Append | host.CallPython | host.Repeat)
 
+    tables = {step.source for step in main if isinstance(step, host.ReadTable)}
     launches = [step.kernel for step in main if isinstance(step, host.Launch)]
     return CudaImage(
         (assemble(str(module), target),),
@@ -86,7 +87,7 @@ def build_image(program: Program, target: TargetMachine) -> CudaImage:
         tuple(numbers),
         record_cells,
         sum(len(routines[kernel]) for kernel in launches),
-        tuple(n for n, port in enumerate(layout.inputs) if port.cell in on_host),
+        tuple(n for n, port in enumerate(layout.inputs) if port.cell in on_host | tables),
         all(map(is_fixed, main)),
         any(_must_be_awaited(*program.kernels[kernel]) for kernel in launches),
     )

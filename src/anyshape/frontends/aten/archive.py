@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Set
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from anyshape.dims import Facts, Size, eq
@@ -18,21 +19,41 @@ if TYPE_CHECKING:
     from anyshape.primitives import GraphBuilder
 
 
+# The last input of a model with live parameters: an int64 vector of their addresses.
+PARAMETER_TABLE = "<parameters>"
+
+
 class AtenSource:
+    """A weight is either a constant in `weights`, or one of the live `parameters`.
+
+    Those are dense, and every call reads them in place. Their table lists them in this order.
+    """
+
     optional_inputs: frozenset[str] = frozenset()
 
-    def __init__(self, program: Program, weights: Mapping[str, Array]) -> None:
-        self._program, self._weights = program, weights
+    def __init__(
+        self,
+        program: Program,
+        weights: Mapping[str, Array],
+        parameters: Mapping[str, TensorType] = MappingProxyType({}),
+    ) -> None:
+        self._program, self._weights, self._parameters = program, weights, parameters
         self.output_names = tuple(program["outputs"])
         self._declared = {
             entry["name"]: DeclaredInput(dtype_named(entry["dtype"]), tuple(entry["shape"]))
             for entry in program["inputs"]
         }
+        if parameters:
+            self._declared[PARAMETER_TABLE] = DeclaredInput(
+                dtype_named("int64"), (len(parameters),)
+            )
 
     def signature(self, shapes: ShapesOption | None = None) -> dict[str, TensorType]:
         return Signature(self._declared, shapes, general=False).types
 
     def archive(self) -> Archive:
+        if self._parameters:
+            raise ModelError("a model that reads its weights in place has none to save")
         text = json.dumps(self._program, separators=(",", ":"), allow_nan=False)
         return Archive("aten", text.encode(), self._weights)
 
@@ -47,6 +68,7 @@ class AtenSource:
         from anyshape.frontends.aten.lowering import as_output, check_support, lower_graph
         from anyshape.graph import Module
         from anyshape.primitives import GraphBuilder
+        from anyshape.primitives.sources import Parameter
 
         graph = self._program["graph"]
         check_support(graph)
@@ -56,11 +78,14 @@ class AtenSource:
         b, types = GraphBuilder(facts), signature.types
         inputs = [b.input(declared, name) for name, declared in types.items()]
         signature.require_bounds(facts, list(types))
-        self._require_what_was_traced(b, inputs)
-        results = lower_graph(graph, self._weights, b, inputs)
+        arguments = inputs[: len(self._program["inputs"])]
+        self._require_what_was_traced(b, arguments)
+        live = {name: Parameter(n, each) for n, (name, each) in enumerate(self._parameters.items())}
+        results = lower_graph(graph, {**self._weights, **live}, b, arguments)
         finished = b.finish([as_output(b, x) for x in results])
         signature.check_freed(facts)
-        return Module(finished, tuple(types), tuple(types.values()), self.output_names)
+        parameters = tuple(self._parameters.values())
+        return Module(finished, tuple(types), tuple(types.values()), self.output_names, parameters)
 
     def _require_what_was_traced(self, b: GraphBuilder, inputs: list[Value]) -> None:
         """Turns the traced sizes and guards into requirements.

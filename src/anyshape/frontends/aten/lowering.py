@@ -18,6 +18,7 @@ from anyshape.frontends.extensions import DOMAIN, NodeCall, find_extension
 from anyshape.graph import Array, Value
 from anyshape.graph.dtypes import FLOAT64, INT64
 from anyshape.primitives import GraphBuilder
+from anyshape.primitives.sources import Parameter
 from anyshape.runtime.dtypes import dtype_named
 
 _EXTENSION = f"{DOMAIN}::"
@@ -56,7 +57,10 @@ def _all_nodes(graph: Graph) -> Iterator[Node]:
 
 
 def lower_graph(
-    graph: Graph, weights: Mapping[str, Array], b: GraphBuilder, arguments: Sequence[Any]
+    graph: Graph,
+    weights: Mapping[str, Array | Parameter],
+    b: GraphBuilder,
+    arguments: Sequence[Any],
 ) -> list[Any]:
     """Lowers every node, and returns the graph's results, which are tensors and numbers."""
     values = dict(zip(graph["parameters"], arguments, strict=True))
@@ -80,7 +84,10 @@ def lower_graph(
         b.facts.origin = node["origin"]
         call = Call(b, op, [dtype_named(name) if name else None for name in node["dtypes"]])
         if op == "weight":
-            values[node["name"]] = b.constant(weights[args[0]])
+            weight = weights[args[0]]
+            values[node["name"]] = (
+                b.emit(weight) if isinstance(weight, Parameter) else b.constant(weight)
+            )
         elif op == "getitem":
             if args[1] >= len(args[0]):
                 call.unsupported(f"result {args[1]} of the operator")

@@ -17,7 +17,7 @@ from anyshape.runtime.cuda.driver import PER_THREAD_STREAM, Allocation, Gpu, dri
 from anyshape.runtime.dtypes import numpy_dtype
 from anyshape.runtime.image import Array
 
-_ALIGNMENT = 16  # kernels are compiled to rely on it
+ALIGNMENT = 16  # kernels are compiled to rely on it
 _DLPACK_CUDA = (2, 13)  # device memory, managed memory
 _BYTE = np.dtype(np.uint8)
 
@@ -143,7 +143,7 @@ class Torch(Library):
 
     def dense(self, tensor: Any) -> OnDevice:
         address = tensor.data_ptr()
-        if address % _ALIGNMENT or tensor.is_neg() or not tensor.is_contiguous():
+        if address % ALIGNMENT or tensor.is_neg() or not tensor.is_contiguous():
             tensor = tensor.detach().clone(memory_format=self._torch.contiguous_format)
             address = tensor.data_ptr()
         return OnDevice(tensor, address, tensor.shape, self)
@@ -190,7 +190,7 @@ class CuPy(Library):
     def take(self, name: str, array: Any, dtype: np.dtype[Any], shape: tuple[Any, ...]) -> OnDevice:
         self._check_place(name, array.device.id)
         check_convertible(name, array.dtype, array.shape, dtype, shape)
-        if array.dtype != dtype or array.data.ptr % _ALIGNMENT or not array.flags.c_contiguous:
+        if array.dtype != dtype or array.data.ptr % ALIGNMENT or not array.flags.c_contiguous:
             with self._current():
                 array = array.astype(dtype, order="C", copy=True)
         return OnDevice(array, array.data.ptr, array.shape, self)

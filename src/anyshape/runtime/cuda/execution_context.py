@@ -14,7 +14,7 @@ from anyshape.runtime import loader
 from anyshape.runtime.abi import Header, Request, Status
 from anyshape.runtime.callbacks import Callback
 from anyshape.runtime.cuda.abi import NATIVE_CALLS, QUEUE, CudaImage, Queue
-from anyshape.runtime.cuda.arrays import Argument, Library, OnDevice
+from anyshape.runtime.cuda.arrays import ALIGNMENT, Argument, Library, OnDevice
 from anyshape.runtime.cuda.driver import Allocation, Gpu, MappedMemory
 from anyshape.runtime.cuda.graphs import CallPlan, Graph, PlanCache
 from anyshape.runtime.failures import error_for
@@ -61,6 +61,7 @@ class ExecutionContext:
         self._plans = PlanCache()
         self._owners: dict[int, Any] = {}  # by address, since native code swaps slots
         self._staged: dict[int, tuple[Any, int, int]] = {}  # by input: owner, address, bytes
+        self._table = np.zeros(len(image.layout.parameter_bytes), np.int64)
         self._frame = (ctypes.c_int64 * len(loaded.blank_frame))(*loaded.blank_frame)
         self._address = ctypes.addressof(self._frame)
         self._scalars = (ctypes.c_int64 * len(image.layout.inputs))()
@@ -133,7 +134,9 @@ class ExecutionContext:
                 cells.append(self._scalars_address + 8 * number)
                 key.append(given)
                 continue
-            if number in host_inputs:  # it has one element, of at most eight bytes
+            if self._table.size and number == len(inputs) - 1:
+                cells.append(self._bind_parameters(given, len(inputs)))
+            elif number in host_inputs:  # it has one element, of at most eight bytes
                 key.append(data := given.tobytes()[:8])
                 cells.append(self._scalars_address + 8 * number)
                 ctypes.memmove(cells[-1], data, len(data))
@@ -145,6 +148,20 @@ class ExecutionContext:
             key += given.shape
         self._loaded.pack_inputs(self._frame, _INPUTS_OFFSET, *cells)
         return tuple(key)
+
+    def _bind_parameters(self, table: Argument, first: int) -> int:
+        """Returns the address of a table in which misaligned parameters have aligned copies.
+
+        Those are staged as the inputs from number `first` on.
+        """
+        if not isinstance(table, np.ndarray) or table.shape != self._table.shape:
+            raise InputError(f"the parameters' addresses must be {self._table.size} on the host")
+        self._table[:] = table
+        for number in np.flatnonzero(table % ALIGNMENT).tolist():
+            size = self._loaded.image.layout.parameter_bytes[number]
+            self._table[number] = copy = self._staging(first + number, size)
+            self._copy("DtoD", copy, int(table[number]), size)
+        return self._table.ctypes.data
 
     def _graph_if_hot(self, plan: CallPlan) -> Graph | None:
         if not plan.is_hot():
@@ -192,10 +209,13 @@ class ExecutionContext:
                 driver.call("cuStreamSynchronize", self._stream)
 
     def _stage(self, number: int, array: Array) -> int:
-        if number not in self._staged or self._staged[number][2] < array.nbytes:
+        self._upload(address := self._staging(number, array.nbytes), array)
+        return address
+
+    def _staging(self, number: int, size: int) -> int:
+        if number not in self._staged or self._staged[number][2] < size:
             self._staged.pop(number, None)
-            self._staged[number] = self._allocate(array.nbytes, _OVERALLOCATION)
-        self._upload(self._staged[number][1], array)
+            self._staged[number] = self._allocate(size, _OVERALLOCATION)
         return self._staged[number][1]
 
     def _allocate(self, size: int, overallocation: float) -> tuple[Any, int, int]:
