@@ -103,10 +103,13 @@ def test_dropout_trains_in_pytorch(native_calls):
     assert not native_calls
 
 
-def test_an_unsupported_operator_runs_in_pytorch():
-    compiled, x = torch.compile(lambda x: x.lgamma() + 1, backend="anyshape"), randn(5)
+def test_an_unsupported_graph_runs_in_pytorch():
+    def compute(x):
+        return x.to(torch.float8_e5m2).float() + 1
+
+    compiled, x = torch.compile(compute, backend="anyshape"), randn(5)
     with warnings.catch_warnings(record=True, action="always") as caught:
         for part in (x, x[:3], x):
-            assert_same(compiled(part), part.lgamma() + 1)
+            assert_same(compiled(part), compute(part))
     (message,) = ours(caught)
-    assert "(lgamma) at test_backend.py" in message
+    assert "(_to_copy) at test_backend.py" in message

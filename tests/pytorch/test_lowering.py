@@ -28,6 +28,47 @@ def test_promotion_and_division():
     check(compute, call(3, 5), call(7, 33), call(1, 2))
 
 
+def test_quotients_at_the_ends_of_a_range():
+    def compute(x, i):
+        mean = torch.zeros_like(x).scatter_reduce(0, i, x, "mean", include_self=False)
+        return x // 3, x // -3, mean, (x * 0.0 // 2).signbit()
+
+    check(compute, (torch.arange(-128, 128).char(), torch.arange(256) // 3))
+
+
+def test_operands_that_are_converted_first():
+    def compute(x, y):
+        return x % 6.283, x.fmod(6.283), y.softmax(0, dtype=torch.bfloat16)
+
+    x = torch.tensor([6.283, 12.566, -6.283, 700.0]).half()
+    check(compute, (x, torch.tensor([1000.0, 1001.0, 990.0])), tolerance=1e-2)
+
+
+def test_views_as_a_dtype_of_another_width():
+    def compute(x):
+        words = (x + 1).view(torch.int32) + 1
+        return words, words.view(torch.int16) + 1, words.view(torch.int64) + 1
+
+    check(compute, *[(randint(256, (n, 8), dtype=torch.uint8),) for n in (3, 17)])
+
+
+def test_index_fill_counts_from_the_end():
+    check(lambda x, i: x.index_fill(1, i, 0.5), (randn(3, 7), torch.tensor([-1, 2, -7])))
+
+
+def test_exported_sizes_of_0_and_1():
+    def compile_exported(function):
+        free = (({0: torch.export.Dim.DYNAMIC},),)
+        program = torch.export.export(Function(function), (randn(4),), dynamic_shapes=free)
+        return anyshape.compile(program)
+
+    assert compile_exported(torch.median)(randn(0)).isnan()
+    model = compile_exported(lambda x: x.nonzero().squeeze())
+    assert model(torch.tensor([1.0, 0, 1])).tolist() == [0, 2]
+    with pytest.raises(anyshape.InputError, match="squeeze"):
+        model(torch.tensor([1.0, 0, 0]))
+
+
 def test_activations_and_reductions():
     def compute(x):
         return [
@@ -63,9 +104,8 @@ def test_options_computed_from_sizes():
         return F.softplus(x, n / 2), F.elu(x, 1 / n), whole, torch.searchsorted(x.sort()[0], n / 9)
 
     check(compute, (randn(5),), (randn(12),))
-    for refused in (lambda x: x.norm(x.shape[0]), lambda x: x + round(x.shape[0] / 3, 1)):
-        with pytest.raises(anyshape.ModelError, match="varies"):
-            anyshape.compile(Function(refused), (randn(5),))
+    with pytest.raises(anyshape.ModelError, match="varies"):
+        anyshape.compile(Function(lambda x: x + round(x.shape[0] / 3, 1)), (randn(5),))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float64, 1e-12)])
@@ -246,10 +286,8 @@ def test_operators_of_the_kit():
 def test_unsupported_operators_are_named_with_their_lines():
     class Unlucky(nn.Module):
         def forward(self, x):
-            return torch.rand_like(x) + x.lgamma()
+            return x.as_strided((2,), (1,)) + 1
 
     line = Unlucky.forward.__code__.co_firstlineno + 1
-    with pytest.raises(
-        anyshape.ModelError, match=rf"\(rand_like\).*\(lgamma\) at test_lowering.py:{line}"
-    ):
-        anyshape.compile(Unlucky(), (randn(3),))
+    with pytest.raises(anyshape.ModelError, match=rf"\(as_strided\) at test_lowering.py:{line}"):
+        anyshape.compile(torch.export.export(Unlucky(), (randn(9)[::2],)))

@@ -34,7 +34,7 @@ _MOST_VARIANTS = 64
 class Stats:
     compilations: int
     kernels: int  # launches in the first program's main
-    fallbacks: list[str]  # the nodes that NumPy runs
+    fallbacks: list[str]  # the nodes that NumPy or PyTorch runs
     arena_bytes: int  # the most that one call has needed for intermediate tensors
     origin: Origin = "compiled"  # of the first program's code
 

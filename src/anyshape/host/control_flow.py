@@ -135,5 +135,6 @@ def _lower_fallback(
     for size, cell in expected:
         actual = Symbol.named(f"cell {cell}")
         scope.bind(actual, cell)
-        report = FailureReport(node.origin, f"a result does not have the expected size {size}")
+        text = f"a result does not have the expected size {size}"
+        report = FailureReport(node.origin, text, is_assumption=op.assumes_sizes)
         scope.check(dims.eq(actual.size, size).truth, report)

@@ -72,7 +72,8 @@ def eliminate_dead_code(graph: Graph) -> Graph:
     has_binders = any(node.op.binds for node in graph.nodes)
     live: list[Node] = []
     for node in reversed(graph.nodes):
-        if not (values.isdisjoint(node.results) and symbols.isdisjoint(node.op.binds)):
+        is_read = not (values.isdisjoint(node.results) and symbols.isdisjoint(node.op.binds))
+        if is_read or (isinstance(node.op, Control) and node.op.has_effect):
             live.append(node)
             values.update(node.operands)
             if has_binders:

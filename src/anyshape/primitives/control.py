@@ -30,6 +30,12 @@ class Control(Primitive):
     def binds(self) -> tuple[Symbol, ...]:
         return self.learned
 
+    @property
+    def has_effect(self) -> bool:
+        """Whether it must run even if nothing reads its results."""
+        inner = (node.op for region in self.regions for node in region.nodes)
+        return any(isinstance(op, Control) and op.has_effect for op in inner)
+
     def native_operands(self, operands: tuple[Value, ...]) -> tuple[Value, ...]:
         """Returns the operands that compiled code needs in memory."""
         return operands
@@ -118,7 +124,13 @@ class WrittenKernel(Control):
 
 @dataclass(frozen=True, eq=False)
 class Fallback(Control):
-    """An operator without a lowering: NumPy runs it, and `stats.fallbacks` lists `name`."""
+    """An operator without a lowering: Python runs it, and `stats.fallbacks` lists `name`."""
 
     name: str
     function: Callable[..., Sequence[Array]]
+    is_pure: bool = True  # else it may raise, or draw from a generator that others share
+    assumes_sizes: bool = False  # a result of another size than declared breaks an assumption
+
+    @property
+    def has_effect(self) -> bool:
+        return not self.is_pure

@@ -24,8 +24,10 @@ from anyshape.api.model import Model
 from anyshape.backends.base import Backend
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.aten.lowering import check_support
+from anyshape.pytorch.capture.corrections import correct_symbolic_numbers, run_aot_autograd
 from anyshape.pytorch.capture.decomposition import decompositions
 from anyshape.pytorch.capture.fragments import Fragment, capture_fragment
+from anyshape.pytorch.capture.graphs import draws_random_numbers
 from anyshape.pytorch.capture.tracer import plain_gpu_operators
 from anyshape.pytorch.capture.traces import source_of
 from anyshape.pytorch.program import run_on_tensors
@@ -77,6 +79,7 @@ class _Backend:
 
 
 backend = _Backend()
+correct_symbolic_numbers()
 
 
 def _compiled_function() -> Hashable:
@@ -113,6 +116,8 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], warn: Warn, is_repea
         device = _device_of([*(x for x in examples if not _is_number(x)), *_results(graph)])
         if is_repeatable and (facts.num_mutated_inp_runtime_indices or facts.num_outputs_aliased):
             raise UnsupportedError("it writes to its inputs, or returns views")
+        if is_repeatable and draws_random_numbers(graph):
+            raise UnsupportedError("it is random")
         fixed = [
             place
             for place in facts.static_input_indices
@@ -129,7 +134,7 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], warn: Warn, is_repea
     )
     is_on_gpu = any(torch.is_tensor(x) and x.device.type == "cuda" for x in inputs)
     with plain_gpu_operators() if is_on_gpu else contextlib.nullcontext():
-        return compiler(module, inputs)
+        return run_aot_autograd(lambda: compiler(module, inputs))
 
 
 def _results(graph: fx.GraphModule) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Runs the NumPy evaluation of an operator that has no lowering."""
+"""Runs an operator that has no lowering, in NumPy or PyTorch."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ def run_fallback(call: PythonCall, operands: Sequence[Array]) -> list[Array]:
     """Calls a fallback and checks its results' types. The fallback may write to `operands`."""
     try:
         results = list(map(np.asarray, call.function(*operands)))
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(f"{call.name}: {error}") from error
     for port, result in zip(call.results, results, strict=True):

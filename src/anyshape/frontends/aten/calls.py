@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
@@ -54,6 +54,10 @@ class Call:
         """`x` in the type that the result is computed in."""
         return self.tensor(x, widened(self.dtype))
 
+    def rounded(self, x: Operand) -> Value:
+        """Like `wide`, for the operators that first convert `x` to the result's dtype."""
+        return self.wide(self.tensor(x, self.dtype))
+
     def axis(self, x: Value, dim: int) -> int:
         return self.b.axis(dim, max(x.rank, 1))
 
@@ -72,22 +76,35 @@ class Call:
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
+# Tells from a node's arguments, and the positions of the results that are read (None for all),
+# whether the lowering covers it. An argument that varies is an opaque object.
+Limit: TypeAlias = Callable[[Sequence[Any], Set[int] | None], bool]
+
 LOWERINGS: dict[str, Callable[..., Any]] = {}
+LIMITS: dict[str, Limit] = {}
 
 
-def lowers(*names: str) -> Callable[[Lowering], Lowering]:
+def lowers(*names: str, only_if: Limit | None = None) -> Callable[[Lowering], Lowering]:
     """Registers a lowering.
 
     Each string lists operators, as "relu add.Tensor". A default overload goes by the bare name.
+    A node that fails `only_if` runs in PyTorch.
     """
 
     def register(function: Lowering) -> Lowering:
         for name in " ".join(names).split():
             assert name not in LOWERINGS, name
             LOWERINGS[name] = function
+            if only_if:
+                LIMITS[name] = only_if
         return function
 
     return register
+
+
+def first_result_is_read(_: Sequence[Any], read: Set[int] | None) -> bool:
+    """The limit of a lowering that leaves out the results that only a backward pass needs."""
+    return read is not None and read <= {0}
 
 
 def promoted(*operands: Operand) -> DType:

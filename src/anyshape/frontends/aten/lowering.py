@@ -8,6 +8,7 @@ from typing import Any
 
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.aten.calls import LOWERINGS, Call, Operand, Real
+from anyshape.frontends.aten.fallbacks import FALLBACK, lower_fallback
 from anyshape.frontends.aten.operators.complex_numbers import (
     Complex,
     involves_complex,
@@ -23,13 +24,12 @@ from anyshape.runtime.dtypes import dtype_named
 
 _EXTENSION = f"{DOMAIN}::"
 _MOST_NAMED = 8
-_RANDOM = ("rand", "bernoulli", "normal", "uniform", "multinomial", "native_dropout", "rrelu")
 
 
 def is_supported(op: str) -> bool:
     if op.startswith(_EXTENSION):
         return find_extension(op.removeprefix(_EXTENSION)) is not None
-    return op in LOWERINGS or op in ("weight", "getitem")
+    return op in LOWERINGS or op in ("weight", "getitem", FALLBACK)
 
 
 def check_support(graph: Graph) -> None:
@@ -41,10 +41,8 @@ def check_support(graph: Graph) -> None:
     if missing:
         listed = list(missing.values())
         more = [f"{len(listed) - _MOST_NAMED} more"] if len(listed) > _MOST_NAMED else []
-        is_random = any(op.startswith(_RANDOM) for op in missing)
-        advice = "; nothing random compiles, so put the module in eval() mode" * is_random
         raise UnsupportedError(
-            f"unsupported operators: {'; '.join([*listed[:_MOST_NAMED], *more])}{advice}"
+            f"unsupported operators: {'; '.join([*listed[:_MOST_NAMED], *more])}"
         )
 
 
@@ -73,6 +71,8 @@ def lower_graph(
                 return values[name]
             case {"float": text}:
                 return float(text)
+            case {"complex": parts}:
+                return complex(*decode(parts))
             case {"graph": inner}:
                 return functools.partial(lower_graph, inner, weights)
             case {"attributes": named}:
@@ -92,6 +92,8 @@ def lower_graph(
             if args[1] >= len(args[0]):
                 call.unsupported(f"result {args[1]} of the operator")
             values[node["name"]] = args[0][args[1]]
+        elif op == FALLBACK:
+            values[node["name"]] = lower_fallback(call, *args)
         elif involves_complex(call, args):
             values[node["name"]] = lower_complex(call, args)
         else:

@@ -2,27 +2,47 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 
 from anyshape.frontends.aten.lowering import is_supported
+from anyshape.pytorch.capture.corrections import refuse_unfold_backward, traced_as_eager
+from anyshape.pytorch.capture.fallbacks import is_random
 from anyshape.pytorch.capture.graphs import live_nodes, operator_name
+
+_NOT_DECOMPOSED = frozenset(["as_strided_copy"])
 
 
 def decompositions(preferred: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
-    """A random operator is left as it is, so that the error names what the user wrote."""
-    table = {**decomposition_table, **core_aten_decompositions(), **(preferred or {})}
+    """A random operator is left whole, since its decomposition would draw other numbers."""
+    return {
+        **_usable_by_default(),
+        **_usable(preferred or {}),
+        torch.ops.aten.unfold_backward.default: refuse_unfold_backward,
+    }
+
+
+@functools.cache
+def _usable_by_default() -> dict[Any, Any]:
+    return {
+        op: function for op, function in _usable(decomposition_table).items() if not is_random(op)
+    }
+
+
+def _usable(table: Mapping[Any, Any]) -> dict[Any, Any]:
     return {
         op: function
         for op, function in table.items()
         if isinstance(op, torch._ops.OpOverload)
         and not is_supported(operator_name(op))
-        and (op in (preferred or {}) or torch.Tag.nondeterministic_seeded not in op.tags)
+        and op._schema.name.removeprefix("aten::") not in _NOT_DECOMPOSED
     }
 
 
@@ -36,5 +56,6 @@ def decomposed(program: ExportedProgram) -> ExportedProgram:
     if all(map(is_supported, names)):
         return program
     composites = torch.export.default_decompositions().materialize()
-    result: ExportedProgram = program.run_decompositions(decompositions(composites))
-    return result
+    table = decompositions(composites)
+    # Fallbacks run in order, so no token has to order their effects.
+    return _remove_effect_tokens(traced_as_eager(lambda: program.run_decompositions(table)))

@@ -8,16 +8,29 @@ import operator
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from anyshape.errors import UnsupportedError
+from anyshape.frontends.aten.fallbacks import FALLBACK
 from anyshape.frontends.aten.lowering import is_supported
 from anyshape.frontends.aten.program import Graph, Node
 from anyshape.frontends.extensions import DOMAIN
+from anyshape.pytorch.capture import strided
+from anyshape.pytorch.capture.fallbacks import (
+    OperatorCall,
+    fallback_arguments,
+    is_lowered,
+    is_random,
+    may_fall_back,
+)
+from anyshape.pytorch.capture.layouts import hint as hint
+from anyshape.pytorch.capture.layouts import memory_order as memory_order
+from anyshape.pytorch.capture.sizes import SizeWriter
 
 # The namespace of the stand-ins that are traced in place of some ATen operators.
 STAND_INS = "anyshape_tracing"
@@ -47,6 +60,8 @@ _PRIMS = {
 _ASSERTIONS = ("_assert_scalar", "_assert_async", "sym_constrain_range")
 _ON_NUMBERS = ("number.", *_ASSERTIONS)
 _OFFSET = torch.ops.aten.sym_storage_offset.default
+_BUILT_IN = ("aten", "prims", "profiler")
+_LAYOUT_QUERIES = ("sym_stride.int", "sym_storage_offset")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = (
     *(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__)),
@@ -58,6 +73,8 @@ _LIBRARIES = (
 def operator_name(target: Any) -> str:
     if isinstance(target, torch._ops.OpOverload):
         full: str = target._name.removeprefix("aten::").removeprefix(f"{STAND_INS}::")
+        if full in ("squeeze.dim", "squeeze.dims"):
+            return "squeeze"
         return _PRIMS.get(full.removeprefix("prims::"), full) if "prims::" in full else full
     name: str = getattr(target, "__name__", str(target))
     if target is operator.getitem or isinstance(target, torch._ops.HigherOrderOperator):
@@ -72,20 +89,6 @@ def dtype_name(tensor: torch.Tensor, owner: str, may_be_complex: bool = False) -
         kind = name if not is_known else "nested" if tensor.is_nested else "sparse"
         raise UnsupportedError(f"{owner}: {kind} tensors are not supported")
     return name
-
-
-def hint(size: int | torch.SymInt) -> int | None:
-    """The size in the example, read without a guard. None if it depends on data."""
-    found = size if isinstance(size, int) else size.node.hint
-    return None if found is None else int(found)
-
-
-def memory_order(tensor: torch.Tensor) -> list[int]:
-    """The axes from outermost to innermost. Those that have no stride of their own stay put."""
-    strides = list(map(hint, tensor.stride()))
-    moving = [a for a, size in enumerate(tensor.shape) if strides[a] and hint(size) != 1]
-    ordered = iter(sorted(moving, key=lambda axis: -(strides[axis] or 0)))
-    return [next(ordered) if axis in moving else axis for axis in range(tensor.ndim)]
 
 
 def is_users(filename: str) -> bool:
@@ -108,6 +111,17 @@ def live_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
     return (node for node in module.graph.nodes if node in needed and node.op == "call_function")
 
 
+def draws_random_numbers(module: fx.GraphModule) -> bool:
+    """Whether a second run may differ. A custom operator need not declare that it is random."""
+    graphs = (m for m in module.modules() if isinstance(m, fx.GraphModule))
+    targets = (node.target for graph in graphs for node in live_nodes(graph))
+    return any(
+        is_random(target) or target.namespace not in ("aten", "prims")
+        for target in targets
+        if isinstance(target, torch._ops.OpOverload) and not is_supported(operator_name(target))
+    )
+
+
 def _about_offsets(module: fx.GraphModule) -> set[fx.Node]:
     """Where data decides the start of a slice, torch asserts things of its place in memory."""
     found: set[fx.Node] = set()
@@ -125,8 +139,22 @@ def _has_effect(node: fx.Node) -> bool:
         name = operator_name(node.target)
         # The schemas of these norms do not tell that they update their statistics.
         writes = node.target._schema.is_mutable or name in ("batch_norm", "instance_norm")
-        return writes or name.startswith(_ASSERTIONS)
+        # A draw moves the generator, and an operator without results is there to raise.
+        return (
+            writes
+            or name.startswith(_ASSERTIONS)
+            or (not is_supported(name) and is_random(node.target))
+            or name == "_linalg_check_errors"
+            or not (node.target._schema.returns or node.target.namespace in _BUILT_IN)
+        )
     return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def _results_read(node: fx.Node) -> set[Any] | None:
+    """The positions that are read of a node with several results. None stands for all."""
+    if all(user.target is operator.getitem for user in node.users):
+        return {user.args[1] for user in node.users if user.users}
+    return None
 
 
 def _is_table(node: fx.Node) -> bool:
@@ -134,7 +162,7 @@ def _is_table(node: fx.Node) -> bool:
     target = node.target
     if node.all_input_nodes or not isinstance(target, torch._ops.OpOverload):
         return False
-    is_pure = target.namespace == "aten" and torch.Tag.nondeterministic_seeded not in target.tags
+    is_pure = target.namespace == "aten" and not is_random(target)
     return is_pure and torch.is_tensor(node.meta.get("val"))
 
 
@@ -145,6 +173,7 @@ class GraphWriter:
         self.graph = Graph(parameters=[], nodes=[], results=[])
         self._module, self._weights = module, weights
         self._references: dict[fx.Node, Any] = {}
+        self._sizes = SizeWriter(self._references, self.add)
 
     def parameter(self, node: fx.Node, is_number: bool = False) -> None:
         self.graph["parameters"].append(node.name)
@@ -176,43 +205,81 @@ class GraphWriter:
     def write_calls(self) -> list[Any]:
         """Returns what the FX graph returns."""
         for node in live_nodes(self._module):
-            op, given = operator_name(node.target), node.meta.get("val")
-            origin = _describe(node, op)
-            if not is_supported(op) and _is_table(node):
-                with _disable_current_modes():
-                    table = node.target(*node.args, **node.kwargs)  # type: ignore[operator]
-                self.weight(node, f"constant.{len(self._weights)}", table)
-                continue
-            results = given if isinstance(given, list | tuple) else [given]
-            dtypes = [dtype_name(x, origin, True) if torch.is_tensor(x) else None for x in results]
-            op, args = self._call(node, op, origin)
-            self._references[node] = self.add(op, self.encode(args), dtypes, origin)
+            self._write(node)
         (returned,) = self._module.graph.output_node().args
         return list(returned) if isinstance(returned, list | tuple) else [returned]
 
-    def _call(self, node: fx.Node, op: str, origin: str) -> tuple[str, Sequence[Any]]:
-        if not isinstance(node.target, torch._ops.OpOverload):
-            return op, node.args
-        declared = node.target._schema.arguments
-        given = {**dict(zip((a.name for a in declared), node.args, strict=False)), **node.kwargs}
-        values = {a.name: given.get(a.name, a.default_value) for a in declared}
-        if node.target.namespace == DOMAIN:
-            return op, self._kit_arguments(declared, values)
+    def _write(self, node: fx.Node) -> None:
+        target: Any = node.target
+        op, traced = operator_name(target), node.meta.get("val")
+        origin = _describe(node, op)
+        if target is operator.getitem and isinstance(whole := self.encode(node.args[0]), list):
+            self.alias(node, whole[cast(int, node.args[1])])
+        elif target is torch.ops.higher_order.with_effects:
+            self.alias(node, self._with_effects(node))
+        elif op == "prims::_make_token":
+            self.alias(node, None)
+        elif not isinstance(target, torch._ops.OpOverload):
+            self.alias(node, self._node(op, node.args, traced, origin))
+        elif not is_supported(op) and _is_table(node):
+            with _disable_current_modes():
+                table = target(*node.args, **node.kwargs)
+            self.weight(node, f"constant.{len(self._weights)}", table)
+        elif op in _LAYOUT_QUERIES:
+            self.alias(node, self._sizes.computed(node.meta["val"], origin))
+        else:
+            call = OperatorCall(target, node.args, node.kwargs, traced, _results_read(node))
+            self.alias(node, self._operator(call, op, origin))
+
+    def _with_effects(self, node: fx.Node) -> list[Any]:
+        """torch orders effects by a token. Fallbacks run in order anyway, so it passes through."""
+        token, target, *args = cast(Any, node.args)
+        op, (_, *traced) = operator_name(target), node.meta["val"]
+        if not isinstance(target, torch._ops.OpOverload):
+            raise UnsupportedError(f"{_describe(node, op)} is not supported")
+        is_single = len(target._schema.returns) <= 1
+        call = OperatorCall(target, args, node.kwargs, traced[0] if is_single else traced, None)
+        results = self._fallback(call, _describe(node, op))
+        return [self.encode(token), *([results] if is_single else results)]
+
+    def _operator(self, call: OperatorCall, op: str, origin: str) -> Any:
+        if call.target.namespace == DOMAIN:
+            return self._node(op, self._kit_arguments(call), call.traced, origin)
         args: list[Any] = [
-            values[a.name]
-            for a in declared
+            value
+            for a, value in call.arguments
             if a.name not in _DROPPED_NAMES and not _DROPPED_TYPES.search(str(a.real_type))
         ]
-        if op.partition(".")[0] == "squeeze":
-            return "squeeze", [args[0], *_squeezed(args[0].meta["val"], *args[1:])]
-        if op == "as_strided":
-            args[0] = self._as_in_memory(args[0], origin)
-        return op, args
+        if op == "squeeze":
+            args = [args[0], *_squeezed(args[0].meta["val"], *args[1:])]
+        elif op in strided.OPERATORS:
+            return strided.write(self, self._sizes, op, args, origin)
+        if not is_lowered(call, op, args) and may_fall_back(call):
+            return self._fallback(call, origin)
+        return self._node(op, args, call.traced, origin)
 
-    def _kit_arguments(self, declared: Sequence[Any], values: dict[str, Any]) -> list[Any]:
+    def _node(self, op: str, args: Sequence[Any], traced: Any, origin: str) -> Any:
+        results = traced if isinstance(traced, list | tuple) else [traced]
+        dtypes = [dtype_name(x, origin, True) if torch.is_tensor(x) else None for x in results]
+        return self.add(op, self.encode(args), dtypes, origin)
+
+    def _fallback(self, call: OperatorCall, origin: str) -> Any:
+        """Returns the results in their structure. Those that nothing reads are None."""
+        results, structure = pytree.tree_flatten(call.results_read())
+        dtypes = [dtype_name(x, origin, True) if torch.is_tensor(x) else None for x in results]
+        args = fallback_arguments(call, results, self.encode, self._sizes)
+        whole = self.add(FALLBACK, args, dtypes, origin)
+        parts = [
+            None if x is None else self.add("getitem", [whole, place], [dtype], origin)
+            for place, (x, dtype) in enumerate(zip(results, dtypes, strict=True))
+        ]
+        found = pytree.tree_unflatten(parts, structure)
+        return list(found) if isinstance(found, list | tuple) else found
+
+    def _kit_arguments(self, call: OperatorCall) -> list[Any]:
         inputs, attributes = [], {}
-        for argument in declared:
-            kind, value = argument.real_type, values[argument.name]
+        for argument, value in call.arguments:
+            kind = argument.real_type
             kind = kind.getElementType() if isinstance(kind, torch.OptionalType) else kind
             if kind.kind() in ("TensorType", "SymIntType"):
                 inputs.append(value)
@@ -220,20 +287,8 @@ class GraphWriter:
                 attributes[argument.name] = self.encode(value)
         return [inputs, {"attributes": attributes}]
 
-    def _as_in_memory(self, node: fx.Node, origin: str) -> Any:
-        tensor = node.meta["val"]
-        order, stride = memory_order(tensor), 1
-        is_dense = hint(tensor.storage_offset()) == 0
-        for axis in reversed(order):
-            size = hint(tensor.shape[axis]) or 0
-            is_dense &= size == 1 or hint(tensor.stride(axis)) == stride
-            stride *= size
-        if not is_dense:
-            raise UnsupportedError(f"{origin}: as_strided on a part of a tensor is not supported")
-        return self.permuted(node, order)
-
     def permuted(self, node: fx.Node, order: list[int]) -> Any:
-        dtype = dtype_name(node.meta["val"], node.name)
+        dtype = dtype_name(node.meta["val"], node.name, may_be_complex=True)
         return self.add("permute", [self.encode(node), order], [dtype], _describe(node, "permute"))
 
     def encode(self, value: Any) -> Any:

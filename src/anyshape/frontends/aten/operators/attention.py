@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from anyshape.dims import Size, product
-from anyshape.frontends.aten.calls import Call, Number, lowers
+from anyshape.frontends.aten.calls import Call, Number, first_result_is_read, lowers
 from anyshape.frontends.layers import heads
 from anyshape.frontends.layers.formula import Formula
 from anyshape.graph import Value
@@ -19,14 +19,14 @@ def safe_softmax(c: Call, x: Value, dim: int) -> Value:
 
     Only the row's maximum and sum are tested for that, not each element.
     """
-    scores = Formula(c.b, c.with_axis(c.wide(x)))
+    scores = Formula(c.b, c.with_axis(c.rounded(x)))
     peak = scores.reduce("max_number", dim)
     weights = (scores - (peak > -math.inf).choose(peak, 0)).apply("exp")
     total = weights.reduce("sum", dim)
     return (weights * total.apply("eq", 0).choose(0, 1 / total)).reshape(*x.shape).value
 
 
-@lowers("scaled_dot_product_attention")
+@lowers("scaled_dot_product_attention", only_if=lambda args, _: args[4] == 0)
 def attend(
     c: Call,
     queries: Value,
@@ -39,7 +39,7 @@ def attend(
     enable_gqa: bool = False,
 ) -> Value:
     if dropout:
-        c.unsupported("dropout in training mode (call eval() on the module)")
+        c.unsupported("dropout")
     b, tensors = c.b, (queries, keys, values)
     outer = b.broadcast_shapes((1,), *(x.shape[:-3] for x in tensors))
     counts = [x.shape[-3:-2] or (1,) for x in tensors]
@@ -64,7 +64,7 @@ def attend(
     return b.reshape(y, (*outer, *y.shape[1:])[-max(x.rank for x in tensors) :])
 
 
-@lowers("_scaled_dot_product_flash_attention_for_cpu")
+@lowers("_scaled_dot_product_flash_attention_for_cpu", only_if=first_result_is_read)
 def flash_attention(
     c: Call,
     queries: Value,

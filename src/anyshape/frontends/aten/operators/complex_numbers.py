@@ -23,7 +23,7 @@ _LINEAR = frozenset(
     "alias clone contiguous detach lift_fresh_copy _to_copy to resolve_conj view reshape "
     "_unsafe_view flatten unsqueeze squeeze permute transpose t expand repeat slice select split "
     "split_with_sizes chunk unbind cat stack flip roll index index_select gather embedding neg sum "
-    "mean".split()
+    "mean diagonal tril triu unfold as_strided cumsum".split()
 )
 
 
@@ -35,20 +35,29 @@ class Complex:
 
 def involves_complex(c: Call, args: Sequence[Any]) -> bool:
     makes = any(dtype is not None and dtype.kind == "c" for dtype in c.dtypes)
-    return makes or any(isinstance(x, Complex) for x in args)
+    listed = (x for given in args for x in (given if isinstance(given, list) else [given]))
+    return makes or any(isinstance(x, Complex) for x in listed)
+
+
+def takes_complex(op: str, args: Sequence[Any]) -> bool:
+    """Whether the lowering of `op` extends to complex operands and results."""
+    name = op.partition(".")[0]
+    if name == "constant_pad_nd":
+        return bool(args[2] == 0)
+    is_listed = name in _OWN or name in _LINEAR or name in ("sym_size", "sym_numel")
+    return is_listed and op not in ("view.dtype", "div.Tensor_mode", "div.Scalar_mode")
 
 
 def lower_complex(c: Call, args: Sequence[Any]) -> Any:
     """Lowers a node with complex operands or results. The lowerings see the dtype of one part."""
     name, is_real = c.op.partition(".")[0], c.dtypes[0] is None or c.dtype.kind != "c"
     c = replace(c, dtypes=[d if d is None or is_real else np.finfo(d).dtype for d in c.dtypes])
+    if not takes_complex(c.op, args):
+        c.unsupported("this use of complex numbers")
     if name in _OWN:
         return _OWN[name](c, *args)
     if name in ("sym_size", "sym_numel"):
         return LOWERINGS[c.op](c, args[0].real, *args[1:])
-    pads_with_zeros = name == "constant_pad_nd" and args[2] == 0
-    if not (name in _LINEAR or pads_with_zeros) or c.op == "view.dtype":
-        c.unsupported("this use of complex numbers")
     first, *rest = args
     given = [_parts(c, x) for x in (first if isinstance(first, list) else [first])]
     real, imaginary = (

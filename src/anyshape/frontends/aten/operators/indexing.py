@@ -9,8 +9,8 @@ import numpy as np
 
 from anyshape import dims
 from anyshape.dims import Shape, Size, eq, le
-from anyshape.frontends.aten.calls import Call, Number, Operand, lowers
-from anyshape.frontends.aten.operators.pointwise import multiply
+from anyshape.frontends.aten.calls import Call, Number, Operand, first_result_is_read, lowers
+from anyshape.frontends.aten.operators.pointwise import floored_quotient, multiply
 from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.layers.indexing import (
     coordinates_along,
@@ -144,7 +144,7 @@ def _combine(
         return y
     own, ones = b.full(x.shape, int(includes_self), wide), b.full(updates.shape, 1, wide)
     counts = b.apply("max", b.scatter(own, places, ones, "add"), 1)
-    return b.div(y if is_float(wide) else b.sub(y, b.apply("mod", y, counts)), counts)
+    return b.div(y, counts) if is_float(wide) else floored_quotient(b, y, counts)
 
 
 @lowers("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two")
@@ -189,6 +189,15 @@ def update_slices(
     places, shape = _coordinates(b, target, {c.axis(x, dim): c.with_axis(_from_zero(c, indices))})
     updates = b.reshape(b.cast(source, x.dtype), shape)
     return b.reshape(_combine(b, target, places, updates, reduction, includes_self), x.shape)
+
+
+@lowers("index_fill.int_Scalar index_fill.int_Tensor")
+def index_fill(c: Call, x: Value, dim: int, indices: Value, fill: Operand) -> Value:
+    b, target = c.b, c.with_axis(x)
+    places, shape = _coordinates(b, target, {c.axis(x, dim): c.with_axis(indices)})
+    return b.reshape(
+        b.scatter(target, places, b.broadcast_to(c.tensor(fill, x.dtype), shape)), x.shape
+    )
 
 
 @lowers("index_add")
@@ -268,7 +277,7 @@ def histogram(c: Call, x: Value, bins: int, low: Number, high: Number) -> Value:
     return b.scatter(b.full([bins], 0, INT64), [places.value], counted.value, "add")
 
 
-@lowers("_embedding_bag _embedding_bag_forward_only")
+@lowers("_embedding_bag _embedding_bag_forward_only", only_if=first_result_is_read)
 def embedding_bag(
     c: Call,
     table: Value,

@@ -100,7 +100,7 @@ def multiply(c: Call, x: Operand, y: Operand) -> Value:
     return c.b.apply("and" if c.dtype == BOOL else "mul", c.wide(x), c.wide(y))
 
 
-@lowers(_both("div"), "div.Tensor_mode div.Scalar_mode prims::div")
+@lowers(_both("div"), _both("true_divide"), "div.Tensor_mode div.Scalar_mode prims::div")
 def divide(c: Call, x: Operand, y: Operand, mode: str | None = None) -> Value:
     if mode == "floor":
         return floor_divide(c, x, y)
@@ -110,26 +110,33 @@ def divide(c: Call, x: Operand, y: Operand, mode: str | None = None) -> Value:
 
 @lowers("floor_divide floor_divide.Scalar")
 def floor_divide(c: Call, x: Operand, y: Operand) -> Value:
-    b, top, bottom = c.b, c.wide(x), c.wide(y)
-    if not is_float(c.dtype):
-        return b.div(b.sub(top, b.apply("mod", top, bottom)), bottom)
-    # As in Python, 1 // 0.1 is 9: the rounded quotient would give 10.
+    return floored_quotient(c.b, c.wide(x), c.wide(y))
+
+
+def floored_quotient(b: GraphBuilder, top: Value, bottom: Value) -> Value:
     rest = Formula(b, b.apply("rem", top, bottom))
-    moves = rest.apply("ne", 0) & (rest < 0).apply("ne", b.apply("lt", bottom, 0))
-    floored = ((-rest + top) / bottom).apply("round") - moves.to(top.dtype)
-    return b.where(b.apply("eq", bottom, 0), b.div(top, bottom), floored.value)
+    moves = (rest.apply("ne", 0) & (rest < 0).apply("ne", b.apply("lt", bottom, 0))).to(top.dtype)
+    plain = Formula(b, b.div(top, bottom))
+    if not is_float(top.dtype):
+        return (plain - moves).value
+    # As in Python, 1 // 0.1 is 9: the rounded quotient would give 10.
+    floored = ((-rest + top) / bottom).apply("round") - moves
+    floored = floored.apply("eq", 0).choose(
+        _is_negative(plain).choose(b.scalar(-0.0, top.dtype), 0.0), floored
+    )
+    return b.where(b.apply("eq", bottom, 0), plain.value, floored.value)
 
 
 @lowers(_both("remainder"), "remainder.Scalar_Tensor")
 def remainder(c: Call, x: Operand, y: Operand) -> Value:
     if is_float(c.dtype):
-        return functions.floored_remainder(c.b, c.wide(x), c.wide(y))
+        return functions.floored_remainder(c.b, c.rounded(x), c.rounded(y))
     return c.b.apply("mod", c.wide(x), c.wide(y))
 
 
 @lowers(_both("fmod"))
 def truncated_remainder(c: Call, x: Operand, y: Operand) -> Value:
-    return c.b.apply("rem", c.wide(x), c.wide(y))
+    return c.b.apply("rem", c.rounded(x), c.rounded(y))
 
 
 @lowers("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
@@ -255,8 +262,11 @@ def softplus(c: Call, x: Value, beta: Number, threshold: Number) -> Value:
     return b.where(b.apply("lt", c.wide(threshold), scaled), x, soft)
 
 
-@lowers("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+@lowers(
+    "dropout feature_dropout alpha_dropout feature_alpha_dropout",
+    only_if=lambda args, _: args[1] == 0 or not args[2],
+)
 def dropout(c: Call, x: Value, share: float, is_training: bool) -> Value:
     if is_training and share:
-        c.unsupported("dropout in training mode (call eval() on the module)")
+        c.unsupported("dropout in training mode")
     return x

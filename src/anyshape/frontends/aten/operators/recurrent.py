@@ -39,7 +39,7 @@ _KINDS: dict[str, tuple[Step, tuple[int, ...], list[Activation]]] = {
 }
 
 
-@lowers(*_KINDS)
+@lowers(*_KINDS, only_if=lambda args, _: not (args[4] > 1 and args[5] and args[6]))
 def layers(
     c: Call,
     x: Value,
@@ -53,7 +53,7 @@ def layers(
     batch_first: bool,
 ) -> list[Value]:
     if dropout and is_training and depth > 1:
-        c.unsupported("dropout in training mode (call eval() on the module)")
+        c.unsupported("dropout in training mode")
     b, sides = c.b, 1 + is_bidirectional
     states = initial if isinstance(initial, list) else [initial]
     y, each = b.moveaxis(c.wide(x), int(batch_first), 0), len(parameters) // (depth * sides)

@@ -14,7 +14,7 @@ from anyshape.frontends.layers import functions
 from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.layers.indexing import position_of_extreme, take_along
 from anyshape.graph import Value
-from anyshape.graph.dtypes import BOOL, INT64
+from anyshape.graph.dtypes import BOOL, INT64, is_float
 from anyshape.primitives import GraphBuilder, build_loop
 from anyshape.primitives.regions import Turn
 
@@ -46,7 +46,7 @@ def reduce(c: Call, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
         _require_elements(c, x, axes)
     elif c.dtype == BOOL:
         kind = "max" if kind == "sum" else "min"
-    return c.b.reduce(kind, c.wide(c.b.cast(x, c.dtype)), axes, keepdim)
+    return c.b.reduce(kind, c.rounded(x), axes, keepdim)
 
 
 @lowers("any any.dim any.dims all all.dim all.dims")
@@ -88,7 +88,7 @@ def _norm(b: GraphBuilder, x: Value, order: float, axes: Sequence[int]) -> Value
     return b.apply("pow", b.reduce("sum", b.apply("pow", size, order), axes), 1 / order)
 
 
-@lowers("linalg_vector_norm")
+@lowers("linalg_vector_norm", only_if=lambda args, _: isinstance(args[1], int | float))
 def vector_norm(c: Call, x: Value, order: Number, dim: Axes, keepdim: bool) -> Value:
     axes, power = _axes(c, x, dim), c.fixed(order, "an order")
     return _kept(c, _norm(c.b, c.wide(x), power, axes), axes, keepdim)
@@ -130,7 +130,7 @@ def extreme_and_place(c: Call, x: Value, dim: int, keepdim: bool) -> list[Value]
 
 @lowers("cumsum cumprod")
 def running(c: Call, x: Value, dim: int) -> Value:
-    return c.b.cumulative(c.op[3:], c.wide(x), dim) if x.rank else x
+    return c.b.cumulative(c.op[3:], c.rounded(x), dim) if x.rank else x
 
 
 @lowers("cummax cummin")
@@ -171,6 +171,8 @@ def median(c: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> 
     """Gives the lower of two middle elements, or the first NaN."""
     b, axis = c.b, dim or 0
     rows = b.reshape(x, (x.count,)) if dim is None else c.with_axis(x)
+    if dim is None and is_float(x.dtype):  # the median of nothing is NaN
+        rows = b.pad(rows, 0, 0, c.facts.simplify(dims.if_zero(x.count, 1, 0)), math.nan)
     middle = ranked(c, rows, dims.floordiv(rows.shape[axis] + 1, 2), axis, keepdim)
     peak = b.reduce("max", rows, [axis], keepdim)
     first = place_of_extreme(replace(c, op="argmax"), rows, axis, keepdim)
@@ -210,9 +212,9 @@ def bucketize(c: Call, x: Value, boundaries: Value, int32: bool, right: bool) ->
 
 @lowers("softmax.int _softmax")
 def softmax(c: Call, x: Value, dim: int, *_: Any) -> Value:
-    return c.b.reshape(c.b.softmax(c.with_axis(c.wide(x)), [dim]), x.shape)
+    return c.b.reshape(c.b.softmax(c.with_axis(c.rounded(x)), [dim]), x.shape)
 
 
 @lowers("log_softmax.int _log_softmax")
 def log_softmax(c: Call, x: Value, dim: int, *_: Any) -> Value:
-    return c.b.reshape(functions.log_softmax(c.b, c.with_axis(c.wide(x)), [dim]), x.shape)
+    return c.b.reshape(functions.log_softmax(c.b, c.with_axis(c.rounded(x)), [dim]), x.shape)

@@ -9,6 +9,7 @@ from typing import Any
 from anyshape import dims
 from anyshape.dims import Facts, Size, eq, le, lt, ne, product
 from anyshape.frontends.aten.calls import Call, Number, Real, lowers
+from anyshape.frontends.aten.operators.pointwise import floored_quotient
 from anyshape.frontends.layers import functions
 from anyshape.frontends.layers.float_sizes import truncated
 from anyshape.graph import Value
@@ -57,7 +58,7 @@ def arithmetic(c: Call, *numbers: Any) -> Number:
             c.facts.require(ne(numbers[1], 0), "an integer is divided by zero")
         return c.facts.simplify(dims.without_remainders(_ON_SIZES[function](*numbers)))
     if function == "floordiv":
-        return Real(c.b.apply("floor", _on_reals(c, "div", *numbers)))
+        return Real(floored_quotient(c.b, *(c.tensor(x, FLOAT64) for x in numbers)))
     if function == "mod":
         return Real(functions.floored_remainder(c.b, *(c.tensor(x, FLOAT64) for x in numbers)))
     return Real(_on_reals(c, function, *numbers))
@@ -114,10 +115,11 @@ def power(c: Call, base: Any, exponent: Number) -> Number:
     return c.b.item(c.b.cast(result, INT64)) if is_whole else Real(result)
 
 
-@lowers(_named("sqrt", "log2"))
+@lowers(_named(*"sqrt log2 sin cos tan asin acos atan sinh cosh tanh".split()))
 def real_function(c: Call, number: Number) -> Real:
     x = c.tensor(number, FLOAT64)
-    return Real(c.b.apply("sqrt", x) if _function(c) == "sqrt" else functions.log2(c.b, x))
+    function = _function(c)
+    return Real(functions.log2(c.b, x) if function == "log2" else c.b.apply(function, x))
 
 
 @lowers(_named("float"))

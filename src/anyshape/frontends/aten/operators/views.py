@@ -6,6 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from anyshape import dims
 from anyshape.dims import Shape, Size, le, lt, ne, product
 from anyshape.frontends.aten.calls import Call, Number, lowers
@@ -35,9 +37,20 @@ def reshape(c: Call, x: Value, shape: Sequence[Size]) -> Value:
 
 @lowers("view.dtype")
 def reinterpret(c: Call, x: Value) -> Value:
-    if x.dtype.itemsize != c.dtype.itemsize:
-        c.unsupported("a view as a dtype of another width")
-    return c.b.bitcast(x, c.dtype)
+    """The last axis takes up a change of width. Every target is little-endian."""
+    b, old, new = c.b, x.dtype.itemsize, c.dtype.itemsize
+    if old == new:
+        return b.bitcast(x, c.dtype)
+    wide, ratio = np.dtype(f"u{max(old, new)}"), max(old, new) // min(old, new)
+    shifts = b.constant(np.arange(ratio) * 8 * min(old, new), wide)
+    bits, (*rows, length) = b.bitcast(x, np.dtype(f"u{old}")), x.shape
+    if old > new:
+        parts = b.apply("shift_right", b.unsqueeze(bits, [-1]), shifts)
+        bits = b.reshape(b.cast(parts, np.dtype(f"u{new}")), (*rows, length * ratio))
+    else:
+        parts = b.cast(b.reshape(bits, (*rows, dims.floordiv(length, ratio), ratio)), wide)
+        bits = b.reduce("sum", b.apply("shift_left", parts, shifts), [-1], keepdims=False)
+    return b.bitcast(bits, c.dtype)
 
 
 @lowers("flatten.using_ints")
@@ -55,8 +68,7 @@ def unsqueeze(c: Call, x: Value, dim: int) -> Value:
 def squeeze(c: Call, x: Value, removed: Sequence[int], kept: Sequence[int]) -> Value:
     """Ranks are fixed, so the trace has decided which of the given axes go."""
     for size in (c.b.shape_of(x)[axis] for axis in kept):
-        if not any(symbol.born for symbol in dims.symbols_of(size)):
-            c.facts.require(ne(size, 1), "squeeze kept this axis when it was traced")
+        c.facts.require(ne(size, 1), "squeeze kept this axis when it was traced")
     return c.b.squeeze(x, removed)
 
 
@@ -228,16 +240,37 @@ def replace_diagonal(
     return c.b.scatter(x, places, c.b.broadcast_to(c.b.cast(part, x.dtype), shape))
 
 
-@lowers("as_strided")
-def strided(
+def _window(
     c: Call, x: Value, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
-) -> Value:
-    """Capture has put `x` in the order of its memory."""
-    b = c.b
-    places = b.sizes(offset or 0)
+) -> tuple[Value, Value]:
+    """Returns the storage as a vector, and the places in it of a strided window."""
+    b, start = c.b, 0 if offset is None else offset
+    inside = dims.if_zero(product(shape), 0, start)
+    c.facts.require(le(0, inside), "a strided window must lie within its tensor")
+    places = b.sizes(start)
     for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
         places = b.add(places, b.mul(b.iota(size, axis, len(shape)), stride))
-    return b.gather(b.reshape(x, (x.count,)), places)
+    return b.reshape(x, (x.count,)), places
+
+
+@lowers("as_strided")
+def strided(c: Call, x: Value, *window: Any) -> Value:
+    """Capture has put `x` in the order of its memory, here and in the scatter."""
+    return c.b.gather(*_window(c, x, *window))
+
+
+@lowers("as_strided_scatter")
+def replace_strided(c: Call, x: Value, part: Value, *window: Any) -> Value:
+    b, (storage, places) = c.b, _window(c, x, *window)
+    # torch writes the whole window back, so a stale copy of an element could undo a write to it.
+    axes = list(zip(*window[:2], strict=True))
+    for axis, (size, stride) in enumerate(axes):
+        others = axes[:axis] + axes[axis + 1 :]
+        reach = dims.total(dims.if_nonnegative(stride - s, (n - 1) * s, 0) for n, s in others)
+        room = dims.if_nonnegative(size - 2, stride - reach, 1)
+        c.facts.require(lt(0, room), "a strided window that is written cannot overlap itself")
+    updates = b.broadcast_to(b.cast(part, x.dtype), places.shape)
+    return b.reshape(b.scatter(storage, [places], updates), x.shape)
 
 
 @lowers("pad")
