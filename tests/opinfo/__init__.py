@@ -1,0 +1,1 @@
+"""Compares anyshape with eager PyTorch on the samples that PyTorch tests its own operators on."""

@@ -1,0 +1,5 @@
+import sys
+
+from opinfo.sweep import main
+
+sys.exit(main())

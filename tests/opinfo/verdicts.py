@@ -1,0 +1,107 @@
+"""Runs one sample through one way into anyshape, and judges the result."""
+
+import copy
+import warnings
+from unittest import mock
+
+import torch
+from torch._dynamo.utils import counters
+from torch.utils import _pytree as pytree
+
+import anyshape
+from anyshape.frontends.aten.torch_calls import TorchCall
+
+NATIVE, FALLBACK = "native", "with fallbacks"
+BROKEN, EAGER, REFUSED = "graph break", "left to PyTorch", "refused"
+CRASHED, WRONG = "crashed", "wrong"
+VERDICTS = (NATIVE, FALLBACK, BROKEN, EAGER, REFUSED, CRASHED, WRONG)
+
+WAYS = {
+    "compile": anyshape.compile,
+    "backend": lambda module, _: torch.compile(module, backend="anyshape"),
+}
+_TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 2e-3, torch.float64: 1e-7}
+# Which of several equal elements these pick is unspecified. Each has its default axis.
+_WITH_TIES = {"topk": (2, -1), "kthvalue": (2, -1), "median": (1, -1), "nanmedian": (1, -1)}
+
+
+def judge(sample, way):
+    """Returns a verdict and its reason, or None if PyTorch itself cannot run the sample."""
+    module, tensors = sample.module(), sample.tensors()
+    torch.compiler.reset()
+    counters.clear()
+    with (
+        torch.no_grad(),
+        warnings.catch_warnings(record=True) as caught,
+        mock.patch.object(TorchCall, "__call__", _noting(calls := [])),
+    ):
+        warnings.simplefilter("always")
+        try:
+            wanted = _observe(sample, module, tensors)
+        except Exception:
+            return None
+        try:
+            got = _observe(sample, WAYS[way](module, copy.deepcopy(tensors)), tensors)
+        except Exception as error:
+            return REFUSED if isinstance(error, anyshape.Error) else CRASHED, repr(error)
+        if difference := _difference(sample, got, wanted):
+            return WRONG, difference
+    if left := [str(w.message) for w in caught if "anyshape leaves" in str(w.message)]:
+        return EAGER, left[0]
+    if breaks := [*counters["graph_break"], *counters["unimplemented"]]:
+        return BROKEN, breaks[0]
+    return (FALLBACK, " ".join(calls)) if calls else (NATIVE, "")
+
+
+def _noting(calls, original=TorchCall.__call__):
+    def call(self, *arrays):
+        calls.append(self.short_name)
+        return original(self, *arrays)
+
+    return call
+
+
+def _observe(sample, run, tensors):
+    """The results, and the inputs as the call leaves them."""
+    inputs = copy.deepcopy(tensors)  # with their strides and offsets
+    torch.manual_seed(0)
+    results = run(*inputs)
+    if sample.name in _WITH_TIES and isinstance(results, tuple):
+        results = results[0], _picked(sample, inputs[0], results[1])
+    return pytree.tree_leaves([list(results) if isinstance(results, tuple) else results, inputs])
+
+
+def _picked(sample, x, indices):
+    place, default = _WITH_TIES[sample.name]
+    axis = sample.args[place] if len(sample.args) > place else sample.kwargs.get("dim", default)
+    indices = indices if indices.ndim == x.ndim else indices.unsqueeze(axis)
+    return x.gather(axis, indices)
+
+
+def _difference(sample, got, wanted):
+    if len(got) != len(wanted):
+        return f"{len(got)} results and inputs, expected {len(wanted)}"
+    for place, (a, b) in enumerate(zip(got, wanted, strict=True)):
+        if type(a) is not type(b):
+            return f"result {place} is {type(a).__name__}, expected {type(b).__name__}"
+        if not isinstance(b, torch.Tensor | int | float | complex):
+            if a != b:
+                return f"result {place} is {a!r}, expected {b!r}"
+            continue
+        if sample.info.has_nondeterministic_output:  # uninitialised memory
+            a, b = torch.zeros_like(a), torch.zeros_like(b)
+        tolerance = _tolerance(sample, b)
+        try:
+            torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance, equal_nan=True)
+        except AssertionError as error:
+            return f"result {place}: {error}"
+    return None
+
+
+def _tolerance(sample, result):
+    """That of the narrowest float among the inputs and the result. Integers must be equal."""
+    result = torch.as_tensor(result)
+    if not (result.is_floating_point() or result.is_complex()):
+        return 0
+    floats = [x.dtype for x in (result, *sample.tensors()) if x.is_floating_point()]
+    return max((_TOLERANCES.get(dtype, 1e-4) for dtype in floats), default=1e-4)
