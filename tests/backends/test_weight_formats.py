@@ -75,7 +75,7 @@ def check_format(format, target):
     dot = select_dot(format.decoded, target)
     native = Native(*matmuls_with(format, dot), target=target)
     kernels = [kernel for kernel, _ in native.program.kernels if isinstance(kernel, MatmulKernel)]
-    assert [(kernel.format, kernel.panels.buffer.dtype, kernel.dot) for kernel in kernels] == [
+    assert [(kernel.format, kernel.b.buffer.dtype, kernel.dot) for kernel in kernels] == [
         (sized(format, block), format.dtype, dot) for _, _, block in SHAPES
     ]
     inputs = native.inputs(m=13)

@@ -37,7 +37,7 @@ def quantized(right_dtype, inner):
 )
 def test_int8_matmuls_with_zero_points_are_exact(target, left, right, inner):
     native = Native(quantized(right, inner), (left, "m", inner), (left, "m", 1), target=target)
-    assert [kernel.panels.buffer.dtype for kernel in matmuls(native.program)] == [np.int8]
+    assert [kernel.b.buffer.dtype for kernel in matmuls(native.program)] == [np.int8]
     for m in EDGES[:12]:
         native.check(m=m)
     native.check([np.full((3, inner), np.iinfo(left).max, left), np.zeros((3, 1), left)])
@@ -67,7 +67,7 @@ def test_rows_gathered_from_quantized_weights_are_not_read_from_their_panels():
 
 def test_a_zero_point_that_varies_along_the_sum_is_left_alone():
     native = Native(quantized(np.int8, 9), (np.uint8, "m", 9), (np.uint8, 9))
-    assert [kernel.panels.buffer.dtype for kernel in matmuls(native.program)] == [np.int32]
+    assert [kernel.b.buffer.dtype for kernel in matmuls(native.program)] == [np.int32]
     native.check(m=5)
 
 
@@ -85,7 +85,7 @@ def test_weights_are_compressed_only_if_every_one_is_exact(target, dtype, last):
 
     native = Native(build, (np.int64, "m"), target=target)
     (matmul,) = matmuls(native.program)
-    assert matmul.panels.buffer.dtype == (dtype if is_exact else np.float32)
+    assert matmul.b.buffer.dtype == (dtype if is_exact else np.float32)
     assert not native.program.layout.constants and len(native.program.layout.persistent) == 1
     ids = np.array([299, 0, -1, 64, 17, 5, 63])
     assert np.array_equal(native.run([ids])[0], table[ids])

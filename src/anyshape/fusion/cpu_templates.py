@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from anyshape.dims import Shape, Size, floordiv, product, symbols_of
+from anyshape.dims import Shape, Size, flatten, floordiv, product, symbols_of
 from anyshape.fusion.domains import nest_over
 from anyshape.fusion.elements import Elements
 from anyshape.fusion.groups import Group, store_of
@@ -24,10 +24,10 @@ from anyshape.loops import (
 )
 from anyshape.loops.access import linear_in
 from anyshape.loops.terms import Indirect, Reduce, axes_of, walk
-from anyshape.primitives.base import replaced
-from anyshape.primitives.matmul import PanelMatMul, VisibleKeys
+from anyshape.primitives.base import numbers, replaced
+from anyshape.primitives.matmul import StridedMatMul, TiledMatMul, VisibleKeys
 from anyshape.target import TargetMachine
-from anyshape.tiling.matmul import attention_tile, round_up
+from anyshape.tiling.matmul import attention_tile, matmul_tile, round_up
 
 _MOST_HEADS = 256
 
@@ -84,21 +84,25 @@ class MatmulGroup(Group):
     matmul: Value
 
     def kernel(self, elements: Elements, target: TargetMachine) -> Kernel:
-        (left, packed), op = self.matmul.operands, self.matmul.op
-        assert isinstance(op, PanelMatMul)
-        inner, width = left.shape[-1], packed.shape[-2]
-        assert isinstance(width, int)
-        hooks = _Template(elements, self.matmul.shape)
+        (left, right), op = self.matmul.operands, self.matmul.op
+        assert isinstance(op, TiledMatMul)
+        inner, hooks = left.shape[-1], _Template(elements, self.matmul.shape)
         staged, tile = Buffer(left.dtype, "staged"), Buffer(op.dot.sum, "tile")
         a = _rows_in_place(hooks, left) or hooks.staging(left, hooks.row, staged, inner)
-        first = elements.at(packed, (*hooks.batch_index, 0, 0, 0, 0))
-        assert isinstance(first, Load)
-        panels = Rows(first.buffer, first.offset, product(packed.shape[-3:]))
+        if isinstance(op, StridedMatMul):
+            lines, width = op.lines, matmul_tile(target, op.dot.sum.itemsize, op.columns).width
+            offset = op.offset + flatten(hooks.batch_index, op.strides[:-1])
+            b = Rows(elements.memory.buffer(right), offset, op.strides[-1])
+        else:
+            lines, (width,) = None, numbers(right.shape[-2:-1])
+            first = elements.at(right, (*hooks.batch_index, 0, 0, 0, 0))
+            assert isinstance(first, Load)
+            b = Rows(first.buffer, first.offset, product(right.shape[-3:]))
         hooks.give(self.matmul, tile, width)
         epilogue = hooks.epilogue(self.roots[0])
         batch, row, column = hooks.batch, hooks.row, hooks.column
         return MatmulKernel(
-            op.dot, op.format, batch, row, column, inner, width, a, panels, epilogue, staged, tile
+            op.dot, op.format, batch, row, column, inner, width, a, b, lines, epilogue, staged, tile
         )
 
 

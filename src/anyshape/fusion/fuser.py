@@ -28,7 +28,7 @@ from anyshape.loops.verifier import verify_terms
 from anyshape.primitives.base import Fusible, Standalone
 from anyshape.primitives.control import Control
 from anyshape.primitives.indexing import Gather, Take
-from anyshape.primitives.matmul import BlockMatMul, MatMul, PanelMatMul, VisibleKeys
+from anyshape.primitives.matmul import BlockMatMul, MatMul, StridedMatMul, TiledMatMul, VisibleKeys
 from anyshape.primitives.pointwise import Bitcast, Cast, Pointwise
 from anyshape.primitives.sources import Constant
 from anyshape.primitives.views import (
@@ -163,7 +163,7 @@ class _Fuser:
         attentions = {match.result: match for match in self.patterns.attentions()}
         claimed = {value for match in attentions.values() for value in (match.scores, *match.chain)}
         for node in self.graph.nodes:
-            if isinstance(node.op, PanelMatMul | BlockMatMul) or any(
+            if isinstance(node.op, TiledMatMul | BlockMatMul) or any(
                 value in attentions for value in node.results
             ):
                 (matmul,) = node.results
@@ -188,6 +188,9 @@ class _Fuser:
                         yield operand, "the host program reads it"
             elif isinstance(node.op, Standalone | Copy):
                 yield node.results[0], "it is written in an order of its own"
+            elif isinstance(node.op, StridedMatMul):
+                if not self.storage.is_stored(node.operands[1]):
+                    yield node.operands[1], "a matmul reads it in place"
             elif node.op == VisibleKeys() and (ends := unbroadcast(node.operands[1])).operands:
                 yield ends, "it tells attention which keys to skip"
 
@@ -214,7 +217,7 @@ class _Fuser:
                 depth[operand] = max(depth.get(operand, 0), depth.get(value, 0) + 1)
             if value in reread:
                 reread.update(node.operands)
-            elif isinstance(node.op, PanelMatMul | Gather | Take):
+            elif isinstance(node.op, TiledMatMul | Gather | Take):
                 reread.add(node.operands[0])
             elif isinstance(node.op, BlockMatMul):
                 reread.update(node.operands)

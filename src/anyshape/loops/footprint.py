@@ -41,7 +41,7 @@ def traffic(kernel: Kernel) -> Size:
         stored_inner = floordiv(kernel.inner, kernel.format.block) * kernel.format.block_elements
         operands = (
             (kernel.a, kernel.row, kernel.inner),
-            (kernel.panels, kernel.column, stored_inner),
+            (kernel.b, kernel.column, stored_inner),
         )
         for rows, axis, length in operands:
             if isinstance(rows, Rows):

@@ -33,6 +33,31 @@ class Rows:
     stride: Size
 
 
+@dataclass(frozen=True)
+class Lines:
+    """How a right operand that is not packed lies in memory: as contiguous rows, or columns.
+
+    A convolution's filters store all `taps` of a channel together, while the left operand has a
+    group of `channels` for each tap. Packing brings the terms of a column into that order.
+    """
+
+    are_columns: bool
+    taps: int = 1
+    channels: int = 1
+
+    def __str__(self) -> str:
+        return f"columns_{self.taps}x{self.channels}" if self.are_columns else "rows"
+
+    @property
+    def positions(self) -> list[int]:
+        """For each stored term of one group of channels, the term of the product that it is."""
+        return [t * self.channels + c for c in range(self.channels) for t in range(self.taps)]
+
+    def unit(self, lanes: int) -> int:
+        """The inner axis is only cut at multiples of this."""
+        return lanes if self.taps == 1 else self.taps * self.channels
+
+
 class Kernel:
     """Kernels are frozen dataclasses. Their `private` buffers belong to the running task."""
 
@@ -75,12 +100,12 @@ class SortKernel(Kernel):
 
 @dataclass(frozen=True)
 class MatmulKernel(Kernel):
-    """Computes `epilogue(a @ panels)` for each point of `batch`.
+    """Computes `epilogue(a @ b)` for each point of `batch`.
 
     The left operand is read in place, or else `a` is a hook that writes it to `staged` at
-    `row*inner + k`. `panels` has one row, stored in `format`, for each `width` columns.
-    `epilogue` reads the sums from `tile` at `row*width + column`. The template shifts its
-    private buffers so that these offsets land in the block at hand.
+    `row*inner + k`. `b` is stored in `format`, with one row for each panel of `width` columns,
+    or else as `lines` says. `epilogue` reads the sums from `tile` at `row*width + column`. The
+    template shifts its private buffers so that these offsets land in the block at hand.
     """
 
     dot: Dot
@@ -91,7 +116,8 @@ class MatmulKernel(Kernel):
     inner: Size
     width: int
     a: Rows | Nest
-    panels: Rows
+    b: Rows
+    lines: Lines | None
     epilogue: Nest
     staged: Buffer
     tile: Buffer

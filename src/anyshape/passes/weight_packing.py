@@ -1,7 +1,8 @@
 """Weight packing: lays each matmul's right operand out in the panels that the micro-kernel reads.
 
 Packing is ordinary views and a copy. So constant weights are packed in init like all that is
-static, and other operands by a kernel that fuses with whatever computes them.
+static, and other operands by a kernel that fuses with whatever computes them. A live weight is
+left where it is, if a matmul's tasks can read it there.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from anyshape.graph import DType, Graph, Node, Value
 from anyshape.graph.dtypes import INT8, is_float
 from anyshape.loops.dots import select_dot
 from anyshape.loops.weight_formats import WeightFormat
+from anyshape.passes.live_weights import live_weight_behind, multiply_in_place
 from anyshape.passes.rewrite import remade, rewrite
 from anyshape.passes.weight_compression import lossless_format
 from anyshape.primitives import GraphBuilder
@@ -64,6 +66,10 @@ class _Packer:
         return None
 
     def _matmul(self, b: GraphBuilder, left: Value, right: Value) -> Value:
+        if live_weight_behind(right) and (
+            result := multiply_in_place(b, left, right, self._target)
+        ):
+            return result
         *batch, inner, columns = right.shape
         if unbroadcast(right).shape[-2:] == (inner, columns):
             right = unbroadcast(right)
@@ -146,7 +152,7 @@ def _unpacked(b: GraphBuilder, panels: Value, shape: Shape) -> Value:
 
 def _is_plain_reduction(left: Value, right: Value) -> bool:
     """Where no packed element would be used twice, a loop nest does better."""
-    one_pass = left.shape[-2] == 1 and not right.is_static
+    one_pass = left.shape[-2] == 1 and not (right.is_static or live_weight_behind(right))
     return one_pass or right.shape[-1] == 1 or 0 in (*left.shape, *right.shape)
 
 

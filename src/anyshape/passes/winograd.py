@@ -9,6 +9,7 @@ infinity or NaN spoils its whole tile.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from anyshape import dims
@@ -57,7 +58,9 @@ _FEWEST_CHANNELS = 32  # with fewer, the transforms cost more than they save
 # These limits are on channels times outputs.
 _ALWAYS_WORTH_READING = 128 * 128
 _WORTH_KEEPING = {_FOUR: 256 * 256, _TWO: 512 * 512}
+_CACHE_LINE = 16  # in float32
 _FEWEST_TILES = 6  # below this, larger transformed filters are not worth reading
+_FEWEST_LIVE_TILES = {_FOUR: 12, _TWO: 48}  # or worth computing in every call
 
 
 def use_winograd(graph: Graph) -> Graph:
@@ -74,7 +77,7 @@ def _rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | Non
     batch, height, width, channels = image.shape
     outputs = filters.shape[-1]
     if not (
-        filters.is_static and filters.dtype == FLOAT32 and filters.shape == (9 * channels, outputs)
+        filters.is_weight and filters.dtype == FLOAT32 and filters.shape == (9 * channels, outputs)
     ):
         return None
     assert isinstance(channels, int) and isinstance(outputs, int)
@@ -84,10 +87,11 @@ def _rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | Non
     if channels * outputs <= _ALWAYS_WORTH_READING:
         return _convolve(b, scheme, image, filters)
     tiles = batch * dims.ceildiv(height - 2, scheme.step) * dims.ceildiv(width - 2, scheme.step)
+    fewest = _FEWEST_TILES if filters.is_static else _FEWEST_LIVE_TILES[scheme]
     # Each region rebuilds the views, so it captures their source and nothing is copied.
     (result,) = build_if(
         b,
-        dims.le(_FEWEST_TILES, tiles).truth,
+        dims.le(fewest, tiles).truth,
         lambda inner: [_convolve(inner, scheme, remade(inner, image, View), filters)],
         lambda inner: [inner.emit(MatMul(), remade(inner, patches, View), filters)],
     )
@@ -108,6 +112,16 @@ def _image_behind(patches: Value) -> Value | None:
     return x.operands[0]
 
 
+def _transformed(b: GraphBuilder, scheme: _Scheme, filters: Value) -> Value:
+    if filters.is_static:
+        return b.emit(scheme.filters, filters)
+    # Live filters are transformed in every call, and so in the order in which they are stored.
+    *_, channels, outputs = filters.shape
+    flat = b.emit(replace(scheme.filters, spare=_CACHE_LINE), b.moveaxis(filters, 3, 2))
+    used = b.slice(flat, 2, 0, outputs * channels)
+    return b.moveaxis(b.reshape(used, (*flat.shape[:2], outputs, channels)), 3, 2)
+
+
 def _convolve(b: GraphBuilder, scheme: _Scheme, image: Value, filters: Value) -> Value:
     (batch, *padded, channels), outputs = image.shape, filters.shape[1]
     step, side = scheme.step, scheme.step + 2
@@ -118,7 +132,7 @@ def _convolve(b: GraphBuilder, scheme: _Scheme, image: Value, filters: Value) ->
     for axis, count in ((1, down), (2, across)):
         image = b.emit(Window(axis, count, side, step, 1), image)
     left = b.emit(scheme.inputs, b.transpose(image, (4, 5, 0, 1, 2, 3)))
-    right = b.emit(scheme.filters, b.reshape(filters, (3, 3, channels, outputs)))
+    right = _transformed(b, scheme, b.reshape(filters, (3, 3, channels, outputs)))
     products = b.emit(
         MatMul(),
         b.reshape(left, (side * side, batch * down * across, channels)),

@@ -12,6 +12,7 @@ from anyshape.graph import Array, DType, TensorType
 from anyshape.graph.dtypes import widened
 from anyshape.loops.dots import Dot
 from anyshape.loops.functions import FUNCTIONS
+from anyshape.loops.kernels import Lines
 from anyshape.loops.weight_formats import WeightFormat
 from anyshape.primitives.base import (
     Fusible,
@@ -36,7 +37,7 @@ def _multiply(a: Array, b: Array) -> Array:
 class MatMul(Fusible):
     """Multiplies `[..., m, k]` by `[..., k, n]`, with equal batch axes.
 
-    Weight packing turns all but the narrowest into `PanelMatMul`, unless they form an attention.
+    Weight packing turns all but the narrowest into a `TiledMatMul`, unless they form an attention.
     """
 
     widens: bool = False  # 16-bit floats give a float32 result; only devices ask for this
@@ -99,11 +100,10 @@ class VisibleKeys(Fusible):
 
 
 @dataclass(frozen=True)
-class PanelMatMul(Primitive):
-    """Multiplies `[..., m, k]` by a matrix of `columns` columns that is packed in `format`.
+class TiledMatMul(Primitive):
+    """Multiplies `[..., m, k]` by a matrix of `columns` columns that is stored in `format`.
 
-    The packed operand is `[..., panels, lines, width, terms]`. Fusion lowers this node to the CPU's
-    matmul template, together with its neighbours.
+    Fusion lowers this node to the CPU's matmul template, together with its neighbours.
     """
 
     columns: Size
@@ -115,9 +115,35 @@ class PanelMatMul(Primitive):
         assert (a.dtype, panels.dtype) == (self.dot.left, self.format.dtype)
         return TensorType(self.dot.sum, (*a.shape[:-1], self.columns))
 
+
+@dataclass(frozen=True)
+class PanelMatMul(TiledMatMul):
+    """The right operand is packed, as `[..., panels, lines, width, terms]`."""
+
     def evaluate(self, *operands: Array) -> Array:
         (a, panels), (columns,) = operands, numbers([self.columns])
         *batch, count, lines, width, terms = panels.shape
         stored = panels.swapaxes(-3, -2).reshape(*batch, count * width, lines * terms)
         b = self.format.unpack(stored)[..., :columns, :].swapaxes(-1, -2)
         return _multiply(a.astype(self.dot.sum), b.astype(self.dot.sum))
+
+
+@dataclass(frozen=True)
+class StridedMatMul(TiledMatMul):
+    """The matrices lie within the dense right operand, from `offset` on, and are read there.
+
+    `strides` has one entry for each batch axis, and then that of the `lines`.
+    """
+
+    lines: Lines
+    offset: Size
+    strides: Shape
+
+    def evaluate(self, *operands: Array) -> Array:
+        (a, source), lines = operands, self.lines
+        columns, offset, *steps, stride = numbers([self.columns, self.offset, *self.strides])
+        steps += [1, stride] if lines.are_columns else [stride, 1]
+        index = np.indices((*a.shape[:-2], a.shape[-1], columns), sparse=True)
+        b = source.ravel()[offset + sum(i * step for i, step in zip(index, steps, strict=True))]
+        firsts = np.arange(0, a.shape[-1], len(lines.positions))
+        return _multiply(a[..., np.add.outer(firsts, lines.positions).ravel()], b.astype(a.dtype))

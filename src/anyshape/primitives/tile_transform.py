@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anyshape.dims import Facts, dense_strides, flatten
+from anyshape.dims import Facts, dense_strides, flatten, product
 from anyshape.graph import Array, TensorType
 from anyshape.loops import Buffer, Kernel, LoopKernel, Nest, Term, TermBuilder
 from anyshape.primitives.base import Site, Standalone
@@ -19,29 +19,37 @@ class TileTransform(Standalone):
     """`y[i, j, ...]` is the sum of `matrix[i][a] * matrix[j][b] * x[a, b, ...]`.
 
     One step of its nest reads a whole tile and writes a whole tile, so partial sums are shared.
+    With `spare`, each `y[i, j]` is flat and ends in so many elements that must not be read. They
+    keep the stores of a step from falling into one cache set.
     """
 
     matrix: tuple[tuple[float, ...], ...]
+    spare: int = 0
 
     def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
         (x,) = operands
         assert x.shape[:2] == (len(self.matrix[0]),) * 2
-        return TensorType(x.dtype, (len(self.matrix), len(self.matrix), *x.shape[2:]))
+        each = (product(x.shape[2:]) + self.spare,) if self.spare else x.shape[2:]
+        return TensorType(x.dtype, (len(self.matrix), len(self.matrix), *each))
 
     def evaluate(self, *operands: Array) -> Array:
         (x,) = operands
-        return np.asarray(np.einsum("ia,jb,ab...->ij...", self.matrix, self.matrix, x), x.dtype)
+        y = np.asarray(np.einsum("ia,jb,ab...->ij...", self.matrix, self.matrix, x), x.dtype)
+        if self.spare:
+            return np.pad(y.reshape(*y.shape[:2], -1), [(0, 0), (0, 0), (0, self.spare)])
+        return y
 
     def kernel(self, site: Site, result: Buffer) -> Kernel:
-        terms, shape = site.terms, site.result.shape
-        axes, index = terms.domain(shape[2:])
+        terms, shape = site.terms, site.operands[0].shape[2:]
+        axes, index = terms.domain(shape)
+        strides = (*dense_strides(site.result.shape)[:2], *dense_strides(shape))
         sides = range(len(self.matrix[0]))
         tile = [[site.read(0, (a, b, *index)) for b in sides] for a in sides]
         halfway = [[_weighted(terms, weights, row) for row in tile] for weights in self.matrix]
         stores = (
             terms.store(
                 result,
-                flatten((i, j, *index), dense_strides(shape)),
+                flatten((i, j, *index), strides),
                 _weighted(terms, weights, column),
                 axes,
             )

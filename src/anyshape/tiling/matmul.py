@@ -14,6 +14,7 @@ from anyshape.tiling.threads import TASKS_PER_THREAD, useful_threads
 
 _MOST_TILE_ROWS = 12
 _MOST_BLOCK_ROWS = 288
+_MOST_DOT_ROWS = 48
 _ATTENTION_BLOCK_TILES = 8
 
 
@@ -99,6 +100,11 @@ def plan_matmul(
     return MatmulPlan(
         block_rows, ceildiv(rows, block_rows), panels, maximum(block_inner, 1), threads
     )
+
+
+def most_dot_rows(inner: Size) -> Size:
+    """Up to this many rows, summing the lanes of dot products costs less than transposing."""
+    return minimum(maximum(floordiv(inner, 8), 4), _MOST_DOT_ROWS)
 
 
 class AttentionPlan(NamedTuple):

@@ -14,6 +14,7 @@ from anyshape.loops.access import is_flag, linear_in, local_part
 from anyshape.loops.terms import axes_of
 
 MOST_LANES = 64
+_LONGEST_STRIDE = 9  # up to this, whole vectors and shuffles are faster than a gather
 _LONGEST_ZEROS = 8192  # bytes
 
 
@@ -37,6 +38,22 @@ def lanes_below(limit: Value, count: int) -> Value:
     fn = limit.fn
     narrow = fn.min(fn.max(limit, 0), count).to(I32)
     return fn.vector(range(count), I32) < fn.splat(narrow, count)
+
+
+def _deinterleaved(first: Value, stride: int, vector: Type) -> Value:
+    """Loads every `stride`-th element from `first` on, and touches nothing past the last."""
+    fn, lanes = first.fn, vector.lanes
+    last = (lanes - 1) * stride
+    result = fn.load(first, vector)
+    picks = [min(n * stride, lanes - 1) for n in range(lanes)]
+    for start in range(lanes, last + 1, lanes):
+        start = min(start, last + 1 - lanes)
+        for n in range(lanes):
+            if start <= n * stride < start + lanes:
+                picks[n] = lanes + n * stride - start
+        result = fn.shuffle(result, fn.load(fn.at(first, start, vector), vector), picks)
+        picks = list(range(lanes))
+    return result
 
 
 class Accesses:
@@ -116,6 +133,11 @@ class Accesses:
         stride, base = parts
 
         def loaded(known_stride: Size) -> Value:
+            if known_stride in range(2, _LONGEST_STRIDE + 1) and mask is None:
+                assert isinstance(known_stride, int)
+                first = fn.at(pointer, self._at_first_lane(stride, base), element)
+                span = known_stride * lanes.count * element.bytes
+                return _deinterleaved(self._or_zeros(first, uniform, span), known_stride, vector)
             if known_stride not in (0, 1):
                 steps = fn.vector(range(lanes.count), I64) * fn.splat(
                     self.sizes(stride), lanes.count

@@ -14,13 +14,20 @@ from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.micro_kernel import MicroKernel
 from anyshape.backends.cpu.nests import Span, emit_nest
 from anyshape.backends.cpu.panel_readers import LINE_BYTES, Matrix
-from anyshape.backends.cpu.panel_sources import RowTile, stored_source
+from anyshape.backends.cpu.panel_sources import (
+    PanelSource,
+    RowTile,
+    StridedPart,
+    columns_source,
+    rows_source,
+    stored_source,
+)
 from anyshape.backends.llvm.ir import Value
 from anyshape.dims import Size, floordiv
 from anyshape.loops import Load, MatmulKernel, Nest, Store
 from anyshape.loops.access import is_plain, linear_in
 from anyshape.loops.terms import walk
-from anyshape.tiling.matmul import MatmulPlan, plan_matmul, tile_of_width
+from anyshape.tiling.matmul import MatmulPlan, most_dot_rows, plan_matmul, round_up, tile_of_width
 
 
 def emit_matmul(kernel: MatmulKernel, entry: KernelFunction, new_task: NewTask) -> None:
@@ -33,7 +40,8 @@ def emit_matmul(kernel: MatmulKernel, entry: KernelFunction, new_task: NewTask) 
 
 
 def _plan(kernel: MatmulKernel, function: KernelFunction, micro: MicroKernel) -> MatmulPlan:
-    named, is_staged = function.sizes.named, isinstance(kernel.a, Nest)
+    # Staged rows should fit the cache, unless each further block means packing all panels again.
+    named, is_staged = function.sizes.named, isinstance(kernel.a, Nest) and not kernel.lines
     batch = named("batch", count_of(function, kernel.batch))
     rows, columns = named("rows", kernel.row.extent), named("columns", kernel.column.extent)
     steps = floordiv(named("inner", kernel.inner), kernel.dot.terms)
@@ -46,14 +54,13 @@ def _plan(kernel: MatmulKernel, function: KernelFunction, micro: MicroKernel) ->
         columns,
         steps,
         function.threads,
-        kernel.format.block,
+        kernel.lines.unit(micro.tile.lanes) if kernel.lines else kernel.format.block,
     )
 
 
 def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel, plan: MatmulPlan) -> None:
     fn, sizes = task.fn, task.sizes
-    element, width, format = micro.element, kernel.width, kernel.format
-    a_element, b_element = map(scalars.memory_type, (kernel.dot.left, format.dtype))
+    element, width, a_element = micro.element, kernel.width, scalars.memory_type(kernel.dot.left)
     panels, row_blocks, block_rows = map(sizes, (plan.panels, plan.row_blocks, plan.block_rows))
     inner, block_inner = sizes(kernel.inner), sizes(plan.block_inner * kernel.dot.terms)
     block, panel = task.number / panels, task.number % panels
@@ -61,18 +68,19 @@ def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel, plan: Matmu
     top, left = block % row_blocks * block_rows, panel * width
     bottom = fn.min(top + block_rows, sizes(kernel.row.extent))
     a = _left_operand(kernel, task, plan.block_rows, Span(top, bottom), panels)
-    b_offset = sizes(kernel.panels.offset) + panel * sizes(kernel.panels.stride)
-    b = fn.at(task.pointers[kernel.panels.buffer], b_offset, b_element)
     sums = task.scratch(plan.block_rows * width * element.bytes)
     whole = Span.over(kernel.column, sizes)
     granule, most = math.gcd(width, whole.granule), min(width, whole.most or width)
     columns = Span(left, fn.min(left + width, whole.stop), granule, most)
 
+    packed_terms = (
+        round_up(plan.block_inner, micro.tile.lanes) if kernel.lines else plan.block_inner
+    )
+
     with fn.loop(0, fn.max(inner, 1), block_inner, opaque=True) as k:
         count = fn.min(block_inner, inner - k)
-        stored = fn.at(b, k / format.block * (format.block_elements * width), b_element)
-        source = stored_source(micro, stored, count, bottom - top, task.target)
-        multiply = source.open(lambda: task.scratch(plan.block_inner * width * element.bytes))
+        source = _right_operand(kernel, task, micro, panel, Span(k, k + count), bottom - top)
+        multiply = source.open(lambda: task.scratch(packed_terms * width * element.bytes))
         with row_tiles(fn, top, bottom, micro.tile.rows) as (number, first, end):
             rows = Matrix(fn.at(a.pointer, first * a.stride + k, a_element), a.stride)
             # Sums that are finished at once can all use the same lines of the cache.
@@ -85,6 +93,36 @@ def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel, plan: Matmu
                 task.pointers[kernel.tile] = fn.at(c, -(first * width + left), element)
                 spans = {kernel.row: Span(first, end), kernel.column: columns}
                 emit_nest(task, sizes, kernel.epilogue, spans)
+
+
+def _right_operand(
+    kernel: MatmulKernel, task: Task, micro: MicroKernel, panel: Value, terms: Span, rows: Value
+) -> PanelSource:
+    """Returns the source of these `terms` of a panel, for a task of `rows` rows."""
+    fn, sizes, format, lines = task.fn, task.sizes, kernel.format, kernel.lines
+    element, width, count = (
+        scalars.memory_type(format.dtype),
+        kernel.width,
+        terms.stop - terms.start,
+    )
+    b = fn.at(task.pointers[kernel.b.buffer], sizes(kernel.b.offset), element)
+    stride = sizes(kernel.b.stride)
+    if lines is None:
+        offset = panel * stride + terms.start / format.block * (format.block_elements * width)
+        return stored_source(micro, fn.at(b, offset, element), count, rows, task.target)
+
+    def at(k: Value | int, column: Value) -> Value:
+        return fn.at(b, column * stride + k if lines.are_columns else stride * k + column, element)
+
+    left, inner = panel * width, sizes(kernel.inner)
+    following = fn.select(terms.stop < inner, at(terms.stop, left), at(0, left + width))
+    columns = fn.min(sizes(kernel.column.extent) - left, width)
+    part = StridedPart(Matrix(at(terms.start, left), stride), count, columns, following)
+    if not lines.are_columns:
+        return rows_source(micro, lines, part, rows)
+    # The task's own rows must not decide this, since they depend on the number of threads.
+    is_short = sizes(kernel.row.extent) <= sizes(most_dot_rows(kernel.inner))
+    return columns_source(micro, lines, part, rows, is_short)
 
 
 def _prefetch_epilogue(kernel: MatmulKernel, task: Task, rows: Span, left: Value) -> None:

@@ -5,7 +5,7 @@ One routine body serves every `Dot` and every weight format, in matmuls and in a
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from anyshape.backends.cpu import scalars
@@ -31,6 +31,11 @@ class MicroKernel:
     def for_decoded(self) -> MicroKernel:
         """The micro-kernel that reads what `decode` writes."""
         return replace(self, format=FORMATS[self.format.decoded.name])
+
+    @property
+    def prefetches(self) -> int:
+        """How many prefetches go with each step."""
+        return self._reader.cache_lines
 
     @property
     def _reader(self) -> PanelReader:
@@ -62,18 +67,9 @@ class MicroKernel:
         name = f"{self.dot}_{self.format}_{tile.rows}x{tile.width}"
         name += "_prefetching" if prefetch else ""
         operands = [rows, inner, fn.operand(adds, I64), *a, *b, *c, *(prefetch or ())]
-        fn.call_routine(name, VOID, operands, self._emit_dispatch)
+        fn.call_routine(name, VOID, operands, lambda f: emit_variants(f, tile.rows, self._emit))
 
-    def _emit_dispatch(self, fn: Function) -> None:
-        """Each number of rows has its own variant. A row has the same sums in all of them."""
-        for rows in range(self.tile.rows, 0, -1):
-            variant = fn.module.function(f"{fn.name}_{rows}", VOID, [x.type for x in fn.parameters])
-            self._emit_variant(variant, rows)
-            with fn.when(fn.parameters[0].eq(rows)):
-                fn.call(variant.name, VOID, fn.parameters)
-                fn.ret()
-
-    def _emit_variant(self, fn: Function, rows: int) -> None:
+    def _emit(self, fn: Function, rows: int) -> None:
         _, inner, adds, a, a_stride, b, b_stride, c, c_stride, *ahead = fn.parameters
         tile, element, a_element = self.tile, self.element, scalars.memory_type(self.dot.left)
         vector, prefetch = element.times(tile.lanes), Prefetch(*ahead) if ahead else None
@@ -85,6 +81,16 @@ class MicroKernel:
                 for total, right in zip(row, vectors, strict=True):
                     total.set(emit_dot(self.dot, left, right, total.get()))
         _store_sums(sums, Matrix(c, c_stride), adds)
+
+
+def emit_variants(fn: Function, most_rows: int, emit: Callable[[Function, int], None]) -> None:
+    """Dispatches on the first parameter, a number of rows. A row has the same sums in all."""
+    for rows in range(most_rows, 0, -1):
+        variant = fn.module.function(f"{fn.name}_{rows}", VOID, [x.type for x in fn.parameters])
+        emit(variant, rows)
+        with fn.when(fn.parameters[0].eq(rows)):
+            fn.call(variant.name, VOID, fn.parameters)
+            fn.ret()
 
 
 def _store_sums(sums: Sequence[Sequence[Variable]], c: Matrix, adds: Value) -> None:

@@ -31,10 +31,14 @@ class Matrix(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """A reader prefetches from `pointer` on, `step` bytes further for each cache line it reads."""
+    """A step prefetches as many cache lines as it reads: from `pointer` on, `gap` bytes apart.
+
+    Then `pointer` advances by `step` bytes.
+    """
 
     pointer: Value
-    step: Value
+    gap: Operand
+    step: Operand
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,11 @@ class PanelReader:
     tile: Tile
     dot: Dot
     format: WeightFormat
+
+    @property
+    def cache_lines(self) -> int:
+        """How many a step reads of a dense panel."""
+        return -(-self.tile.width * self.dot.terms * self.format.dtype.itemsize // LINE_BYTES)
 
     def steps(self, panel: Matrix, inner: Value, prefetch: Prefetch | None = None) -> _Steps:
         """Emits the loops over `inner` terms of `panel`, and yields inside them for each step."""
@@ -61,9 +70,9 @@ class PanelReader:
             vectors = [scalars.from_memory(fn.load(place, vector), lane) for place in places]
             line.set(fn.at(line.get(), panel.stride * terms, scalars.memory_type(stored)))
             if prefetch and ahead:
-                for _ in range(0, tile.width * vector.bytes, LINE_BYTES):
-                    fn.prefetch(ahead.get(), level=2)
-                    ahead.set(fn.at(ahead.get(), prefetch.step, U8))
+                for n in range(self.cache_lines):
+                    fn.prefetch(fn.at(ahead.get(), prefetch.gap * n, U8), level=2)
+                ahead.set(fn.at(ahead.get(), prefetch.step, U8))
             yield k, vectors
 
     def _quantized_steps(self, format: Quantized, panel: Value, inner: Value) -> _Steps:

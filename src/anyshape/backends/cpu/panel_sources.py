@@ -1,7 +1,7 @@
 """Panel sources: how a right operand, however it is stored, reaches the matmul micro-kernel.
 
 A task either packs a panel into its scratch memory, once for many row tiles, or lets each tile read
-the operand in place. A row has the same sums both ways.
+the operand in place. A row has the same sums both ways, except in the dot kernel.
 """
 
 from __future__ import annotations
@@ -13,10 +13,13 @@ from typing import NamedTuple
 
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.counting import ceil_div
+from anyshape.backends.cpu.dot_kernel import DotKernel, Share
 from anyshape.backends.cpu.micro_kernel import MicroKernel
 from anyshape.backends.cpu.panel_readers import LINE_BYTES, Matrix, Prefetch
+from anyshape.backends.cpu.strided_panels import LINES_AHEAD, StridedPacker
 from anyshape.backends.cpu.transposition import transpose_square
-from anyshape.backends.llvm.ir import I64, Operand, Value
+from anyshape.backends.llvm.ir import BIT, I64, U8, Operand, Value
+from anyshape.loops.kernels import Lines
 from anyshape.loops.weight_formats import Quantized
 from anyshape.target import TargetMachine
 
@@ -26,6 +29,7 @@ _MOST_ROWS_IN_PLACE = 3
 _FEWEST_TILES_TO_WIDEN = 16
 # A single tile reads a panel as fast as memory gives it, and prefetches only this far ahead.
 _STREAMING_BYTES = 1024
+_STREAMING_COLUMNS = 4
 
 
 class RowTile(NamedTuple):
@@ -101,9 +105,11 @@ def stored_source(
     def prefetcher(reader: MicroKernel) -> _Prefetcher:
         """Each row tile prefetches its share of the stored panel that comes next."""
         per_line = LINE_BYTES * element.bytes // reader.format.dtype.itemsize
-        step = ceil_div(fn.constant(per_line, I64), tiles)
+        gap = ceil_div(fn.constant(per_line, I64), tiles)
         return lambda tile: Prefetch(
-            fn.at(panel, distance + tile.number * size / tiles, element), step
+            fn.at(panel, distance + tile.number * size / tiles, element),
+            gap,
+            gap * reader.prefetches,
         )
 
     in_place = _reading(micro, panel, inner, prefetcher(micro))
@@ -111,6 +117,66 @@ def stored_source(
         return PanelSource(decoded, inner, decode, None, in_place)
     is_tall = tiles >= _FEWEST_TILES_TO_WIDEN
     return PanelSource(decoded, inner, decode, is_tall, in_place, prefetcher(decoded))
+
+
+class StridedPart(NamedTuple):
+    """`inner` terms of `columns` columns of a matrix that is not packed, and what follows them."""
+
+    matrix: Matrix
+    inner: Value
+    columns: Value
+    following: Value  # the start of the part that this thread will most likely take next
+
+
+def columns_source(
+    micro: MicroKernel, lines: Lines, part: StridedPart, rows: Value, is_short: Value
+) -> PanelSource:
+    """Returns the source of a panel whose columns are contiguous, for a task of `rows` rows.
+
+    Transposing only pays over many rows, so a matmul that `is_short` takes dot products.
+    """
+    (start, stride), inner, columns, following = part
+    fn, element = inner.fn, scalars.memory_type(micro.format.dtype)
+    tiles, width = ceil_div(rows, micro.tile.rows), micro.tile.width
+
+    def prefetcher(tile: RowTile) -> Prefetch:
+        """Each row tile prefetches a few of the columns that come next."""
+        first = fn.at(following, tile.number * width / tiles * stride, element)
+        return Prefetch(first, stride * element.bytes, element.bytes)
+
+    def dots(tile: RowTile) -> None:
+        near = fn.at(start, stride * _STREAMING_COLUMNS, element)
+        ahead = Share(fn.select(tiles > 1, following, near), tile.number, tiles)
+        operands = tile.a, part.matrix, tile.c
+        DotKernel(micro).call(tile.rows, inner, columns, *operands, tile.adds, ahead)
+
+    pack = partial(StridedPacker(micro, lines).call, *part)
+    if lines.taps > 1:
+        return PanelSource(micro.for_decoded, inner, pack, fn.constant(1, BIT), None, prefetcher)
+    return PanelSource(micro.for_decoded, inner, pack, ~is_short, dots, prefetcher)
+
+
+def rows_source(micro: MicroKernel, lines: Lines, part: StridedPart, rows: Value) -> PanelSource:
+    """Returns the source of a panel whose rows are contiguous, for a task of `rows` rows.
+
+    Those lie too far apart to stay in the cache, so only a single tile reads them in place.
+    """
+    (start, stride), inner, columns, following = part
+    fn, element = inner.fn, scalars.memory_type(micro.format.dtype)
+    tiles, step = ceil_div(rows, micro.tile.rows), stride * element.bytes
+
+    def prefetcher(tile: RowTile) -> Prefetch:
+        """Each row tile prefetches one cache line of every row that comes next."""
+        line = tile.number * micro.prefetches / tiles
+        return Prefetch(fn.at(following, line * LINE_BYTES, U8), 0, step)
+
+    def in_place(tile: RowTile) -> None:
+        ahead = Prefetch(fn.at(start, stride * LINES_AHEAD, element), LINE_BYTES, step)
+        micro.call(tile.rows, inner, tile.a, part.matrix, tile.c, tile.adds, ahead)
+
+    pack = partial(StridedPacker(micro, lines).call, *part)
+    packs = (tiles > 1) | (columns < micro.tile.width)
+    return PanelSource(micro.for_decoded, inner, pack, packs, in_place, prefetcher)
 
 
 def transposed_source(

@@ -85,7 +85,7 @@ class GroupedMatmul(kit.Operator):
         def streamed(b: GraphBuilder) -> Sequence[Value]:
             return kit.apply(b, _Streamed, x, weight, bias, cut.table, cut.blocks, cut.rows)
 
-        if weight.is_static:
+        if weight.is_weight:
             return packed(call.builder)
         are_few = le(cut.rows, _FEW_ROWS * cut.blocks)
         return build_if(call.builder, are_few.truth, streamed, packed)
