@@ -78,7 +78,7 @@ def interpreted(triton, monkeypatch):
         return (folder / "kernels.py").read_text().replace("extra.ascend", "extra")
 
     monkeypatch.setattr(launcher, "load_kernels", source_of)
-    return lambda folder: Interpreted(folder, "cpu", zeroes=True)
+    return lambda folder: Interpreted(folder, "cpu")
 
 
 @pytest.mark.parametrize("name", REQUIRED | OTHERS)

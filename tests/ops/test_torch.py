@@ -81,13 +81,6 @@ def test_vectors_without_data(case, kind):
 def test_opcheck(name):
     definition = registered[name].definition
     example = next(definition.examples(np.random.default_rng(0), 9))
-    if name == "moe_init_routing":  # opcheck compares whole outputs, so none may be undefined
-        example = {
-            **example,
-            "quant_mode": 1,
-            "active_expert_range": [],
-            "expert_idx": example["expert_idx"] % 8,
-        }
     named = {k: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for k, v in example.items()}
     if name == "scatter_mean":
         named["src"].requires_grad_()

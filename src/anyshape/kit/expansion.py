@@ -50,6 +50,7 @@ def expand(
             return on_device.emit(reference, operands)
         if not target.device and overrides(definition, "kernel"):
             k = Kernel(b.facts, target.tiling, declared, target.checks_bounds)
+            k._zeroes = not definition.writes_everything
             definition.kernel(k, call, definition.plan(call, target.tiling))
             return k._emit(b, reference, operands)
         return _without_kernel(definition, call, declared, name)

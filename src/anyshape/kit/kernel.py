@@ -38,6 +38,7 @@ class Kernel:
         self, facts: Facts, target: Target, results: Sequence[TensorType], checked: bool = False
     ) -> None:
         self._facts, self._target, self._is_checked = facts, target, checked
+        self._zeroes = True  # whether memory starts as zeros, and not as an earlier call left it
         self._terms = TermBuilder(facts)
         self._numbers = itertools.count()
         self._phases: list[Phase] = []
@@ -62,12 +63,12 @@ class Kernel:
         return self._operands[tensor]
 
     def workspace(self, dtype: Any, *shape: Size) -> Memory:
-        """Memory that all tasks share, from phase to phase. It starts undefined."""
+        """Memory that all tasks share, from phase to phase."""
         self._workspaces.append(self._memory(dtype, shape, f"workspace {len(self._workspaces)}"))
         return self._workspaces[-1]
 
     def local(self, dtype: Any, *shape: Size) -> Memory:
-        """A buffer of the task, which counts against the target's budget. It starts undefined.
+        """A buffer of the task, which counts against the target's budget.
 
         Without a shape it is a variable, which costs nothing: use it as `variable[()]`.
         """
@@ -188,6 +189,11 @@ class Kernel:
         task, self._locals = self._terms.axis(count, {Axis.over(count, 0)}), []
         with self._block() as body:
             yield task.size
+        if self._zeroes:
+            with self._block() as zeroing:
+                for buffer, length in self._locals:
+                    self._zero(buffer, 0, length)
+            body = zeroing + body
         sizes = [length * buffer.dtype.itemsize for buffer, length in self._locals if length != 1]
         fits = dims.le(dims.minimum(count, 1) * self._target.allocated(*sizes), self._target.budget)
         self._facts.require(fits, f"a task's buffers must fit the budget of {self._target.name}")
@@ -224,12 +230,30 @@ class Kernel:
         if stores:
             self._append(OnlyIf(self._terms.unproved([count - 1]), (Nest(axes, tuple(stores)),)))
 
+    def _zero(self, buffer: Buffer, first: Size, count: Size) -> None:
+        axes, (position,) = self._terms.domain([count])
+        zero = self._terms.literal(0, buffer.dtype)
+        nest = Nest(axes, (self._terms.store(buffer, first + position, zero, axes),))
+        self._append(OnlyIf(self._terms.unproved([count - 1]), (nest,)))
+
+    def _zero_shared_memory(self) -> None:
+        """Puts a phase before all others, in which each core zeroes its share of each buffer."""
+        counts = {m._buffer: dims.product(m.shape) for m in (*self.results, *self._workspaces)}
+        cores = self._target.cores
+        with self.tasks(cores, dims.floordiv(dims.total(counts.values()), 4)) as core:
+            for buffer, count in counts.items():
+                each = dims.ceildiv(count, cores)
+                self._zero(buffer, core * each, dims.minimum(each, count - core * each))
+        self._phases.insert(0, self._phases.pop())
+
     def _emit(
         self,
         b: GraphBuilder,
         reference: Callable[..., Sequence[Array]],
         reference_operands: Sequence[Value],
     ) -> Sequence[Value]:
+        if self._zeroes:
+            self._zero_shared_memory()
         kernel = TaskKernel(tuple(self._phases))
         broadcast_scalars(kernel.stores, self._facts)
         verify_terms(kernel.stores, self._facts)

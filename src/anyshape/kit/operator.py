@@ -30,6 +30,9 @@ class Operator:
     attributes: ClassVar[tuple[Attribute, ...]] = ()
     outputs: ClassVar[tuple[str, ...]] = ("result",)
     rule: ClassVar[str | None] = None  # a JSON shape rule
+    # A promise that `kernel` writes all of its results, and reads only what has been written. Its
+    # memory is then not zeroed first, and starts with whatever an earlier call has left.
+    writes_everything: ClassVar[bool] = False
 
     @classmethod
     def parameters(cls) -> list[Input | Attribute]:

@@ -23,6 +23,7 @@ class MoeGatingTopK(kit.Operator):
     """The `k` best experts of each token, best first, with their weights."""
 
     name = "moe_gating_top_k"
+    writes_everything = True
     inputs = (Input("logits", _FLOATS), Input("bias", _FLOATS, optional=True))
     attributes = (
         Attribute("k", int),

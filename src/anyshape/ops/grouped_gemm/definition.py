@@ -135,6 +135,7 @@ class _Streamed(kit.Operator):
     """Grouped GEMM without packing: streams each matrix into a few rows of sums at a time."""
 
     name = "streamed_matmul"
+    writes_everything = True
     inputs = (Input("x"), Input("weight"), Input("bias", optional=True), Input("table"))
     attributes = (Attribute("blocks", int, varies=True), Attribute("rows", int, varies=True))
 

@@ -84,6 +84,7 @@ def groups_of(
 
 class _Cut(kit.Operator):
     name = "row_blocks"
+    writes_everything = True
     inputs = (Input("group_list"),)
     attributes = (
         Attribute("kind", int),

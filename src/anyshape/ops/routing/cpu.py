@@ -3,7 +3,8 @@
 1. Each core counts a run of the assignments, by expert.
 2. One core turns those counts into the first row of each (expert, core).
 3. Each core walks its run again, and gives every assignment its row.
-4. Tokens are split between cores. Each is read once and written to its rows.
+4. Tokens are split between cores. Each is read once and written to its rows. Each core also
+   zeroes a share of the rows that no assignment has, or they would show an earlier call's tokens.
 5. Under drop/pad, experts are split between cores, which zero the rows that stayed empty.
 """
 
@@ -73,13 +74,14 @@ def write_routing(k: kit.Kernel, call: kit.Call, plan: RoutingPlan) -> None:
 class _Routing:
     def __init__(self, k: kit.Kernel, call: kit.Call, plan: RoutingPlan) -> None:
         self.k, self.call, self.plan = k, call, plan
-        self.start, self.experts, self.count_format, self.has_scales = Modes.of(call)
+        self.start, self.experts, self.count_format = Modes.of(call)
         self.hidden = call.x.shape[1]
         self.x, self.ids = k.reads(call.x), k.reads(call.expert_idx)
         self.scale = call.scale and k.reads(call.scale)
         self.expanded, self.row_idx, self.counts, self.scales = k.results
         self.table = k.workspace(np.int32, plan.assignments.cores, self.experts)
         self.totals = k.workspace(np.int32, self.experts)
+        self.selected = k.workspace(np.int32, 1)
         self.rows = (
             k.workspace(np.int32, call.expert_idx.count) if call.row_idx_type else self.row_idx
         )
@@ -124,10 +126,11 @@ class _Routing:
                         pairs[()] += 1
                 elif kind is not None:
                     self.counts[e] = (row[()] if kind == ENDS else total).to(np.int64)
+            self.selected[0] = row[()]
             if kind == PAIRS:
-                pair = k.size(pairs[()])
-                with k.when(lt(pair, call.expert_num)):
-                    self.counts[pair, 0] = self.counts[pair, 1] = 0
+                used = 2 * k.size(pairs[()])
+                with k.vector(2 * call.expert_num - used) as j:
+                    self.counts[used + j] = 0
 
     def place(self) -> None:
         k, call, shares = self.k, self.call, self.plan.assignments
@@ -173,6 +176,29 @@ class _Routing:
                         with k.vector(self.hidden) as j:
                             self.expanded[row * self.hidden + j] = element(j)
                         self.scales[row] = step
+            if not call.drop_pad_mode:
+                self._clear_unselected(core, shares.cores)
+
+    def _clear_unselected(self, core: Size, cores: Size) -> None:
+        k, selected = self.k, self.k.size(self.selected[0])
+
+        def share(end: Size) -> tuple[Size, Size]:
+            each = kit.ceildiv(end - selected, kit.maximum(cores, 1))
+            first = k.size(selected + core * each)
+            return first, k.size(kit.minimum(each, end - first))
+
+        with k.when(lt(selected, self.scales.shape[0])):
+            self._clear_rows(*share(self.scales.shape[0]))
+        if self.call.row_idx_type:
+            first, count = share(self.row_idx.shape[0])
+            with k.vector(count) as j:
+                self.row_idx[first + j] = -1
+
+    def _clear_rows(self, first: Size, count: Size) -> None:
+        with self.k.vector(count * self.hidden) as j:
+            self.expanded[first * self.hidden + j] = 0
+        with self.k.vector(count) as j:
+            self.scales[first + j] = 0
 
     def _shared_by_rows(self, token: Size, held: Memory, scale_row: Size | None) -> None:
         """Writes a token whose rows are all equal, so each piece is computed once."""
@@ -188,9 +214,8 @@ class _Routing:
                     held[j] = element(first + j)
                 with self._rows_of(token) as (_, row), k.vector(length) as j:
                     self.expanded[row * self.hidden + first + j] = held[j]
-            if self.has_scales:
-                with self._rows_of(token) as (_, row):
-                    self.scales[row] = step
+            with self._rows_of(token) as (_, row):
+                self.scales[row] = step
 
     def _element(
         self, token: Size, scale_row: Size | None
@@ -222,8 +247,4 @@ class _Routing:
             k.loop(shares.start(core), shares.stop(core)) as e,
         ):
             filled = kit.minimum(k.size(self.totals[e]), capacity)
-            with k.vector((capacity - filled) * self.hidden) as j:
-                self.expanded[(e * capacity + filled) * self.hidden + j] = 0
-            if self.has_scales:
-                with k.vector(capacity - filled) as j:
-                    self.scales[e * capacity + filled + j] = 0
+            self._clear_rows(e * capacity + filled, capacity - filled)

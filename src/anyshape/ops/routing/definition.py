@@ -13,7 +13,7 @@ from anyshape.kit.device_kernel import DeviceKernel
 from anyshape.ops.routing import device
 from anyshape.ops.routing.cpu import RoutingPlan, plan_routing, write_routing
 from anyshape.ops.routing.modes import COPY, DYNAMIC, ENDS, PAIRS, SIZES, STATIC, Modes
-from anyshape.ops.routing.reference import defined_parts, route
+from anyshape.ops.routing.reference import route
 
 _MOST_EXPERTS, _MOST_KEY_VALUE_EXPERTS = 10240, 5120
 _INT8, _INT32, _INT64, _FLOAT32 = map(np.dtype, (np.int8, np.int32, np.int64, np.float32))
@@ -23,6 +23,7 @@ class MoeInitRouting(kit.Operator):
     """Sorts the assignments of tokens to experts, and copies or quantises tokens to their rows."""
 
     name = "moe_init_routing"
+    writes_everything = True
     inputs = (
         Input("x", ("float16", "bfloat16", "float32", "int8")),
         Input("expert_idx", ("int32", "int64")),
@@ -110,9 +111,6 @@ class MoeInitRouting(kit.Operator):
 
     def reference(self, *inputs: Any, **attributes: Any) -> Any:
         return route(*inputs, **attributes)
-
-    def defined(self, results: Sequence[Any], *inputs: Any, **attributes: Any) -> Sequence[Any]:
-        return defined_parts(results, *inputs, **attributes)
 
     def examples(self, random: np.random.Generator, size: int) -> Iterator[dict[str, Any]]:
         for tokens, hidden in ((size, 5), (3, size)):

@@ -3,7 +3,8 @@
 1. Each chunk of assignments is counted by expert, and ranked among its own.
 2. Each expert's counts are summed along the chunks.
 3. One program sums the experts' totals, and writes the counts.
-4. Each token's program adds those three to find its rows, and writes them.
+4. Each token's program adds those three to find its rows, and writes them. It also zeroes the
+   rows with its own assignments' numbers, if those are past the last selected one.
 
 A small call is step 4 alone: an assignment's row is the number of those that sort before it.
 """
@@ -44,7 +45,7 @@ def write_routing(k: DeviceKernel, call: kit.Call) -> None:
 class _Routing:
     def __init__(self, k: DeviceKernel, call: kit.Call) -> None:
         self.k, self.call = k, call
-        self.start, self.experts, self.count_format, self.has_scales = Modes.of(call)
+        self.start, self.experts, self.count_format = Modes.of(call)
         self.assignments = call.expert_idx.count
         self.x, self.ids = k.reads(call.x), k.reads(call.expert_idx)
         self.scale = call.scale and k.reads(call.scale)
@@ -105,9 +106,9 @@ class _Routing:
             elif kind is not None:
                 p.store(self.counts, expert, end if kind == ENDS else total, is_there)
         if kind == PAIRS:
-            with p.fn.when(pairs.get() < call.expert_num):
-                for field in range(2):
-                    p.store(self.counts, pairs.get() * 2 + field, 0)
+            used = pairs.get().to(I64) * 2
+            with p.steps(p.long(2 * call.expert_num) - used, 256) as (field, is_there):
+                p.store(self.counts, used + field, 0, is_there)
 
     def _row_from_tables(self, p: Program, assignment: Value, expert: Value) -> Value:
         is_kept, wide = expert >= 0, expert.to(I64)
@@ -133,6 +134,16 @@ class _Routing:
         with p.steps(p.long(self.assignments), 32) as (other, _):
             total.set(total.get() + fold("sum", self._expert(p, other).eq(expert.to(I32)).to(I32)))
         return total.get()
+
+    def _selected(self, p: Program, is_small: bool) -> Value:
+        """The number of selected assignments."""
+        if not is_small:
+            last = self.experts - 1
+            return (p.load(self.firsts, last) + p.load(self.totals, last)).to(I64)
+        total = Variable(p.fn.constant(0, I32))
+        with p.steps(p.long(self.assignments), 256) as (other, _):
+            total.set(total.get() + fold("sum", (self._expert(p, other) >= 0).to(I32), whole=True))
+        return total.get().to(I64)
 
     def copy(self, when: Sequence[Size], is_small: bool) -> None:
         call, hidden = self.call, self.call.x.shape[1]
@@ -160,7 +171,8 @@ class _Routing:
             expert = self._expert(p, assignment, is_there)
             row_of = self._row_by_counting if is_small else self._row_from_tables
             row = row_of(p, assignment, expert)
-            has_room = (row >= 0) & (row < p.long(self.k.types[3].shape[0]))
+            rows = p.long(self.k.types[3].shape[0])
+            has_room = (row >= 0) & (row < rows)
 
             def element(column: Value, is_inside: Value) -> Value:
                 given = p.load(self.x, token * hidden + column, is_inside)
@@ -173,7 +185,8 @@ class _Routing:
             step = None
             if call.quant_mode == DYNAMIC:
                 step = _step(p, hidden, lanes, expert.shape if by_expert else (), element)
-            with _columns(p, hidden, lanes, piece if step is None else None) as (column, is_inside):
+            own_piece = piece if step is None else None
+            with _columns(p, hidden, lanes, own_piece) as (column, is_inside):
                 value = self._quantised(p, element(column, is_inside), step)
                 p.store(self.expanded, row * hidden + column, value, has_room & is_inside)
             with p.fn.when(piece.eq(0)):
@@ -181,9 +194,19 @@ class _Routing:
                     p.store(self.row_idx, row, assignment, row >= 0)
                 else:
                     p.store(self.row_idx, assignment, row, is_there)
-                if self.has_scales:
-                    scale = p.load(self.scale, token) if step is None else step
-                    p.store(self.scales, row, scale, has_room)
+                if call.quant_mode == COPY and self.scale is not None:
+                    p.store(self.scales, row, p.load(self.scale, token), has_room)
+                else:
+                    p.store(self.scales, row, 0 if step is None else step, has_room)
+            if not call.drop_pad_mode:
+                is_spare = is_there & (assignment >= self._selected(p, is_small))
+                with p.fn.when(fold("max", is_spare, whole=True)):
+                    is_row = is_spare & (assignment < rows)
+                    with _columns(p, hidden, lanes, own_piece) as (column, is_inside):
+                        p.store(self.expanded, assignment * hidden + column, 0, is_row & is_inside)
+                    p.store(self.scales, assignment, 0, is_row)
+                    if call.row_idx_type:
+                        p.store(self.row_idx, assignment, -1, is_spare)
             if is_small and call.expert_tokens_num_flag:
                 with p.fn.when((token + group + piece).eq(0)):
                     self._write_counts(p, lambda expert, _: self._total_by_counting(p, expert))
@@ -205,8 +228,7 @@ class _Routing:
             with p.fn.when(place >= p.load(self.totals, expert).to(I64)):
                 with p.steps(p.long(hidden), self.k.lanes(hidden, 1024, 32)) as (column, is_inside):
                     p.store(self.expanded, row * p.long(hidden) + column, 0, is_inside)
-                if self.has_scales:
-                    p.store(self.scales, row, 0)
+                p.store(self.scales, row, 0)
 
 
 @contextmanager

@@ -14,11 +14,9 @@ class Modes(NamedTuple):
     start: int  # the first expert that is selected
     experts: int  # the number of selected experts
     counts: int | None  # the format of the counts, if they are wanted
-    has_scales: bool
 
     @classmethod
     def of(cls, call: kit.Call) -> Modes:
         start, end = call.active_expert_range or (0, call.expert_num)
         counts = call.expert_tokens_num_type if call.expert_tokens_num_flag else None
-        copies_scales = call.quant_mode == COPY and call.scale is not None
-        return cls(start, end - start, counts, call.quant_mode == DYNAMIC or copies_scales)
+        return cls(start, end - start, counts)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from anyshape.graph import Array
-from anyshape.ops.routing.modes import COPY, DYNAMIC, ENDS, PAIRS, STATIC
+from anyshape.ops.routing.modes import COPY, ENDS, PAIRS, STATIC
 
 
 def _selection(expert_idx: Array, attributes: dict[str, Any]) -> tuple[Array, Array, int, int]:
@@ -79,24 +78,3 @@ def _counts(counts: Array, start: int, attributes: dict[str, Any]) -> Array:
     pairs, used = np.zeros((attributes["expert_num"], 2), np.int64), np.flatnonzero(counts)
     pairs[: len(used)] = np.stack([used + start, counts[used]], 1)
     return pairs
-
-
-def defined_parts(
-    results: Sequence[Array],
-    x: Array,
-    expert_idx: Array,
-    scale: Array | None,
-    offset: Array | None,
-    **attributes: Any,
-) -> list[Array]:
-    expanded, row_idx, counts, scales = results
-    order, experts, _, _ = _selection(expert_idx, attributes)
-    filled = slice(None if attributes["drop_pad_mode"] else len(order))
-    mode = attributes["quant_mode"]
-    has_scales = mode == DYNAMIC or (mode == COPY and scale is not None)
-    return [
-        expanded[filled],
-        row_idx[: len(order)] if attributes["row_idx_type"] else row_idx,
-        counts[: len(set(experts)) + 1] if counts.ndim == 2 else counts,
-        scales[filled] if has_scales else scales[:0],
-    ]

@@ -37,6 +37,7 @@ class ScatterMeanGrad(kit.Operator):
     """For each entry of `index`, the row of `grad_out` that it points at, over that row's count."""
 
     name = "scatter_mean_grad"
+    writes_everything = True
     inputs = (Input("grad_out", FLOATS), Input("index", INDICES), Input("count", FLOATS))
     attributes = (Attribute("dim", int),)
 

@@ -27,6 +27,7 @@ class MoeUnpermute(kit.Operator):
     """Each token's weighted sum of its rows of `y`. An index that names no row is skipped."""
 
     name = "moe_unpermute"
+    writes_everything = True
     inputs = (
         Input("y", _FLOATS),
         Input("expanded_row_idx", ("int32", "int64")),

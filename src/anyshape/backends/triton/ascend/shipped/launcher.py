@@ -56,13 +56,13 @@ def _padded(size: int) -> int:
 
 
 class Model:
-    """The exported model. With `zeroes`, memory starts zeroed, so undefined elements repeat."""
+    """The exported model."""
 
-    def __init__(self, folder: Any = None, device: str = "npu", zeroes: bool = False) -> None:
+    def __init__(self, folder: Any = None, device: str = "npu") -> None:
         folder = Path(folder or Path(__file__).parent)
         if device.startswith("npu"):
             importlib.import_module("torch_npu")
-        self.device, self._new = device, torch.zeros if zeroes else torch.empty
+        self.device = device
         self.program = json.loads((folder / "program.json").read_text())
         self.kernels = load_kernels(folder)
         cells: list[Any] = [0] * self.program["cells"]
@@ -99,7 +99,7 @@ class Model:
         getattr(self.kernels, routine["name"])[(programs,)](*arguments)
 
     def _allocate(self, size: int) -> torch.Tensor:
-        return self._new(_padded(size), dtype=torch.int8, device=self.device)
+        return torch.empty(_padded(size), dtype=torch.int8, device=self.device)
 
     def _copy(self, data: torch.Tensor) -> torch.Tensor:
         block = self._allocate(len(data))

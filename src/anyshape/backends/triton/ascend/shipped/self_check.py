@@ -115,7 +115,7 @@ def main() -> int:
         faults = lower(json.loads((FOLDER / "program.json").read_text()))
     else:
         launcher = importlib.import_module("launcher")
-        faults = compare(launcher.Model(FOLDER, arguments.device, zeroes=True))
+        faults = compare(launcher.Model(FOLDER, arguments.device))
     print(*faults or ["The self-check passed."], sep="\n")
     return bool(faults)
 
