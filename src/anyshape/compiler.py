@@ -103,7 +103,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
     from anyshape.passes.slice_pushdown import push_down_slices
     from anyshape.passes.split_reductions import split_long_reductions
     from anyshape.passes.weight_packing import pack_weights
-    from anyshape.passes.widen_scatters import widen_scatters
+    from anyshape.passes.widen_accumulators import widen_accumulators
     from anyshape.passes.winograd import use_winograd
     from anyshape.tiling.targets import KernelTarget
 
@@ -123,7 +123,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
         ("winograd", cpu, use_winograd),
         ("pack-weights", cpu, partial(pack_weights, target=target)),
         ("split-reductions", device, split_long_reductions),
-        ("widen-scatters", device, widen_scatters),
+        ("widen-accumulators", True, partial(widen_accumulators, target=target)),
         ("block-matmuls", device, select_block_matmuls),
         ("copy-outputs", True, copy_aliased_outputs),
     ]

@@ -226,3 +226,14 @@ def test_a_tensor_of_more_elements_than_int32_counts(real_gpu):
     x[-1] = 7
     y = anyshape.compile(models.parsed(text), target="cuda")(x)["y"]
     assert torch.equal(y, ~x)
+
+
+def test_long_sums_and_running_totals_do_not_drift(gpu):
+    """Each 32 rows add less than half a unit in the last place to the first."""
+
+    def build(b, x):
+        return b.reduce("sum", x, [0]), b.cumulative("sum", x, 0)
+
+    x = np.full((32 * 300, 2), 2.0**-30, np.float32)
+    x[:32] = 2.0**-5
+    OnGpu(build, ("n", "m")).check([x], tolerance=1e-6)

@@ -177,3 +177,8 @@ def test_the_dispatcher_and_autograd_reach_the_gpu_kernels(real_gpu):
         results.append([real_gpu.numpy(x) for x in (mean, leaf.grad)])
     for got, want in zip(*results, strict=True):
         assert_close(got, want)
+
+
+def test_the_mean_of_a_large_group_does_not_drift(gpu):
+    src, index = np.full((5000, 2), 0.1, np.float32), np.zeros(5000, np.int32)
+    check_operator(gpu, ops.scatter_mean, tolerance=1e-7, src=src, index=index)

@@ -105,12 +105,21 @@ def test_scatter_mean_sums_in_order_on_any_number_of_cores(dtype):
     rng = np.random.default_rng(0)
     src, out = (rng.standard_normal((2, n, 3, 40)).astype(dtype) for n in (3000, 50))
     index = (50 * rng.random((2, 3000, 3)) ** 3).astype(np.int64)
-    expected = ops.scatter_mean.definition.reference(src, index, out, 1, None)
-    for cores in (1, 7):
-        (result,) = kit.direct.run(
-            ops.scatter_mean.definition, [src, index, out, 1, None], kit.Target.named("cpu", cores)
-        )
-        assert np.array_equal(result, expected)
+    definition, call = ops.scatter_mean.definition, [src, index, out, 1, None]
+    (one,), (seven,) = (
+        kit.direct.run(definition, call, kit.Target.named("cpu", n)) for n in (1, 7)
+    )
+    assert np.array_equal(one, seven)
+    exact = definition.reference(*call)
+    np.testing.assert_allclose(one, exact, 0, 2 * np.finfo(dtype).eps * np.abs(exact).max())
+
+
+@pytest.mark.parametrize("tail", [(), (3,)])
+def test_the_mean_of_a_large_group_does_not_drift(tail):
+    sizes = [300_000, 0, 127, 128, 129, 256]
+    index = np.random.default_rng(0).permutation(np.repeat(np.arange(6), sizes))
+    means = ops.scatter_mean(np.full((len(index), *tail), 0.1, np.float32), index)
+    np.testing.assert_allclose(means.T, np.broadcast_to(0.1 * np.sign(sizes), means.T.shape), 3e-6)
 
 
 def test_nan_is_quantised_to_zero_and_leaves_the_scale_alone():

@@ -28,6 +28,14 @@ def cast(value: V, dtype: DType, register_type: Callable[[DType], Any]) -> V:
     return value.to(register_type(dtype))
 
 
+def two_sum(a: V, b: V) -> tuple[V, V]:
+    """Knuth's TwoSum: the rounded `a + b`, and what rounding lost, or 0 if that is not finite."""
+    total = a + b
+    part_of_b = total - a
+    lost = (a - (total - part_of_b)) + (b - part_of_b)
+    return total, lost.eq(lost).choose(lost, 0.0)
+
+
 def truncated_quotient(a: V, b: V) -> V:
     """Divides integers as C does, but never traps. A zero divisor gives 0."""
     if isinstance(b.known, int) and b.known > 0:

@@ -101,6 +101,9 @@ FUNCTIONS: dict[str, Function] = {
 # The function that folds each kind of reduction. `max_number` skips NaN, and so is cheaper.
 REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "max_number": "max"}
 
+# The error of a running float sum grows with its terms. Beyond this many it is kept from drifting.
+LONGEST_PLAIN_SUM = 128
+
 
 def conversion_type(integer: DType) -> DType:
     """The type that floats pass through on their way to `integer`."""

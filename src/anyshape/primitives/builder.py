@@ -14,7 +14,15 @@ from anyshape.dims import Expr, Facts, Shape, Size, le
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.graph import Array, DType, Value
 from anyshape.graph.dtypes import BOOL, INT32, INT64, is_float, widened
-from anyshape.primitives.base import DataError, Fusible, expect, is_fraction, numbers, replaced
+from anyshape.primitives.base import (
+    DataError,
+    Fusible,
+    expect,
+    is_fraction,
+    numbers,
+    replaced,
+    require_same_dtype,
+)
 from anyshape.primitives.control import Control, Item
 from anyshape.primitives.emitter import Emitter
 from anyshape.primitives.indexing import Gather, Scatter, Take, valid_positions
@@ -278,11 +286,16 @@ class GraphBuilder(Emitter):
         return self.emit(Take(), x, *self.broadcast_together(indices))
 
     def scatter(
-        self, x: Value, indices: Sequence[Value], updates: Value, combine: str | None = None
+        self,
+        x: Value,
+        indices: Sequence[Value],
+        updates: Value,
+        combine: str | None = None,
+        precise: bool = False,
     ) -> Value:
         """`x` after `x[i, j, ...] = updates`, or after combining by add, mul, max or min."""
         spread = [self.broadcast_to(index, updates.shape) for index in indices]
-        return self.emit(Scatter(combine), x, updates, *spread)
+        return self.emit(Scatter(combine, precise), x, updates, *spread)
 
     # Reductions and matmul
 
@@ -333,16 +346,23 @@ class GraphBuilder(Emitter):
         signed = self.where(self.apply("lt", bits, 0), self.sub(limits.min, bits), bits)
         return self.where(self.apply("ne", x, x), limits.max, signed)
 
-    def matmul(self, a: Value, b: Value) -> Value:
-        """NumPy's `matmul`."""
+    def matmul(self, a: Value, b: Value, widens: bool = False) -> Value:
+        """NumPy's `matmul`. If it `widens`, 16-bit floats give their sums unrounded, in float32."""
         expect(a.rank > 0 and b.rank > 0, self.facts, "a matrix product cannot take scalars")
         if a.rank == 1:
-            return self.squeeze(self.matmul(self.unsqueeze(a, [0]), b), [-2 if b.rank > 1 else -1])
+            row = self.matmul(self.unsqueeze(a, [0]), b, widens)
+            return self.squeeze(row, [-2 if b.rank > 1 else -1])
         if b.rank == 1:
-            return self.squeeze(self.matmul(a, self.unsqueeze(b, [1])), [-1])
+            return self.squeeze(self.matmul(a, self.unsqueeze(b, [1]), widens), [-1])
+        require_same_dtype(self.facts, [a.type, b.type])
         batch = self.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        dtype = widened(a.dtype) if widens else a.dtype
+
+        def multiply(*operands: Value) -> Value:
+            return self.emit(MatMul(), *(self.cast(x, dtype) for x in operands))
+
         if all(size == 1 for size in b.shape[:-2]):  # one right matrix: the batch becomes rows
             rows = self.reshape(a, (dims.product(a.shape[:-1]), a.shape[-1]))
-            result = self.emit(MatMul(), rows, self.reshape(b, b.shape[-2:]))
+            result = multiply(rows, self.reshape(b, b.shape[-2:]))
             return self.reshape(result, (*batch, a.shape[-2], b.shape[-1]))
-        return self.emit(MatMul(), *(self.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b)))
+        return multiply(*(self.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b)))

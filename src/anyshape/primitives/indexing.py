@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from anyshape.dims import Facts, Shape, Size, dense_strides, flatten, le, lt, product, symbols_of
-from anyshape.graph import Array, TensorType
-from anyshape.graph.dtypes import INT64, is_integer
+from anyshape.graph import Array, DType, TensorType
+from anyshape.graph.dtypes import FLOAT64, INT64, is_float, is_integer, widened
 from anyshape.loops import Buffer, Index, Kernel, LoopKernel, Nest, Store
 from anyshape.loops.functions import FUNCTIONS
 from anyshape.loops.terms import Indirect, walk
@@ -167,10 +167,12 @@ class Take(Fusible):
 class Scatter(Standalone):
     """A copy of x after `x[i, j, ...] = updates`, on (x, updates, i, j, ...).
 
-    Updates apply in row-major order, through the function `combine` if there is one.
+    Updates apply in row-major order, through the function `combine` if there is one. A sum
+    is rounded after each update, as in PyTorch and onnxruntime, unless it is `precise`.
     """
 
     combine: str | None = None
+    precise: bool = False
     moved_operands = slice(2)
 
     def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
@@ -186,13 +188,19 @@ class Scatter(Standalone):
 
     def evaluate(self, *operands: Array) -> Array:
         x, updates, *indices = operands
-        result = x.copy()
+        result = x.astype(self.accumulator(x.dtype))
         where = tuple(p.ravel() for p in map(valid_positions, indices, x.shape))
         if self.combine:
             FUNCTIONS[self.combine].on_arrays.at(result, where, updates.ravel())  # type: ignore[attr-defined]
         else:
             result[where] = updates.ravel()
-        return result
+        return result.astype(x.dtype, copy=False)
+
+    def accumulator(self, dtype: DType) -> DType:
+        """The type in which updates of `dtype` are combined."""
+        if self.combine is None or not is_float(dtype):
+            return dtype
+        return FLOAT64 if self.precise else widened(dtype)
 
     def evaluate_sizes(
         self, facts: Facts, types: Sequence[TensorType], *operands: Array

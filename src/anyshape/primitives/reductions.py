@@ -11,7 +11,7 @@ import numpy as np
 
 from anyshape.dims import Facts, Shape, Size, dense_strides, flatten, le
 from anyshape.graph import Array, TensorType
-from anyshape.graph.dtypes import INT64, is_float, widened
+from anyshape.graph.dtypes import FLOAT64, INT64, is_float
 from anyshape.loops import Buffer, Kernel, LoopKernel, Nest, SortKernel
 from anyshape.loops.functions import FUNCTIONS, REDUCTIONS, identity_of
 from anyshape.primitives.base import Fusible, Site, Standalone, expect, numbers, replaced
@@ -80,7 +80,7 @@ class Cumulative(Standalone):
     def evaluate(self, *operands: Array) -> Array:
         (x,) = operands
         combine = FUNCTIONS[REDUCTIONS[self.kind]].on_arrays
-        wide = widened(x.dtype)
+        wide = FLOAT64 if is_float(x.dtype) else x.dtype
         return np.asarray(combine.accumulate(x.astype(wide), self.axis, wide), x.dtype)  # type: ignore[attr-defined]
 
     def kernel(self, site: Site, result: Buffer) -> Kernel:

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.accesses import MOST_LANES, Accesses, Lanes, all_of, lanes_below
+from anyshape.backends.cpu.accumulators import Accumulator
 from anyshape.backends.cpu.frame import Task
-from anyshape.backends.llvm.ir import BIT, I64, U8, Function, Type, Value, Variable
+from anyshape.backends.llvm.ir import BIT, I64, U8, Type, Value
 from anyshape.backends.llvm.sizes import Sizes
 from anyshape.dims import Call, Size, estimate, symbols_of, terms_of
 from anyshape.loops import Axis, Nest
 from anyshape.loops import terms as ir
 from anyshape.loops.access import is_contiguous
-from anyshape.loops.functions import REDUCTIONS, identity_of
 from anyshape.loops.schedule import Loop, Step, evaluations, own_cost, schedule
 from anyshape.target import TargetMachine
 
@@ -138,28 +138,29 @@ class NestEmitter:
             around = None
         for term in loop.saved:
             point.rows[term] = self.task.scratch(loop.axis.extent * _saved_type(term).bytes)
-        total: Variable | None = None
-        for count, iterations in self._parts(loop, span, width, point, around):
+        total: Accumulator | None = None
+        for count, most_steps, iterations in self._parts(loop, span, width, point, around):
             if reduction:
-                total = fn.variable(_carried(reduction, total, fn, count))
+                total = Accumulator(fn, reduction, count, most_steps, total)
             for inner in iterations:
                 self._restore(loop, point.rows, inner)
                 self._steps(loop.steps, inner)
                 self._save(loop, point.rows, inner)
-                if reduction and total:
-                    mask = inner.lanes.mask if width and inner.lanes else None
-                    total.set(self._accumulated(reduction, total.get(), inner, mask))
+                if total and width and inner.lanes:
+                    total.add(inner.terms, inner.lanes.first, count, inner.lanes.mask)
+                elif total:
+                    total.add(inner.terms, inner.sizes.values[loop.axis])
         if reduction and total:
-            result = total.get()
-            point.terms[reduction] = (
-                fn.extract(_folded(reduction.kind, result, 1), 0) if width else result
-            )
+            point.terms[reduction] = fn.extract(total.result(1), 0) if width else total.result()
 
     def _parts(
         self, loop: Loop, span: Span, width: int, point: Point, around: Lanes | None
-    ) -> Iterator[tuple[int, Iterator[Point]]]:
-        """Yields each copy of a loop with its lanes: whole vectors, then a masked remainder."""
-        fn, axis = self.fn, loop.axis
+    ) -> Iterator[tuple[int, float, Iterator[Point]]]:
+        """Yields each copy of a loop, with its lanes and a bound on its steps.
+
+        Whole vectors come first, then a masked remainder.
+        """
+        fn, axis, most = self.fn, loop.axis, math.inf if span.most is None else span.most
 
         def scalar() -> Iterator[Point]:
             if around and _is_worth_unrolling(loop):
@@ -176,15 +177,15 @@ class NestEmitter:
                 yield point.inside(axis, positions, Lanes(axis, count, first, mask))
 
         if not width:
-            yield around.count if around else 0, scalar()
+            yield around.count if around else 0, most, scalar()
             return
         has_tail, whole = span.granule % width != 0, span.start
-        if not has_tail or span.most is None or span.most >= width:
+        if not has_tail or most >= width:
             whole = span.stop - ((span.stop - span.start) & width - 1) if has_tail else span.stop
-            yield width, vectors(span.start, whole, width, masked=False)
+            yield width, most / width, vectors(span.start, whole, width, masked=False)
         if has_tail:
             narrow = min(width, self.task.target.lanes(4))
-            yield narrow, vectors(whole, span.stop, narrow, masked=True)
+            yield narrow, width / narrow, vectors(whole, span.stop, narrow, masked=True)
 
     def _save(self, loop: Loop, rows: Mapping[ir.Term, Value], point: Point) -> None:
         for term in loop.saved:
@@ -197,18 +198,6 @@ class NestEmitter:
                 rows[term], loop.axis.size, (), _saved_type(term)
             )
             point.terms[term] = saved.to(scalars.register_type(term.dtype))
-
-    def _accumulated(
-        self, reduction: ir.Reduce, total: Value, point: Point, mask: Value | None
-    ) -> Value:
-        (body,) = reduction.operands
-        is_dot = reduction.kind == "sum" and isinstance(body, ir.Apply) and body.function == "mul"
-        if is_dot and all(factor in point.terms for factor in body.operands):
-            left, right = (point.terms[factor] for factor in body.operands)
-            updated = self.fn.multiply_add(left, right, total)
-        else:
-            updated = _combine(reduction.kind, total, point.terms[body])
-        return updated if mask is None else self.fn.select(mask, updated, total)
 
     def _term(self, term: ir.Term, point: Point) -> Value | None:
         fn = self.fn
@@ -264,25 +253,3 @@ class NestEmitter:
 def _saved_type(term: ir.Term) -> Type:
     element = scalars.register_type(term.dtype)
     return U8 if element == BIT else element
-
-
-def _combine(kind: str, total: Value, value: Value) -> Value:
-    return (
-        total.fn.max(value, total)
-        if kind == "max_number"
-        else scalars.apply(REDUCTIONS[kind], total, value)
-    )
-
-
-def _folded(kind: str, vector: Value, lanes: int) -> Value:
-    while vector.type.lanes > lanes:
-        vector = _combine(kind, *vector.fn.split(vector, vector.type.lanes // 2))
-    return vector
-
-
-def _carried(reduction: ir.Reduce, total: Variable | None, fn: Function, lanes: int) -> Value:
-    """Returns the total that a copy of a reduction's loop starts from."""
-    if total:
-        return _folded(reduction.kind, total.get(), lanes)
-    element = scalars.register_type(reduction.dtype)
-    return fn.constant(identity_of(reduction.kind, reduction.dtype), element.times(lanes))

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from anyshape.backends.triton import scalars
-from anyshape.backends.triton.points import Point, Tile, bare, walks_along, wants_lanes
+from anyshape.backends.triton.points import Point, Running, Tile, bare, walks_along, wants_lanes
 from anyshape.backends.triton.routines import Routine, Scene, Writer, fitted
-from anyshape.backends.triton.values import Value, Variable, all_of
+from anyshape.backends.triton.values import Value, all_of
 from anyshape.dims import Size, estimate, product, total
 from anyshape.loops import Axis, Load, LoopKernel, Nest, Store
 from anyshape.loops.functions import identity_of
@@ -182,7 +182,8 @@ def _scan(nest: Nest, step: Apply, scene: Scene, blocks: NestBlocks) -> Routine:
         fn, type = point.fn, scalars.register_type(store.dtype)
         identity = identity_of(kind, store.dtype)
         point.hoist([element], [axis])
-        before = Variable(fn.constant(identity, type, point.shape(frozenset(rows))))
+        start = fn.constant(identity, type, point.shape(frozenset(rows)))
+        before = Running(kind, start, scene.most([axis]) / lanes)
         with point.loop(axis, lanes) as inner:
             block: Value = fn.where(inner.runs[axis].mask, inner.value(element), identity)
             block = block.spread(inner.shape(store.axes))
@@ -191,5 +192,5 @@ def _scan(nest: Nest, step: Apply, scene: Scene, blocks: NestBlocks) -> Routine:
             within = fn.call(running, wide.type, wide.shape, wide, writer.rank - 1).to(type)
             result = scalars.to_memory(scalars.combine(kind, before.get(), within), store.dtype)
             fn.store(inner.place(store), result, inner.mask(store.axes))
-            before.set(scalars.combine(kind, before.get(), scalars.fold(kind, block)))
+            before.add(scalars.fold(kind, block))
     return writer.finish(_not_empty(scene, nest.axes))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+from anyshape.backends.scalars import two_sum
 from anyshape.backends.triton import scalars
 from anyshape.backends.triton.indices import Indices, Run
 from anyshape.backends.triton.routines import Writer, fitted
@@ -14,7 +15,7 @@ from anyshape.dims import Size, ceildiv, minimum, product
 from anyshape.loops import Axis, Buffer
 from anyshape.loops import terms as ir
 from anyshape.loops.access import is_contiguous
-from anyshape.loops.functions import identity_of
+from anyshape.loops.functions import LONGEST_PLAIN_SUM, identity_of
 
 _SHORT_LOOP = 8
 
@@ -235,18 +236,37 @@ class Accumulator:
         self._identity = identity_of(term.kind, term.dtype)
         outer = point.shape(term.axes)
         self._shape = outer if line is None else (*(outer or line.shape)[:-1], line.shape[-1])
-        self._is_one_step = point.is_one_step(term.axis, 1 if line is None else line.shape[-1])
+        lanes = 1 if line is None else line.shape[-1]
+        self._is_one_step = point.is_one_step(term.axis, lanes)
         start = point.fn.constant(self._identity, scalars.register_type(term.dtype), self._shape)
-        self._total = Variable(start)
+        self._total = Running(term.kind, start, point.scene.most([term.axis]) / lanes)
 
     def add(self, inner: Point) -> None:
         term = self._term
         value = inner.value(term.operands[0])
         value = inner.fn.where(inner.runs[term.axis].mask, value, self._identity)
-        if not self._is_one_step or term.kind == "max_number":  # which must drop NaN
-            value = scalars.combine(term.kind, self._total.get(), value)
-        self._total.set(value)
+        if self._is_one_step and term.kind != "max_number":  # which must drop NaN
+            self._total.set(value)
+        else:
+            self._total.add(value)
 
     def result(self) -> Value:
         total = self._total.get()
         return scalars.fold(self._term.kind, total) if self._has_lanes else total
+
+
+class Running(Variable):
+    """The total that a loop of up to `most_steps` carries. A long sum of floats is compensated."""
+
+    def __init__(self, kind: str, identity: Value, most_steps: float) -> None:
+        super().__init__(identity)
+        may_drift = kind == "sum" and identity.type.is_float and most_steps > LONGEST_PLAIN_SUM
+        self._kind, self._lost = kind, Variable(identity) if may_drift else None
+
+    def add(self, value: Value) -> None:
+        if self._lost is None:
+            self.set(scalars.combine(self._kind, self.get(), value))
+        else:
+            total, lost = two_sum(self.get(), value + self._lost.get())
+            self.set(total)
+            self._lost.set(lost)

@@ -2,7 +2,8 @@
 
 Adding rows atomically would read and write a target for each of its sources. So the forward pass
 first lists each target's sources, and then reads each row once. A list has room for about twice
-the mean; only the sources that find it full are added atomically.
+the mean; only the sources that find it full are added atomically, on a GPU in float64, since there
+may be any number of them.
 """
 
 from __future__ import annotations
@@ -90,8 +91,7 @@ def write_mean(k: DeviceKernel, call: kit.Call, layout: Layout) -> None:
     for tile in _tiles(k, layout.tail):
         mean.sum_lists(tile)
         mean.add_the_rest(tile)
-    if mean.means is not k.results[0]:
-        mean.round()
+        mean.divide_the_rest(tile)
 
 
 class _Mean:
@@ -106,8 +106,9 @@ class _Mean:
         self.counts = k.workspace(np.int32, self.rows)
         self.lists = k.workspace(np.int32, self.rows * self.room)
         self.is_unlisted = k.workspace(np.int8, layout.indices)
-        wide, self.type = widened(result.dtype), register_type(result.dtype)
-        self.means = result if wide == result.dtype else k.workspace(wide, self.rows * layout.tail)
+        self.type = register_type(result.dtype)
+        wide = np.float64 if k.device.is_gpu else widened(result.dtype)
+        self.sums = k.workspace(wide, self.rows * layout.tail)  # of the rows whose lists are full
 
     def clear(self) -> None:
         with self.k.routine("scatter_clear", 1) as p, p.grid(kit.ceildiv(self.rows, 1024)) as (n,):
@@ -124,7 +125,7 @@ class _Mean:
             p.store(self.is_unlisted, entry, is_valid & (place >= room), entry < p.long(count))
 
     def _divided(self, sums: Value, count: Value) -> Value:
-        return apply("div", sums, sums.fn.map("tl.maximum", count, 1).to(self.type))
+        return apply("div", sums, sums.fn.map("tl.maximum", count, 1).to(sums.type))
 
     def sum_lists(self, tile: _Tile) -> None:
         groups = kit.ceildiv(self.rows, tile.rows)
@@ -149,7 +150,9 @@ class _Mean:
                     mask = (place < listed) & (column < tail)
                     source = p.load(self.src, entry.to(I64) * tail + column, mask)
                     sums.set(sums.get() + source.to(self.type))
-            p.store(self.means, row * tail + column, self._divided(sums.get(), count), is_inside)
+            place, total = row * tail + column, sums.get()
+            p.store(self.k.results[0], place, self._divided(total, count), is_inside)
+            p.store(self.sums, place, total, is_inside & (count > listed))
 
     def add_the_rest(self, tile: _Tile) -> None:
         count, span = self.layout.indices, max(_ENTRIES, tile.rows)
@@ -169,15 +172,23 @@ class _Mean:
                 entry = offset + n * span
                 row, _ = _target_row(p, self.layout, self.index, entry, None)
                 is_left = is_unlisted(entry)
-                divisor = p.load(self.counts, row, is_left)
                 with p.steps(tail, tile.columns) as (column, is_inside):
                     source = p.load(self.src, entry * tail + column, is_left & is_inside)
-                    share = self._divided(source.to(self.type), divisor)
-                    p.add_to(self.means, row * tail + column, share, is_left & is_inside)
+                    wide = source.to(register_type(self.sums.dtype))
+                    p.add_to(self.sums, row * tail + column, wide, is_left & is_inside)
 
-    def round(self) -> None:
-        count = self.rows * self.layout.tail
-        with self.k.routine("scatter_round", 1) as p, p.grid(kit.ceildiv(count, 1024)) as (n,):
-            place = p.line(1024) + n * 1024
-            is_there = place < p.long(count)
-            p.store(self.k.results[0], place, p.load(self.means, place, is_there), is_there)
+    def divide_the_rest(self, tile: _Tile) -> None:
+        with (
+            self.k.routine("scatter_divide", 2, tile.when) as p,
+            p.grid(kit.ceildiv(self.rows, tile.rows)) as (group,),
+        ):
+            row, tail = p.line(tile.rows, 0) + group * tile.rows, p.long(self.layout.tail)
+            count = p.load(self.counts, row, row < p.long(self.rows))
+            is_full = count > p.long(self.room).to(I32)
+            with (
+                p.fn.when(fold("max", is_full, whole=True)),
+                p.steps(tail, tile.columns) as (column, is_inside),
+            ):
+                place, mask = row * tail + column, is_full & is_inside
+                mean = self._divided(p.load(self.sums, place, mask), count).to(self.type)
+                p.store(self.k.results[0], place, mean, mask)

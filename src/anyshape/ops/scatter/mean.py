@@ -13,6 +13,7 @@ from anyshape.graph import Array
 from anyshape.graph.dtypes import widened
 from anyshape.kit import Attribute, Input, Shares, TensorType, eq, le
 from anyshape.kit.device_kernel import DeviceKernel
+from anyshape.loops.functions import LONGEST_PLAIN_SUM
 from anyshape.ops.scatter import device
 from anyshape.ops.scatter.counts import scatter_count
 from anyshape.ops.scatter.gradient import scatter_mean_grad
@@ -43,6 +44,7 @@ class ScatterMean(kit.Operator):
     """Averages the rows of `src` by `index` along `dim`. `out` joins the sums, not the counts."""
 
     name = "scatter_mean"
+    writes_everything = True
     inputs = (Input("src", FLOATS), Input("index", INDICES), Input("out", FLOATS, optional=True))
     attributes = (Attribute("dim", int, 0), Attribute("dim_size", int, None, varies=True))
 
@@ -92,6 +94,9 @@ class ScatterMean(kit.Operator):
         sums = result if wide == result.dtype else k.workspace(wide, *result.shape)
         rows = layout.before * layout.targets * after
         counts = k.workspace(np.int64, rows)
+        # A long sum goes on in blocks, or it would drift. Only such a target touches its row here.
+        has_long_sums = le(LONGEST_PLAIN_SUM, layout.length)
+        blocks = k.workspace(np.float64, rows * tail * has_long_sums.truth)
         work = (layout.indices + rows) * (kit.floordiv(tail, 4) + 4)
         with k.tasks(plan.shares.cores, work) as core:
             first, end = (
@@ -108,6 +113,21 @@ class ScatterMean(kit.Operator):
                 counts[row] += 1
                 with k.vector(tail) as j:
                     sums[row * tail + j] += src[source * tail + j].to(wide)
+                count = k.size(counts[row])
+                with k.when(eq(kit.mod(count, LONGEST_PLAIN_SUM), 0)):
+                    with k.when(eq(count, LONGEST_PLAIN_SUM)), k.vector(tail) as j:
+                        blocks[row * tail + j] = 0
+                    with k.vector(tail) as j:
+                        blocks[row * tail + j] += sums[row * tail + j].to(np.float64)
+                        sums[row * tail + j] = 0
+            with (
+                k.when(has_long_sums),
+                k.loop(first * after, end * after) as row,
+                k.when(counts[row] >= LONGEST_PLAIN_SUM),
+                k.vector(tail) as j,
+            ):
+                place = row * tail + j
+                sums[place] = (blocks[place] + sums[place].to(np.float64)).to(wide)
 
             def divide(row: Size, place: Size) -> None:
                 result[place] = (sums[place] / counts[row].apply("max", 1).to(wide)).to(
@@ -131,7 +151,7 @@ class ScatterMean(kit.Operator):
         if out is None:
             targets = int(index.max(initial=-1)) + 1 if dim_size is None else dim_size
             out = np.zeros(numbers(replaced(src.shape, dim, targets)), src.dtype)
-        sums = out.astype(widened(src.dtype))
+        sums = out.astype(np.float64)
         counts = np.zeros(out.shape[: index.ndim] + (1,) * (src.ndim - index.ndim), sums.dtype)
         np.add.at(sums, positions(index, dim), src.astype(sums.dtype))
         np.add.at(counts, positions(index, dim), 1)

@@ -139,11 +139,12 @@ def _combine(
     start = b.cast(x, wide)
     if not includes_self:
         start = b.scatter(start, places, b.full(updates.shape, identity_of(kind, wide), wide))
-    y = b.scatter(start, places, b.cast(updates, wide), function)
+    y = b.scatter(start, places, b.cast(updates, wide), function, precise=reduction == "mean")
     if reduction != "mean":
         return y
-    own, ones = b.full(x.shape, int(includes_self), wide), b.full(updates.shape, 1, wide)
-    counts = b.apply("max", b.scatter(own, places, ones, "add"), 1)
+    counter = INT64 if is_float(wide) else wide  # torch counts integers in their own type
+    own, ones = b.full(x.shape, int(includes_self), counter), b.full(updates.shape, 1, counter)
+    counts = b.cast(b.apply("max", b.scatter(own, places, ones, "add"), 1), wide)
     return b.div(y, counts) if is_float(wide) else floored_quotient(b, y, counts)
 
 

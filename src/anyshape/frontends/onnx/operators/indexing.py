@@ -62,7 +62,7 @@ def _scatter(n: NodeContext, coordinates: Sequence[Value], updates: Value) -> Va
     reduction = n.choice("reduction", "none", "add", "mul", "max", "min", "mean")
     if reduction == "mean":
         wide = widened(x.dtype) if is_float(x.dtype) or x.dtype.itemsize == 8 else INT64
-        total = b.scatter(b.cast(x, wide), coordinates, b.cast(updates, wide), "add")
+        total = b.scatter(b.cast(x, wide), coordinates, b.cast(updates, wide), "add", precise=True)
         ones = b.full(updates.shape, 1, INT64)
         counts = b.cast(b.scatter(b.full(x.shape, 1, INT64), coordinates, ones, "add"), wide)
         if not is_float(wide):  # rounds down, not toward zero
