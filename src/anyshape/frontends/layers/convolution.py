@@ -1,4 +1,7 @@
-"""Convolutions, as matmuls over windows of a channels-last tensor (implicit im2col)."""
+"""Convolutions, as matmuls over windows of a channels-last tensor (implicit im2col).
+
+16-bit floats give float32 sums, which the caller rounds once it has added the bias.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ def _contract(b: GraphBuilder, windows: Value, filters: Value) -> Value:
     rows, taps = windows.shape[: -1 - len(kernel)], product(kernel)
     if groups == 1:
         matrix = b.reshape(windows, (product(rows), taps * inputs))
-        result = b.matmul(matrix, b.reshape(filters, (taps * inputs, outputs)))
+        result = b.matmul(matrix, b.reshape(filters, (taps * inputs, outputs)), widens=True)
         return b.reshape(result, (*rows, 1, outputs))
     if inputs == 1:  # depthwise: there is no matmul to do, so vectorise over the groups
         wide = widened(windows.dtype)
@@ -42,12 +45,10 @@ def _contract(b: GraphBuilder, windows: Value, filters: Value) -> Value:
             windows = b.unsqueeze(windows, [-2])
         terms = b.mul(b.cast(windows, wide), b.cast(factors, wide))
         sums = b.reduce("sum", terms, range(len(rows), len(rows) + len(kernel)), keepdims=False)
-        if outputs == 1:
-            return b.unsqueeze(b.cast(sums, windows.dtype), [-1])
-        return b.moveaxis(b.cast(sums, windows.dtype), -1, -2)
+        return b.unsqueeze(sums, [-1]) if outputs == 1 else b.moveaxis(sums, -1, -2)
     split = b.moveaxis(b.reshape(windows, (*rows, *kernel, groups, inputs)), -2, 0)
     matrices = b.reshape(split, (groups, product(rows), taps * inputs))
-    result = b.matmul(matrices, b.reshape(filters, (groups, taps * inputs, outputs)))
+    result = b.matmul(matrices, b.reshape(filters, (groups, taps * inputs, outputs)), widens=True)
     return b.moveaxis(b.reshape(result, (groups, *rows, outputs)), 0, -2)
 
 
@@ -61,7 +62,7 @@ def add_bias(b: GraphBuilder, y: Value, bias: Value | None) -> Value:
     if bias is None:
         return y
     b.facts.require(eq(bias.count, y.shape[-1]), "there must be one bias for each channel")
-    return b.add(y, b.reshape(bias, y.shape[-1:]))
+    return b.add(y, b.reshape(b.cast(bias, y.dtype), y.shape[-1:]))
 
 
 def convolve_transposed(

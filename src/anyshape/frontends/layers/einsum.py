@@ -33,6 +33,7 @@ class _Labelled(NamedTuple):
 
 
 def einsum(b: GraphBuilder, equation: str, tensors: Sequence[Value]) -> Value:
+    """The last matmul of 16-bit floats gives float32 sums, which the caller rounds."""
     operands, output = _parse(b.facts, equation, tensors)
     waiting = [_diagonal(b, operand) for operand in operands]
     while len(waiting) > 1:
@@ -40,7 +41,7 @@ def einsum(b: GraphBuilder, equation: str, tensors: Sequence[Value]) -> Value:
         right = min(waiting, key=lambda other: _cost(left, other))
         waiting.remove(right)
         needed = {*output, *(label for other in waiting for label in other.labels)}
-        waiting.insert(0, _contract(b, left, right, needed))
+        waiting.insert(0, _contract(b, left, right, needed, widens=not waiting))
     return _summed(b, waiting[0], output).arranged(b, output)
 
 
@@ -95,7 +96,9 @@ def _summed(b: GraphBuilder, x: _Labelled, needed: Collection[str]) -> _Labelled
     return _Labelled(b.reduce("sum", x.value, axes, keepdims=False), kept)
 
 
-def _contract(b: GraphBuilder, left: _Labelled, right: _Labelled, needed: set[str]) -> _Labelled:
+def _contract(
+    b: GraphBuilder, left: _Labelled, right: _Labelled, needed: set[str], widens: bool
+) -> _Labelled:
     left, right = (
         _summed(b, left, {*needed, *right.labels}),
         _summed(b, right, {*needed, *left.labels}),
@@ -115,7 +118,7 @@ def _contract(b: GraphBuilder, left: _Labelled, right: _Labelled, needed: set[st
 
     first = matrices(left, rows + inner, height, shared)
     second = matrices(right, inner + columns, shared, width)
-    result = b.matmul(first, second) if inner else b.mul(first, second)
+    result = b.matmul(first, second, widens) if inner else b.mul(first, second)
     return _Labelled(
         b.reshape(result, (*result.shape[:-2], *height, *width)), batch + rows + columns
     )

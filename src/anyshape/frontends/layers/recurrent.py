@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from anyshape.dims import Size
 from anyshape.frontends.layers.formula import Formula
+from anyshape.frontends.layers.linear import linear
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL
 from anyshape.primitives import GraphBuilder, build_loop
@@ -35,7 +36,7 @@ class Cell:
         """Returns the hidden state's contribution to `count` gates, from gate `first` on."""
         b, start, length = h.b, first * self.hidden, count * self.hidden
         matrix = b.transpose(b.slice(self.recurrence, 0, start, length), (1, 0))
-        return Formula(b, b.matmul(h.value, matrix)) + b.slice(self.bias, 0, start, length)
+        return Formula(b, linear(b, h.value, matrix, b.slice(self.bias, 0, start, length)))
 
     def activate(self, index: int, x: Formula) -> Formula:
         if self.clip is not None:

@@ -18,7 +18,7 @@ from anyshape.frontends.onnx.registry import Entry, TensorList, TensorStack
 from anyshape.frontends.onnx.tensors import numpy_dtype
 from anyshape.frontends.source import NeedsValuesError
 from anyshape.graph import Array, DType, TensorType, Value
-from anyshape.graph.dtypes import is_integer
+from anyshape.graph.dtypes import is_integer, widened
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.control import Fallback, Item
 
@@ -79,6 +79,21 @@ class NodeContext:
     def operands(self) -> list[Value]:
         """The inputs of a variadic operator: at least one, and none absent."""
         return [self[position] for position in range(max(len(self.inputs), 1))]
+
+    def rounded(self, sums: Value, dtype: DType) -> Value:
+        """The `sums` of a matmul or a convolution as its result, of `dtype`.
+
+        Exporters write scales and biases as nodes of their own. These go on from the `unrounded`
+        sums, as in onnxruntime, so a 16-bit product may be out of range until they have applied.
+        """
+        result = self.b.cast(sums, dtype)
+        is_folded = result.constant is not None  # equal constants are one value
+        if sums.dtype == widened(dtype) != dtype and not is_folded:
+            self.scope.model.unrounded[result] = sums
+        return result
+
+    def unrounded(self, x: Value) -> Value:
+        return self.scope.model.unrounded.get(x, x)
 
     def wants(self, output: int) -> bool:
         return output < self.output_count and self.proto.output[output] != ""

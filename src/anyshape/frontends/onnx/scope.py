@@ -36,6 +36,7 @@ class ModelContext:
         self.proto, self.read, self._will_run = proto, read, will_run
         self.opsets = opset_versions(proto.opset_import)
         self.inputs: dict[str, Value] = {}
+        self.unrounded: dict[Value, Value] = {}  # see `NodeContext.rounded`
         self.forks_left = _MOST_FORKS
         self.uses_extensions = self.kv_cache_appends = False
         self._functions = {

@@ -9,6 +9,7 @@ from typing import Any
 from anyshape.dims import Size, le
 from anyshape.frontends.aten.calls import Call, Number, lowers
 from anyshape.frontends.layers.einsum import einsum
+from anyshape.frontends.layers.linear import linear
 from anyshape.graph import Value
 
 
@@ -18,9 +19,8 @@ def matmul(c: Call, x: Value, y: Value) -> Value:
 
 
 @lowers("linear")
-def linear(c: Call, x: Value, weights: Value, bias: Value | None) -> Value:
-    y = c.b.matmul(x, c.b.moveaxis(weights, 0, -1))
-    return c.b.add(y, bias) if bias else y
+def linear_layer(c: Call, x: Value, weights: Value, bias: Value | None) -> Value:
+    return linear(c.b, x, c.b.moveaxis(weights, 0, -1), bias)
 
 
 @lowers("addmm baddbmm addmv")
@@ -30,9 +30,10 @@ def addmm(c: Call, bias: Value, x: Value, y: Value, beta: Number, alpha: Number)
     def scaled(term: Value, factor: Number) -> Value:
         return term if factor == 1 else b.mul(term, c.tensor(factor, term.dtype))
 
-    result = scaled(b.matmul(x, y), alpha)
-    # With a beta of 0 the bias is not read, so its NaNs stay out.
-    return result if beta == 0 else b.add(result, b.broadcast_to(scaled(bias, beta), result.shape))
+    result = scaled(b.matmul(x, y, widens=True), alpha)
+    if beta == 0:  # the bias is not read, so its NaNs stay out
+        return result
+    return b.add(result, b.broadcast_to(scaled(b.cast(bias, result.dtype), beta), result.shape))
 
 
 @lowers("_grouped_mm transformers::grouped_mm_fallback")

@@ -64,7 +64,17 @@ def binary(n: NodeContext) -> Value:
     a, b = _pair(n)
     if n.op_type in _MIRRORED:
         return n.b.apply(_MIRRORED[n.op_type], b, a)
-    return n.b.apply(_BINARY[n.op_type], a, b)
+    function = _BINARY[n.op_type]
+    if function in ("add", "sub", "mul", "div") and (_adjusts(n, a, b) or _adjusts(n, b, a)):
+        wide = (n.b.cast(n.unrounded(x), FLOAT32) for x in (a, b))
+        return n.rounded(n.b.apply(function, *wide), a.dtype)
+    return n.b.apply(function, a, b)
+
+
+def _adjusts(n: NodeContext, vector: Value, x: Value) -> bool:
+    """Whether `vector` is a scale or a bias for the 16-bit result `x` of a matmul."""
+    is_vector = sum(size != 1 for size in vector.shape) <= 1
+    return is_vector and vector.dtype == x.dtype and n.unrounded(x) is not x
 
 
 @converter(*_VARIADIC)

@@ -22,7 +22,7 @@ from anyshape.primitives.views import Reshape
 
 def _input(n: NodeContext) -> Formula:
     n.expect(n[0].rank >= 2, f"the input needs batch and channel axes, not rank {n[0].rank}")
-    return Formula(n.b, n[0]).to(widened(n[0].dtype))
+    return Formula(n.b, n.unrounded(n[0])).to(widened(n[0].dtype))
 
 
 def _per_channel(n: NodeContext, position: int, x: Formula) -> Formula:

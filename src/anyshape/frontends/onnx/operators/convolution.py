@@ -31,7 +31,12 @@ from anyshape.graph import Value
     "if the stride exceeds the kernel by 3 or more",
 )
 def conv(n: NodeContext) -> Value:
-    return channels_first(n.b, add_bias(n.b, convolve(n, n[0], n[1]), n.optional(2)))
+    return with_bias(n, convolve(n, n[0], n[1]), n.optional(2))
+
+
+def with_bias(n: NodeContext, sums: Value, bias: Value | None) -> Value:
+    """The node's result, from the channels-last `sums` of a convolution."""
+    return n.rounded(channels_first(n.b, add_bias(n.b, sums, bias)), n[0].dtype)
 
 
 def convolve(n: NodeContext, x: Value, weights: Value) -> Value:
@@ -63,7 +68,7 @@ def conv_transpose(n: NodeContext) -> Value:
     strides, dilations = (per_axis(n, name, len(kernel), 1) for name in ("strides", "dilations"))
     crops = _crops(n, lengths, kernel, strides, dilations)
     y = convolve_transposed(b, x, weights, n.integer("group", 1), strides, dilations, crops)
-    return channels_first(b, add_bias(n.b, y, n.optional(2)))
+    return with_bias(n, y, n.optional(2))
 
 
 def _crops(

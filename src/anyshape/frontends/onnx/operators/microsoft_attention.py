@@ -9,6 +9,7 @@ from anyshape import dims
 from anyshape.dims import Size, eq, le
 from anyshape.frontends.layers import heads
 from anyshape.frontends.layers.formula import Formula
+from anyshape.frontends.layers.linear import linear
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import MICROSOFT, Results, converter
 from anyshape.graph import Value
@@ -35,8 +36,7 @@ def _unstack(b: GraphBuilder, x: Value, axis: int, count: int) -> list[Value]:
 
 @converter("Attention", domain=MICROSOFT, limits="no do_rotary, shared buffer or 4-D mask")
 def attention(n: NodeContext) -> Results:
-    packed = n.b.matmul(n[0], n[1])
-    packed = n.b.add(packed, n[2]) if n.optional(2) else packed
+    packed = linear(n.b, n[0], n[1], n.optional(2))
     return attend_packed(n, packed, n.optional(3), n.optional(4), n.optional(5))
 
 

@@ -68,7 +68,11 @@ def embed_layer_normalization(n: NodeContext) -> Results:
 
 
 def _with_bias(n: NodeContext, x: Value, bias: Value | None) -> Value:
-    return x if bias is None else n.b.add(x, n.b.broadcast_to(bias, x.shape))
+    if bias is None:
+        return x
+    b, sums = n.b, n.unrounded(x)
+    n.expect(bias.dtype == x.dtype, f"the bias must be {x.dtype}, not {bias.dtype}")
+    return n.rounded(b.add(sums, b.broadcast_to(b.cast(bias, sums.dtype), x.shape)), x.dtype)
 
 
 @converter("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
@@ -89,8 +93,8 @@ def fused_matmul(n: NodeContext) -> Value:
     for x, side in ((n[0], "A"), (n[1], "B")):
         x = b.moveaxis(x, 0, -2) if n.flag(f"transBatch{side}") else x
         operands.append(b.moveaxis(x, -1, -2) if n.flag(f"trans{side}") and x.rank > 1 else x)
-    y, alpha = b.matmul(*operands), n.real("alpha", 1.0)
-    return y if alpha == 1 else b.mul(y, alpha)
+    y, alpha = b.matmul(operands[0], operands[1], widens=True), n.real("alpha", 1.0)
+    return n.rounded(y if alpha == 1 else b.mul(y, alpha), n[0].dtype)
 
 
 def _activated(n: NodeContext, x: Value, parameters: Sequence[float]) -> Value:

@@ -83,8 +83,8 @@ def matmul_n_bits(n: NodeContext) -> Value:
         steps = Formula(b, _unpack(b, rows(n[1]), bits, depth)).to(wide)
         steps -= 2 ** (bits - 1) if zeros is None else per_weight(zeros)
         weights = (steps * per_weight(n[2])).value
-    y = b.cast(b.matmul(b.cast(x, wide), b.transpose(weights, (1, 0))), x.dtype)
-    return y if bias is None else b.add(y, bias)
+    y = b.matmul(b.cast(x, wide), b.transpose(weights, (1, 0)))
+    return n.rounded(y if bias is None else b.add(y, b.cast(bias, wide)), x.dtype)
 
 
 @converter("GatherBlockQuantized", domain=MICROSOFT, limits="an index out of range is an error")

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from anyshape import dims
 from anyshape.dims import Size, eq, le, product
-from anyshape.frontends.layers.convolution import add_bias, apply_filters
+from anyshape.frontends.layers.convolution import apply_filters
 from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.layers.interpolation import Tap, linear_taps, total, weighted_corners
 from anyshape.frontends.layers.resampling import framed, sample_grid
 from anyshape.frontends.layers.windows import channels_first, channels_last
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.operators.convolution import kernel_of
+from anyshape.frontends.onnx.operators.convolution import kernel_of, with_bias
 from anyshape.frontends.onnx.registry import converter
 from anyshape.frontends.onnx.windows import read_windows, spatial_shape
 from anyshape.graph import Value
@@ -63,9 +63,7 @@ def deform_conv(n: NodeContext) -> Value:
     samples = total(weighted_corners(framed(b, x, 1), b.iota(batch, 0, full), taps, channels))
     samples = samples if mask is None else samples * per_tap(mask, 1)
     patches = samples.to(x.dtype).reshape(batch, *counts, *kernel, x.shape[1]).value
-    return channels_first(
-        b, add_bias(n.b, apply_filters(b, patches, weights, n.integer("group", 1)), n.optional(3))
-    )
+    return with_bias(n, apply_filters(b, patches, weights, n.integer("group", 1)), n.optional(3))
 
 
 @converter("RoiAlign")
