@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from anyshape import runtime  # noqa: F401 (it notes the time)
+from anyshape import import_hook, peer_options, runtime  # noqa: F401 (runtime notes the time)
 from anyshape.errors import Error, InputError, ModelError
 
 if TYPE_CHECKING:
@@ -46,6 +46,8 @@ _HOMES = {
     "infer_shapes": "frontends.onnx",
     "load": "api",
 }
+
+import_hook.after_import("onnxruntime", peer_options.note_calls)
 
 
 def __getattr__(name: str) -> Any:

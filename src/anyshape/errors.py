@@ -29,6 +29,10 @@ class InputError(Error, ValueError):
         return printable(super().__str__())
 
 
+class ChangedFileError(ModelError):
+    """A model's file is needed again, and is no longer the one that was compiled."""
+
+
 class UnsupportedError(ModelError):
     """The model may be valid, but anyshape cannot compile it."""
 

@@ -11,9 +11,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from anyshape import api
+import numpy as np
+
+from anyshape import api, peer_options
 from anyshape.backends.selection import runs_here
-from anyshape.errors import Error, InputError, ModelError, UnsupportedError
+from anyshape.errors import ChangedFileError, Error, InputError, ModelError, UnsupportedError
 from anyshape.runtime.callbacks import stop_check
 from anyshape.runtime.image import Array
 
@@ -27,6 +29,7 @@ _ELEMENT_NAMES = {"float32": "float", "float64": "double"}
 _PEER_ERRORS = {
     InputError: ("InvalidArgument", "Fail", "RuntimeException"),
     UnsupportedError: ("NotImplemented", "InvalidGraph", "Fail"),
+    ChangedFileError: ("Fail",),
     ModelError: ("NoSuchFile", "InvalidProtobuf", "InvalidGraph", "InvalidArgument", "Fail"),
 }
 
@@ -46,7 +49,7 @@ class ExecutionMode(enum.IntEnum):
 
 @dataclass
 class SessionOptions:
-    """Only `intra_op_num_threads` has an effect: the rest tune machinery that anyshape lacks."""
+    """Of the fields, only the first has an effect: the rest tune machinery that anyshape lacks."""
 
     intra_op_num_threads: int = 0  # 0 takes all the cores that the process may use
     inter_op_num_threads: int = 0
@@ -64,6 +67,21 @@ class SessionOptions:
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _initializers: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+    _files: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def add_initializer(self, name: str, value: Any) -> None:
+        """Replaces a weight by an array or an `OrtValue`, which a session copies."""
+        self._initializers[name] = value
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        self._initializers.update(zip(names, values, strict=True))
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            self._files[os.path.normpath(name)] = memoryview(buffer).cast("B")[:length]
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -123,7 +141,12 @@ class InferenceSession:
         }.items():
             if getattr(self._options, name, None):
                 warnings.warn(f"anyshape ignores the option {name}: {advice}", stacklevel=2)
-        self._open(path_or_bytes, _first_available(providers))
+        try:
+            source = _with_given_weights(path_or_bytes, self._options)
+        except Error as error:
+            raise _catchable(error) from error.__cause__
+        self._has_given_weights = source is not path_or_bytes
+        self._open(source, _first_available(providers))
 
     def _open(self, source: Any, provider: str) -> None:
         threads = max(self._options.intra_op_num_threads, 0) or None
@@ -162,6 +185,8 @@ class InferenceSession:
             if options.terminate:
                 raise InputError("the call is stopped, since run_options.terminate is set")
 
+        if peer_options.calls_on(options):
+            raise UnsupportedError("adapters are not supported: give their weights as inputs")
         check()
         token = stop_check.set(check)
         try:
@@ -208,10 +233,29 @@ class InferenceSession:
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         if (provider := _first_available(providers)) != self._provider:
-            self._open(self._model_path or self._model._source, provider)
+            is_plain = self._model_path and not self._has_given_weights
+            self._open(self._model_path if is_plain else self._model._source, provider)
 
     def disable_fallback(self) -> None:
         """A session never changes its provider by itself, so there is nothing to turn off."""
+
+
+def _with_given_weights(model: Any, options: Any) -> Any:
+    """Returns `model`, or a source of it with the weights that `options` have been given."""
+    own = options if isinstance(options, SessionOptions) else SessionOptions()
+    for method, arguments in peer_options.calls_on(options):
+        getattr(own, method)(*arguments)
+    if not (own._initializers or own._files):
+        return model
+    from anyshape.frontends.onnx import OnnxSource
+    from anyshape.frontends.onnx.replacements import Replacements
+
+    arrays = {
+        name: np.array(value.numpy() if hasattr(value, "numpy") else value, order="C")
+        for name, value in own._initializers.items()
+    }
+    files = {name: bytes(data) for name, data in own._files.items()}
+    return OnnxSource(model, replacements=Replacements(arrays, files))
 
 
 def _is_available(provider: str) -> bool:
@@ -230,7 +274,7 @@ def _first_available(providers: Any) -> str:
 
 def _catchable(error: Error) -> Error:
     """Makes an error an instance of onnxruntime's exceptions too, if a client has imported them."""
-    peer = sys.modules.get("onnxruntime.capi.onnxruntime_pybind11_state")
+    peer = sys.modules.get(peer_options.PEER)
     if peer is None or type(error) not in _PEER_ERRORS:
         return error
     own: type = type(error)

@@ -1,6 +1,8 @@
 """`InferenceSession` beside onnxruntime's, and the `onnx.backend` interface."""
 
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -119,3 +121,61 @@ def test_the_onnx_backend():
     assert not backend.is_compatible(parse("g (float[n] x) => (float[n] y) { y = local.Odd(x) }"))
     with pytest.raises(anyshape.InputError, match="takes 2 inputs, not 1"):
         prepared.run(FEED["x"])
+
+
+SCALING = parse("g (float[n, 2] x) => (y) { y = Mul(x, w) }")
+SCALING.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(2, np.float32), "w"))
+
+
+@pytest.mark.parametrize("library", [anyshape, onnxruntime])
+@pytest.mark.parametrize("way", ["initializer", "external", "file"])
+def test_options_replace_weights(library, way, tmp_path):
+    path, model = tmp_path / "m.onnx", onnx.ModelProto.FromString(SCALING.SerializeToString())
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+    anyshape.InferenceSession(path)  # what it leaves in the cache must not serve
+    options, w = library.SessionOptions(), np.float32([3, 5])
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(w)
+    if way == "initializer":
+        options.add_initializer("w", value)
+    elif way == "external":
+        options.add_external_initializers(["w"], [value])
+    else:
+        options.add_external_initializers_from_files_in_memory(["weights"], [w.view("u1")], [8])
+    engines = {anyshape, library}
+    sessions = [engine.InferenceSession(path, options) for engine in engines]
+    for session in sessions:
+        assert session.run(None, {"x": np.ones((1, 2), "f")})[0].tolist() == [[3, 5]]
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "message"), [("v", 2, "no initializer 'v'"), ("w", 3, r"is float32\[2\]")]
+)
+def test_a_weight_that_fits_nowhere_is_refused(name, size, message):
+    options = anyshape.SessionOptions()
+    options.add_initializer(name, np.ones(size, np.float32))
+    with pytest.raises(anyshape.ModelError, match=message):
+        anyshape.InferenceSession(SCALING.SerializeToString(), options)
+
+
+def test_an_adapter_is_refused(tmp_path):
+    written = onnxruntime.AdapterFormat()
+    written.set_parameters({"gain": onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([7]))})
+    written.export_adapter(str(tmp_path / "lora"))
+    adapter, options = onnxruntime.LoraAdapter(), onnxruntime.RunOptions()
+    adapter.Load(str(tmp_path / "lora"))
+    options.add_active_adapter(adapter)
+    with pytest.raises(anyshape.Error, match="adapters are not supported"):
+        anyshape.InferenceSession(MODEL).run(None, FEED, options)
+
+
+def test_options_from_before_the_import_are_refused_if_they_may_have_weights():
+    script = f"""
+import numpy, onnxruntime
+plain, options = onnxruntime.SessionOptions(), onnxruntime.SessionOptions()
+import anyshape
+anyshape.InferenceSession({SCALING.SerializeToString()!r}, plain)
+value = onnxruntime.OrtValue.ortvalue_from_numpy(numpy.ones(2, "f"))
+anyshape.InferenceSession({SCALING.SerializeToString()!r}, options)
+"""
+    child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "line 7" in child.stderr and "import anyshape first" in child.stderr

@@ -8,8 +8,7 @@ import onnx
 import pytest
 from frontends.text_models import parse, reference_session
 
-from anyshape.frontends.onnx import OnnxSource, infer_shapes
-from anyshape.primitives import BrokenAssumptionError, interpret
+from anyshape.frontends.onnx import infer_shapes
 
 CASES = sorted(Path(__file__).with_name("cases").glob("*.json"))
 
@@ -47,17 +46,14 @@ def test_expressions_equal_the_real_sizes(path):
     graph = infer_shapes(model).graph
     inferred = dimensions([*graph.value_info, *graph.output])
     session, tensors = session_for_every_tensor(model)
-    module, checked = OnnxSource(model).to_module(), 0
+    checked = 0
     for call in (call for call in case["calls"] if "outputs" in call):
         specs = call["inputs"].items()
         feed = {name: np.array(s["data"], s["dtype"]).reshape(s["shape"]) for name, s in specs}
         names = {"bcast": lambda a, b: b if a == 1 else a}
         inputs = {name: shape for name, shape in dimensions(graph.input).items() if name in feed}
-        try:
-            interpret(module, [feed[name] for name in module.input_names])
-        except BrokenAssumptionError:
+        if not bind(names, inputs, feed):  # axes of one name differ
             continue
-        assert bind(names, inputs, feed)
         real = dict(zip(tensors, session.run(None, feed), strict=True))
         assert bind(names, {name: inferred[name] for name in tensors}, real)
         for name in tensors:
@@ -95,3 +91,32 @@ def test_external_weights_need_not_be_loaded(tmp_path):
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
     unloaded = onnx.load(tmp_path / "model.onnx", load_external_data=False)
     assert dimensions(infer_shapes(unloaded).graph.output) == {"y": ["n", 20]}
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = MaxPool<kernel_shape = [3], strides = [2]>(x)",
+        "s = Neg(k)  y = Slice(x, s, end, two)",
+        "t = Concat<axis = 0>(one, k, minus)  y = Reshape(x, t)",
+    ],
+    ids=["short pool", "last k", "copied size"],
+)
+def test_expressions_hold_where_the_first_program_does_not(nodes):
+    model = parse(f"""g (float[1, 2, n] x, float[k] other) => (y)
+        <int64[1] one = {{1}}, int64[1] two = {{2}}, int64[1] minus = {{-1}}, int64[1] end = {{99}}>
+        {{ k = Shape(other)  {nodes} }}""")
+    shape = dimensions(infer_shapes(model).graph.output)["y"]
+    for n, k in ((7, 2), (2, 0), (3, 1)):
+        feed = {"x": np.ones((1, 2, n), "f"), "other": np.ones(k, "f")}
+        (y,) = reference_session(model).run(None, feed)
+        assert tuple(eval(str(size), {"n": n, "k": k}) for size in shape) == y.shape
+
+
+def test_a_rank_that_depends_on_the_call_is_left_open():
+    model = parse("""g (float[n, 1, 3] x) => (y, z) <int64[1] flat = {-1}> {
+        y = Squeeze(x)  z = Reshape(y, flat)
+    }""")
+    y, z = infer_shapes(model).graph.output
+    assert not y.type.tensor_type.HasField("shape")
+    assert dimensions([z]) == {"z": ["3*n"]}

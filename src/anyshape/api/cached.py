@@ -11,11 +11,9 @@ import numpy as np
 from anyshape.api.provider import RECORDS, Interface, ProgramProvider, ProvidedProgram
 from anyshape.api.variants import Variant
 from anyshape.backends.base import Backend
-from anyshape.compiler import Options, without_collections
+from anyshape.compiler import Options
 from anyshape.frontends.model_files import ModelFiles
 from anyshape.runtime.image import Image
-from anyshape.runtime.system.background import BackgroundWork
-from anyshape.runtime.system.cores import default_threads
 from anyshape.storage import cache
 from anyshape.storage.checksums import checksum
 from anyshape.storage.container import Writer
@@ -60,13 +58,11 @@ class CachedProvider(ProgramProvider):
         self._files = given if isinstance(given, ModelFiles) else None
         identity = given.path if isinstance(given, ModelFiles) else checksum(given)
         self._key = repr((identity, options, backend.code_key))
-        self._checksums: dict[str, str] = {}
         self._usual: ProvidedProgram | None = None
         if found := self._fetch(Variant()):
             self.interface, self._usual = found
         elif self._files:
             self._files.forget()  # a stale entry may name files that the model no longer has
-            self._checksums.clear()
 
     def program(self, variant: Variant) -> ProvidedProgram:
         if variant == Variant():
@@ -76,11 +72,9 @@ class CachedProvider(ProgramProvider):
         elif variant.pinned:  # there is no end to them
             return super().program(variant)
         elif found := self._fetch(variant):
+            self.check_unchanged()
             return found[1]
-        with BackgroundWork(1) as background, without_collections():
-            module = self.module(variant)
-            background.submit(self._checksum_all)  # now that the front end has read its files
-            provided = self.compile(module)
+        provided = super().program(variant)
         # Another package's operator may change unseen.
         if is_storable(provided.image.layout) and not self.source.uses_extensions:
             self._store(variant, provided)
@@ -91,17 +85,7 @@ class CachedProvider(ProgramProvider):
             self._files.check_unchanged()
 
     def _key_of(self, variant: Variant) -> str:
-        return f"{self._key} {variant.general} {sorted(variant.overridden)}"
-
-    def _checksum(self, name: str, threads: int = 1) -> str:
-        assert self._files
-        data = self._files.read(name)  # refuses a file that has changed since its checksum
-        if name not in self._checksums:
-            self._checksums[name] = checksum(data, threads=threads).hex()
-        return self._checksums[name]
-
-    def _checksum_all(self) -> dict[str, str]:
-        return {name: self._checksum(name) for name in self._files.used} if self._files else {}
+        return f"{self._key} {variant.general} {sorted(variant.overridden)} {sorted(variant.ones)}"
 
     def _fetch(self, variant: Variant) -> tuple[Interface, ProvidedProgram] | None:
         entry = cache.fetch(self._key_of(variant))
@@ -109,7 +93,7 @@ class CachedProvider(ProgramProvider):
             return None
         try:
             for name, expected in entry.manifest["files"].items():
-                if self._checksum(name, default_threads()) != expected:
+                if not self._files or self._files.checksum(name) != expected:
                     return None
             span = entry.manifest["program"]
             interface, outline, image = decode(entry, span, RECORDS, self._bytes_of_file)
@@ -129,7 +113,7 @@ class CachedProvider(ProgramProvider):
 
         def fill(writer: Writer) -> None:
             record = (self.interface, provided.outline, provided.image)
-            writer.manifest["files"] = self._checksum_all()
+            writer.manifest["files"] = self._files.seal() if self._files else {}
             writer.manifest["program"] = encode(record, writer, regions)
 
         cache.store({self._key_of(variant): fill})

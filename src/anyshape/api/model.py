@@ -19,7 +19,7 @@ from anyshape.api.variants import Outline, TensorInfo, Variant, pinned_values
 from anyshape.backends.base import Backend, Runnable
 from anyshape.backends.selection import backend_for
 from anyshape.compiler import Options
-from anyshape.errors import Error, InputError, ModelError, UnsupportedError
+from anyshape.errors import ChangedFileError, Error, InputError, ModelError, UnsupportedError
 from anyshape.frontends.source import NeedsValuesError, ShapesOption, Source
 from anyshape.runtime.failures import AssumptionError
 from anyshape.runtime.image import Array
@@ -154,28 +154,47 @@ class Model:
                 try:
                     return usual.executable.run(arrays)
                 except AssumptionError as error:
-                    self._note_broken(error)
-                return self._run_checked(self._checked(feed), general=True)
-        checked = self._checked(feed)
-        try:
-            return self._run_checked(checked, general=False)
-        except AssumptionError as error:
-            self._note_broken(error)
-        return self._run_checked(checked, general=True)
+                    return self._run_checked(self._checked(feed), error)
+        return self._run_checked(self._checked(feed))
 
-    def _run_checked(self, arrays: Mapping[str, Array], general: bool) -> list[Array]:
-        overridden, compiled = self._optional.intersection(arrays), None
+    def _run_checked(
+        self, arrays: Mapping[str, Array], broken: AssumptionError | None = None
+    ) -> list[Array]:
+        """`broken` is what the usual program has already refused."""
+        variant, tried = Variant(overridden=self._optional.intersection(arrays)), set()
+        if broken:
+            variant = self._instead_of(variant, broken)
+        while True:
+            compiled = self._program_for(arrays, variant)
+            try:
+                return compiled.executable.run([arrays[info.name] for info in compiled.inputs])
+            except AssumptionError as error:
+                tried.add(variant)
+                if (variant := self._instead_of(variant, error)) in tried:
+                    raise InputError(f"{error}, and that changes within the call") from None
+
+    def _program_for(self, arrays: Mapping[str, Array], variant: Variant) -> _Compiled:
+        compiled = None
         while compiled is None:
             pinned = pinned_values({n: arrays[n] for n in self._pinned_names if n in arrays})
             try:
-                compiled = self._program(Variant(general, overridden, pinned))
+                compiled = self._program(variant._replace(pinned=pinned))
+            except (UnsupportedError, ChangedFileError):
+                raise
             except ModelError as error:
-                if not pinned or isinstance(error, UnsupportedError):
+                if not (pinned or variant.ones):
                     raise
-                raise InputError(
-                    f"with these values of {_quoted(self._pinned_names)}: {error}"
-                ) from None
-        return compiled.executable.run([arrays[info.name] for info in compiled.inputs])
+                given = [f"these values of {_quoted(self._pinned_names)}"] if pinned else []
+                given += [f"{size} == 1" for size in sorted(variant.ones)]
+                raise InputError(f"with {' and '.join(given)}: {error}") from None
+        return compiled
+
+    def _instead_of(self, variant: Variant, broken: AssumptionError) -> Variant:
+        """The variant to try next, for a call that breaks an assumption of `variant`."""
+        if broken.choice:
+            return variant._replace(ones=variant.ones ^ {broken.choice})
+        self._note_broken(broken)
+        return Variant(general=True, overridden=variant.overridden)
 
     def _checked(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         if unknown := [name for name in feed if name not in self._declared]:
@@ -202,7 +221,7 @@ class Model:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"{assumption}; compiling a second program that ignores the names", stacklevel=4
+                f"{assumption}; compiling a second program that ignores the names", stacklevel=6
             )
 
     def _program(self, variant: Variant) -> _Compiled | None:

@@ -36,6 +36,7 @@ class Variant(NamedTuple):
     general: bool = False  # it assumes nothing, not even that axes of one name agree
     overridden: frozenset[str] = frozenset()
     pinned: Pinned = ()
+    ones: frozenset[str] = frozenset()  # the sizes that decide a rank, and are 1
 
 
 def pinned_values(arrays: Mapping[str, Array]) -> Pinned:
@@ -66,7 +67,11 @@ def module_of_variant(source: Source, options: Options, variant: Variant) -> Mod
         for name, shape, data in variant.pinned
     }
     to_module = functools.partial(
-        source.to_module, shapes=options.shapes, overridden=variant.overridden, pinned=pinned
+        source.to_module,
+        shapes=options.shapes,
+        overridden=variant.overridden,
+        pinned=pinned,
+        ones=variant.ones,
     )
     with progress.stage("Reading the graph"), without_collections(), refusing_excess():
         try:

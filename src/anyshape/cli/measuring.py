@@ -70,10 +70,12 @@ def interpreted(source: OnnxSource, feed: Feed) -> Feed:
     from anyshape.primitives import BrokenAssumptionError, interpret
 
     pinned: Feed = {}
-    general = False
+    general, ones = False, set[str]()
     while True:
         try:
-            module = source.to_module(general=general, overridden=feed.keys(), pinned=pinned)
+            module = source.to_module(
+                general=general, overridden=feed.keys(), pinned=pinned, ones=ones
+            )
             inputs = zip(module.input_names, module.input_types, strict=True)
             outputs = interpret(module, [np.asarray(feed[name], x.dtype) for name, x in inputs])
             return dict(zip(module.output_names, outputs, strict=True))
@@ -81,10 +83,13 @@ def interpreted(source: OnnxSource, feed: Feed) -> Feed:
             if pinned.keys() >= set(error.names):
                 raise
             pinned.update((name, feed[name]) for name in error.names)
-        except BrokenAssumptionError:
-            if general:
+        except BrokenAssumptionError as error:
+            if error.choice:
+                ones ^= {error.choice}
+            elif general:
                 raise
-            general = True
+            else:
+                general, ones = True, set()
 
 
 def relative_error(got: Array, want: Array) -> float:

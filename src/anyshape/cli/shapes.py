@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from anyshape.cli import options
 from anyshape.cli.reporting import print_json, print_table, warn
 from anyshape.dims import Facts, Size
-from anyshape.errors import ModelError
 
 if TYPE_CHECKING:
     import onnx
@@ -19,17 +18,15 @@ def shapes(
     source: options.Source, output: options.OutputFile = None, as_json: options.AsJson = False
 ) -> None:
     """Print each tensor's symbolic shape and range. -o saves the model with these shapes."""
-    from anyshape.frontends.onnx import NeedsValuesError, OnnxSource
-    from anyshape.frontends.onnx.inference import annotated
+    from anyshape.frontends.onnx import OnnxSource
+    from anyshape.frontends.onnx.inference import annotate, conversions_of
 
     opened = OnnxSource(source)
     model = opened.load()
-    try:
-        conversion = opened.convert(weights_are_needed=False)
-    except NeedsValuesError as error:
-        raise ModelError(str(error)) from None
+    conversions = conversions_of(opened)
+    conversion = conversions[0]
     if output:
-        _save(annotated(model, conversion), output, opened.path)
+        _save(annotate(model, conversions), output, opened.path)
     facts = conversion.module.graph.facts
     makers = dict.fromkeys(conversion.module.input_names, "input")
     makers.update((name, node.op_type) for node in model.graph.node for name in node.output)
@@ -46,7 +43,7 @@ def shapes(
     ]
     reasons: dict[str, str] = {}
     for guard in facts.guards:
-        if guard.condition in facts.constraints:
+        if guard.condition in facts.constraints or guard.choice:
             reasons.setdefault(str(guard.condition), f"{guard.origin}: {guard.reason}")
     if as_json:
         constraints = [{"condition": text, "reason": reason} for text, reason in reasons.items()]

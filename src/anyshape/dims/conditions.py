@@ -102,10 +102,11 @@ class Guard:
     """A condition that is checked as soon as a run knows all its symbols.
 
     A call that breaks a requirement is refused. A call that breaks an assumption is valid,
-    and runs on a program compiled without assumptions.
+    and runs on a program compiled without assumptions, or else for the other side of `choice`.
     """
 
     condition: Condition
     origin: str
     reason: str
     is_assumption: bool = False
+    choice: str = ""

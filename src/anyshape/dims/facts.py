@@ -29,6 +29,7 @@ from anyshape.dims.functions import (
     map_atoms,
     mod,
     split_multiple,
+    substitute,
 )
 from anyshape.dims.prover import Interval, Prover
 from anyshape.errors import ModelError
@@ -37,8 +38,9 @@ from anyshape.errors import ModelError
 class Facts:
     """Proves and simplifies sizes. An unproved requirement becomes a guard, and then a fact."""
 
-    def __init__(self, optimistic: bool = True) -> None:
-        self.optimistic = optimistic
+    def __init__(self, optimistic: bool = True, assumes_ranges: bool = False) -> None:
+        """`assumes_ranges` lets `assume_within` speculate even if these are not `optimistic`."""
+        self.optimistic, self._assumes_ranges = optimistic, optimistic or assumes_ranges
         self.guards: list[Guard] = []
         self.origin = ""  # the source node that new guards are blamed on
         self.reserved_names: set[str] = set()
@@ -58,7 +60,7 @@ class Facts:
 
     def branch(self) -> Facts:
         """A nested scope, which inherits these facts and keeps what it learns to itself."""
-        inner = Facts(self.optimistic)
+        inner = Facts(self.optimistic, self._assumes_ranges)
         inner.origin, inner.reserved_names = self.origin, self.reserved_names
         inner._births = self._births
         inner._ranges, inner._equal = dict(self._ranges), dict(self._equal)
@@ -135,15 +137,20 @@ class Facts:
         """
         if any(symbol.born for symbol in condition.symbols):  # never speculate on data
             return self.proves(condition)
-        return self._assume(condition, reason)
+        return self._assume(condition, reason, self.optimistic)
 
     def assume_within(self, size: Size, low: int, high: int, reason: str) -> bool:
         """Like `assume`, for the range of an integer type; data-dependent sizes are included."""
-        return self._assume(le(low, size), reason) and self._assume(le(size, high), reason)
+        bounds = le(low, size), le(size, high)
+        return all(self._assume(bound, reason, self._assumes_ranges) for bound in bounds)
 
-    def _assume(self, condition: Condition, reason: str) -> bool:
+    def choose(self, condition: Condition, reason: str, choice: str) -> None:
+        """Assumes one side of a `choice` that no single program can cover, such as a rank."""
+        self._record(Guard(condition, self.origin, reason, is_assumption=True, choice=choice))
+
+    def _assume(self, condition: Condition, reason: str, speculates: bool) -> bool:
         verdict = self.prove(condition)
-        if verdict is not None or not self.optimistic:
+        if verdict is not None or not speculates:
             return bool(verdict)
         self._record(Guard(condition, self.origin, reason, is_assumption=True))
         return True
@@ -303,7 +310,7 @@ class Facts:
                 return self.divide(a, b)[function == "mod"]
             case "bcast":
                 for full, other in ((a, b), (b, a)):
-                    if _absorbs(full, other) or holds(full - 2):
+                    if _absorbs(full, other) or holds(full - 2) or _is_one_with(full, other):
                         return full
             case "if_zero" | "if_nonnegative":
                 verdict = self.prove((eq if function == "if_zero" else le)(0, args[0]))
@@ -348,6 +355,12 @@ def _never_zero(size: Size) -> bool:
     terms = dict(terms_of(size))
     constant = terms.pop((), 0)
     return bool(terms) and constant % math.gcd(*terms.values()) != 0
+
+
+def _is_one_with(size: Size, other: Size) -> bool:
+    """Whether `size` is a symbol, and `other` is 1 wherever that is."""
+    atom = as_atom(size)
+    return isinstance(atom, Symbol) and substitute(other, {atom: 1}) == 1
 
 
 def _absorbs(full: Size, other: Size) -> bool:

@@ -8,7 +8,9 @@ import weakref
 from collections.abc import Iterable
 from pathlib import Path
 
-from anyshape.errors import ModelError
+from anyshape.errors import ChangedFileError, ModelError
+from anyshape.runtime.system.cores import default_threads
+from anyshape.storage.checksums import checksum
 
 _HUB_SCHEME = "hf://"
 
@@ -22,6 +24,7 @@ class ModelFiles:
         is_remote = address.startswith(_HUB_SCHEME)
         self.path = _download(address) if is_remote else Path(address).absolute()
         self._stamps: dict[str, tuple[int, ...]] = {}
+        self._checksums: dict[str, str] = {}
         self._mappings = weakref.WeakValueDictionary[str, mmap.mmap]()
 
     def fetch(self, names: Iterable[str]) -> None:
@@ -70,20 +73,41 @@ class ModelFiles:
         if not real.is_file():
             raise OSError(f"its external data '{name}' is not a regular file")
 
+    def checksum(self, name: str) -> str:
+        """The checksum that a file had when that was first asked for. Raises OSError."""
+        if name not in self._checksums:
+            self._checksums[name] = self._present_checksum(name)
+        return self._checksums[name]
+
+    def seal(self) -> dict[str, str]:
+        """Takes the checksums of the files read so far, since a write may keep a file's time."""
+        return {name: self.checksum(name) for name in self.used}
+
+    def _present_checksum(self, name: str) -> str:
+        return checksum(self.read(name), threads=default_threads()).hex()
+
     def check_unchanged(self) -> None:
         for name in self.used:
             try:
                 self._note(name, (self.path.parent / name).stat())
+                if name in self._checksums and self._checksums[name] != self._present_checksum(
+                    name
+                ):
+                    raise self._changed(name)
             except OSError as error:
                 raise ModelError(f"cannot read '{error.filename}': {error.strerror}") from None
 
     def _note(self, name: str, status: os.stat_result) -> None:
         stamp = status.st_ino, status.st_size, status.st_mtime_ns
         if self._stamps.setdefault(name, stamp) != stamp:
-            raise ModelError(f"'{self.path.parent / name}' has changed since it was opened")
+            raise self._changed(name)
+
+    def _changed(self, name: str) -> ChangedFileError:
+        return ChangedFileError(f"'{self.path.parent / name}' has changed since it was opened")
 
     def forget(self) -> None:
         self._stamps.clear()
+        self._checksums.clear()
         self._mappings.clear()
 
 

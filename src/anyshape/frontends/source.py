@@ -56,11 +56,13 @@ class Source(Protocol):
         general: bool = False,
         overridden: Set[str] = frozenset(),
         pinned: Mapping[str, Array] | None = None,
+        ones: Set[str] = frozenset(),
     ) -> Module:
         """Imports the model as a module of primitives. May raise `NeedsValuesError`.
 
         A `general` module assumes nothing, not even that axes of one name agree. Optional inputs
-        are constants unless `overridden`. `pinned` inputs become the given constants.
+        are constants unless `overridden`. `pinned` inputs become the given constants. `ones` has
+        the sizes that decide a rank and are 1.
         """
 
     def archive(self) -> Archive:

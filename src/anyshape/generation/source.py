@@ -30,7 +30,7 @@ class DecoderSource:
         if unknown := sorted(constants.keys() - types.keys()):
             raise InputError(f"constants names {unknown[0]!r}, which is no input of the model")
         self._constants = {
-            name: as_input(name, value, types[name].dtype, types[name].shape)
+            name: as_input(name, value, types[name].dtype, types[name].shape).copy()
             for name, value in constants.items()
         }
         variant = Variant(pinned=pinned_values(self._constants))
@@ -59,11 +59,12 @@ class DecoderSource:
         general: bool = False,
         overridden: Set[str] = frozenset(),
         pinned: Mapping[str, Array] | None = None,
+        ones: Set[str] = frozenset(),
     ) -> Module:
         module, self._first_module = self._first_module, None
-        if module is None or general:
+        if module is None or general or ones:
             module = self._onnx.to_module(
-                shapes=self._shapes, general=general, pinned=self._constants
+                shapes=self._shapes, general=general, pinned=self._constants, ones=ones
             )
         if kv_cache.find_caches(module) != self.caches:
             raise InputError("with these sizes, the model does not simply append to its cache")

@@ -158,7 +158,9 @@ class _GraphLowering:
             for symbol in sorted(guard.condition.symbols, key=lambda symbol: symbol.order)
         )
         text = f"{guard.reason}: expected {guard.condition}"
-        return FailureReport(guard.origin, text, witnesses, is_assumption=guard.is_assumption)
+        return FailureReport(
+            guard.origin, text, witnesses, is_assumption=guard.is_assumption, choice=guard.choice
+        )
 
     def address(self, value: Value, scope: Scope) -> int:
         """Returns the cell with a stored value's address, which the next step of `scope` reads."""

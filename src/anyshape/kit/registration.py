@@ -9,8 +9,8 @@ from typing import Any
 
 from anyshape.errors import Error, InputError
 from anyshape.frontends.extensions import extensions, find_extension
+from anyshape.import_hook import after_import
 from anyshape.kit import direct
-from anyshape.kit.import_hook import after_import
 from anyshape.kit.nodes import expand_node
 from anyshape.kit.operator import Operator
 

@@ -28,7 +28,11 @@ Observer = Callable[[Value, Array], None]
 
 
 class BrokenAssumptionError(Exception):
-    """The call is valid, but only for a graph that was imported without assumptions."""
+    """The call is valid, but only for a graph that was imported with other assumptions."""
+
+    def __init__(self, message: str, choice: str = "") -> None:
+        super().__init__(message)
+        self.choice = choice  # as in `Guard`
 
 
 def interpret(
@@ -101,8 +105,10 @@ class _Interpreter:
             if unbound.isdisjoint(guard.condition.symbols) and not self._number(
                 guard.condition.truth
             ):
-                error = BrokenAssumptionError if guard.is_assumption else InputError
-                raise error(f"{guard.origin}: {guard.reason} ({guard.condition})")
+                message = f"{guard.origin}: {guard.reason} ({guard.condition})"
+                if guard.is_assumption:
+                    raise BrokenAssumptionError(message, guard.choice)
+                raise InputError(message)
         return [guard for guard in guards if not unbound.isdisjoint(guard.condition.symbols)]
 
     def _run_node(self, node: Node, operands: list[Array]) -> Sequence[Array]:

@@ -12,11 +12,11 @@ _MOST_NAMES = 4
 
 
 class AssumptionError(Exception):
-    """The call is valid, but not for this program: it needs one compiled without assumptions."""
+    """The call is valid, but not for this program: it needs one with other assumptions."""
 
-    def __init__(self, message: str, is_about_names: bool) -> None:
+    def __init__(self, message: str, is_about_names: bool, choice: str) -> None:
         super().__init__(message)
-        self.is_about_names = is_about_names
+        self.is_about_names, self.choice = is_about_names, choice
 
 
 def error_for(frame: Sequence[int], reports: Sequence[FailureReport]) -> Exception:
@@ -35,7 +35,7 @@ def error_for(frame: Sequence[int], reports: Sequence[FailureReport]) -> Excepti
             f"; the value comes from {_listed([f'input {name!r}' for name in report.inputs])}"
         )
     return (
-        AssumptionError(message, report.is_about_names)
+        AssumptionError(message, report.is_about_names, report.choice)
         if report.is_assumption
         else InputError(message)
     )

@@ -39,6 +39,7 @@ class FailureReport:
     inputs: tuple[str, ...] = ()
     is_assumption: bool = False
     is_about_names: bool = False
+    choice: str = ""  # as in `Guard`
 
 
 @dataclass(frozen=True)

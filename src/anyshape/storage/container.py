@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from anyshape.errors import ModelError
+from anyshape.errors import ChangedFileError, ModelError
 from anyshape.runtime.abi import ALIGNMENT
 from anyshape.storage.checksums import checksum
 from anyshape.storage.file_types import SIGNATURE_BYTES, describe_file
@@ -101,7 +101,7 @@ class Container:
                 self._descriptor = os.dup(file.fileno())
                 weakref.finalize(self, os.close, self._descriptor)
         start = self._verify(data, threads)
-        self.data = memoryview(data)
+        self.data, self._seal = memoryview(data), data[: _SEAL.size]
         try:
             self.manifest: dict[str, Any] = json.loads(data[start:])
         except (ValueError, RecursionError):
@@ -138,5 +138,6 @@ class Container:
         """Replacing or removing a mapped file is harmless, but writing into it is not."""
         if self._descriptor is not None:
             now, then = os.fstat(self._descriptor), self.status
-            if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
-                raise ModelError(f"'{self.path}' has changed since it was opened")
+            is_written = (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
+            if is_written or self.data[: _SEAL.size] != self._seal:  # `cp -p` may keep the time
+                raise ChangedFileError(f"'{self.path}' has changed since it was opened")

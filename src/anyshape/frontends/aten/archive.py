@@ -64,6 +64,7 @@ class AtenSource:
         general: bool = False,
         overridden: Set[str] = frozenset(),
         pinned: Mapping[str, Array] | None = None,
+        ones: Set[str] = frozenset(),
     ) -> Module:
         from anyshape.frontends.aten.lowering import as_output, check_support, lower_graph
         from anyshape.graph import Module

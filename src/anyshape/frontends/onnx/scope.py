@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import ChainMap, Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import onnx
 
+from anyshape.dims import Facts, Size, eq, ne
 from anyshape.errors import Error, ModelError, SizeTooLongError, UnsupportedError
 from anyshape.frontends import extensions
 from anyshape.frontends.onnx import custom, functions, reference
@@ -37,11 +39,22 @@ class ModelContext:
         self.opsets = opset_versions(proto.opset_import)
         self.inputs: dict[str, Value] = {}
         self.unrounded: dict[Value, Value] = {}  # see `NodeContext.rounded`
+        self.ones: Set[str] = frozenset()
+        self.choices: set[str] = set()
         self.forks_left = _MOST_FORKS
         self.uses_extensions = self.kv_cache_appends = False
         self._functions = {
             (canonical_domain(f.domain), f.name, f.overload): f for f in proto.functions
         }
+
+    def is_one(self, facts: Facts, size: Size) -> bool:
+        """Whether a size that decides a rank is 1. Each answer has a program of its own."""
+        if (verdict := facts.prove(eq(size, 1))) is not None:
+            return verdict
+        self.choices.add(choice := str(facts.simplify(size)))
+        relation = eq if choice in self.ones else ne
+        facts.choose(relation(size, 1), "a rank depends on whether a size is 1", choice)
+        return choice in self.ones
 
     def function_of(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         if not self._functions:
@@ -194,14 +207,22 @@ class Scope:
             if self._names_nodes:
                 facts.origin = describe(node)
             origin = facts.origin
+            inputs = [self._look_up(name, origin) for name in node.input]
             try:
-                results = self._convert(node, [self._look_up(name, origin) for name in node.input])
+                results = self._convert(node, inputs)
             except RanksDifferError as error:
-                if node.op_type != "If" or self.model.forks_left <= 0:
+                if node.op_type != "If":
                     raise
                 facts.origin = origin
-                self._fork(ordered[index:], outputs, error)
-                return
+                assert isinstance(inputs[0], Value)
+                test = self.builder.item(inputs[0])
+                if self.model.forks_left > 0:
+                    with contextlib.suppress(RanksDifferError):
+                        self._fork(test, ordered[index:], outputs, error)
+                        return
+                facts.origin = origin
+                self.model.is_one(facts, test)  # the ranks never meet again: one branch a program
+                results = self._convert(node, inputs)
             for position, name in enumerate(node.output):
                 if name and position >= len(results):
                     raise ModelError(f"{origin}: there is no output {position}")
@@ -209,7 +230,11 @@ class Scope:
                     self.values[name] = results[position]
 
     def _fork(
-        self, rest: Sequence[onnx.NodeProto], outputs: Sequence[str], error: RanksDifferError
+        self,
+        test: Size,
+        rest: Sequence[onnx.NodeProto],
+        outputs: Sequence[str],
+        error: RanksDifferError,
     ) -> None:
         """Converts `rest`, an If and all that follows it, once for each branch.
 
@@ -227,9 +252,6 @@ class Scope:
                 raise error
             return results
 
-        condition = self.values[rest[0].input[0]]
-        assert isinstance(condition, Value)
-        test = self.builder.item(condition)
         self.values.update(zip(names, build_if(self.builder, test, finish, finish), strict=True))
 
     def _nested(self, builder: GraphBuilder, values: dict[str, Entry | None]) -> Scope:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from anyshape.frontends.model_files import ModelFiles
 from anyshape.frontends.onnx import files
 from anyshape.frontends.onnx.archive import archive_of
 from anyshape.frontends.onnx.description import describe_model
+from anyshape.frontends.onnx.replacements import Replacements
 from anyshape.frontends.onnx.scope import ModelContext, Scope
 from anyshape.frontends.onnx.signature import check_interface, declared_input
 from anyshape.frontends.onnx.support import check_support
@@ -40,25 +42,33 @@ class Conversion:
 
     module: Module
     values: dict[str, Value]
+    choices: frozenset[str]  # the sizes that decide a rank by being 1 or not
 
 
 class OnnxSource:
     """A model that can be converted many times. One from a file is read again each time."""
 
     def __init__(
-        self, source: Given | ModelFiles, external: Callable[[str], Any] | None = None
+        self,
+        source: Given | ModelFiles,
+        external: Callable[[str], Any] | None = None,
+        replacements: Replacements | None = None,
     ) -> None:
         """`external` gives the external data of a model that is not a file."""
         if isinstance(source, str | os.PathLike):
             source = ModelFiles(os.fspath(source))
         self._files = source if isinstance(source, ModelFiles) else None
         self._external = self._files.read if self._files else external
+        self._replacements = replacements
+        if replacements:
+            self._external = replacements.reader(self._external)
         self.path = self._files.path if self._files else None
         # Whether GroupQueryAttention is required to append to its KV cache, and do no more.
         self.kv_cache_appends = False
         self.uses_extensions = False  # as far as the conversions so far have seen
         if isinstance(source, onnx.ModelProto):
-            model = source
+            model = onnx.ModelProto()
+            model.CopyFrom(source)  # its owner may go on to edit it
         elif isinstance(source, bytes | bytearray | memoryview):
             model = files.parse_model(bytes(source), "the given data")
         elif isinstance(source, ModelFiles):
@@ -88,11 +98,15 @@ class OnnxSource:
         return self._model
 
     def _take_model(self) -> onnx.ModelProto:
-        if not self._files:
-            return self.load()
-        self._files.check_unchanged()
-        model, self._model = self._model, None
-        return model or files.read_model(self._files, maps_weights=True)
+        if self._files:
+            self._files.check_unchanged()
+            first, self._model = self._model, None
+            model = first or files.read_model(self._files, maps_weights=True)
+        else:
+            model = self.load()
+        if self._replacements:
+            self._replacements.apply(model)
+        return model
 
     def archive(self) -> Archive:
         return archive_of(self._take_model(), TensorReader(self._external))
@@ -108,11 +122,17 @@ class OnnxSource:
         general: bool = False,
         overridden: Set[str] = frozenset(),
         pinned: Mapping[str, Array] | None = None,
+        ones: Set[str] = frozenset(),
     ) -> Module:
         """Like `convert`, but returns only the module."""
-        return self.convert(
-            shapes=shapes, general=general, overridden=overridden, pinned=pinned
-        ).module
+        try:
+            return self.convert(
+                shapes=shapes, general=general, overridden=overridden, pinned=pinned, ones=ones
+            ).module
+        finally:  # also if it needs values, and so is converted again at the first call
+            if self._files:
+                with contextlib.suppress(OSError):  # the next conversion names a missing file
+                    self._files.seal()
 
     @refusing_excess()
     def convert(
@@ -122,22 +142,26 @@ class OnnxSource:
         general: bool = False,
         overridden: Set[str] = frozenset(),
         pinned: Mapping[str, Array] | None = None,
+        ones: Set[str] = frozenset(),
         weights_are_needed: bool = True,
+        has_corner_cases: bool = False,
     ) -> Conversion:
         """Decomposes the model into primitives.
 
         A `general` module assumes nothing, not even that axes of one name agree. Optional inputs
-        are constants unless `overridden`. `pinned` inputs become the given constants. Unless
-        `weights_are_needed`, weights may go unread, and the result only serves to look at shapes.
+        are constants unless `overridden`. `pinned` inputs become the given constants. `ones` has
+        the sizes that decide a rank and are 1. Unless `weights_are_needed`, weights may go unread,
+        and the result only serves to look at shapes. If `has_corner_cases`, its sizes cover those
+        of ONNX, though axes of one name still agree.
         """
         pinned = pinned or {}
         proto = self._take_model()
         read = TensorReader(self._external, weights_are_needed)
         model = ModelContext(proto, read, weights_are_needed)
-        model.kv_cache_appends = self.kv_cache_appends
+        model.kv_cache_appends, model.ones = self.kv_cache_appends, ones
         check_support(model)
         signature = Signature(self._declared, shapes, general)
-        facts = Facts(optimistic=not general)
+        facts = Facts(optimistic=not (general or has_corner_cases), assumes_ranges=not general)
         facts.reserved_names.update(signature.names)
         builder = GraphBuilder(facts)
         scope = Scope(model, builder, model.opsets)
@@ -150,11 +174,13 @@ class OnnxSource:
         signature.require_bounds(facts, names)
         graph = builder.finish(scope.convert_graph(proto.graph))
         self.uses_extensions |= model.uses_extensions
-        signature.check_freed(facts)
+        if not ones:
+            signature.check_freed(facts)
         module = Module(
             graph, names, tuple(map(signature.types.__getitem__, names)), self.output_names
         )
-        return Conversion(module, {n: v for n, v in scope.values.items() if isinstance(v, Value)})
+        values = {name: x for name, x in scope.values.items() if isinstance(x, Value)}
+        return Conversion(module, values, frozenset(model.choices))
 
 
 def restore(archive: Archive) -> OnnxSource:

@@ -28,7 +28,7 @@ def _tensors(n: NodeContext, entries: Sequence[Entry | None]) -> list[Value]:
     return tensors
 
 
-@converter("If", limits="the ranks of the model's outputs must not depend on the branch")
+@converter("If")
 def if_(n: NodeContext) -> Sequence[Entry | None]:
     test = n.b.item(n[0])
     if (verdict := n.facts.prove(dims.ne(test, 0))) is not None:

@@ -95,15 +95,11 @@ def unsqueeze(n: NodeContext) -> Value:
     return n.b.unsqueeze(n[0], axes or [])
 
 
-@converter("Squeeze", limits="without `axes`, a dynamic size must not be 1")
+@converter("Squeeze")
 def squeeze(n: NodeContext) -> Value:
     axes = _axes(n)
     if not axes:
-        shape = n.b.shape_of(n[0])
-        axes = [axis for axis, size in enumerate(shape) if size == 1]
-        for size in shape:
-            if size != 1:
-                n.facts.require(dims.ne(size, 1), "without axes, a size of 1 would change the rank")
+        axes = [a for a, size in enumerate(n[0].shape) if n.scope.model.is_one(n.facts, size)]
     return n.b.squeeze(n[0], axes)
 
 
