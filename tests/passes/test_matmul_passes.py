@@ -117,7 +117,7 @@ def convolution(channels, outputs, stride=1):
 
 def test_winograd_convolution_on_either_side_of_its_tiles():
     native = Native(*convolution(40, 33))
-    assert [kernel.inner for kernel in matmuls(native.program)] == [40]
+    assert [kernel.inner for kernel in matmuls(native.program)] == [40, 9 * 40]
     for n, h, w in ((0, 3, 3), (1, 1, 1), (2, 3, 4), (1, 5, 8), (3, 9, 7), (1, 40, 33)):
         native.check(n=n, h=h, w=w, tolerance=1e-4)
 
@@ -130,6 +130,30 @@ def test_large_filters_use_winograd_only_on_enough_tiles(channels, outputs, step
     assert any(isinstance(step, Branch) for step in native.program.main)
     for h, w in ((step, 5 * step), (step, 5 * step + 1), (11, 13)):
         native.check(n=1, h=h, w=w, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(("channels", "outputs"), [(32, 32), (272, 250)])
+def test_an_outlier_spoils_only_its_own_windows(channels, outputs):
+    native = Native(*convolution(channels, outputs))
+    (x,), apart = native.inputs(n=2, h=9, w=10), np.ones((2, 9, 10), bool)
+    apart[1, 4:7, 4:7] = False
+    (plain,) = native.run([x])
+    for outlier in (300, -1e4, 1e9, 3e38, np.inf, np.nan):
+        x[1, 5, 5, 3] = outlier
+        (y,) = native.run([x])
+        np.testing.assert_allclose(y[apart.ravel()], plain[apart.ravel()], 0, 2e-4)
+    assert np.isnan(y[~apart.ravel()]).all()
+
+
+def test_an_ordinary_image_still_takes_winograd():
+    """The two ways round differently, and an outlier in another image forces the direct one."""
+    native = Native(*convolution(32, 32))
+    (x,) = native.inputs(n=2, h=8, w=8)
+    x[1] *= 1e-6
+    (fast,) = native.run([x])
+    x[1, 0, 0] = 1
+    (direct,) = native.run([x])
+    assert 0 < np.abs(fast - direct)[:64].max() < 1e-4
 
 
 @pytest.mark.parametrize(("channels", "stride"), [(40, 2), (3, 1)])

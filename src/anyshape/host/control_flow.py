@@ -1,4 +1,4 @@
-"""Lowers the control operations to host steps. Each result ends up in a slot of its own."""
+"""Lowers the control operations to host steps. Each result ends up in the slot that it is given."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from anyshape.host.program import Launch, Move, Program, Progress, Reserve, Resu
 from anyshape.host.scope import Scope
 from anyshape.loops import Buffer, Kernel
 from anyshape.loops.listing import Listing, listing_of
-from anyshape.primitives.control import Control, WrittenKernel
+from anyshape.primitives.control import Control, If, WrittenKernel
 from anyshape.primitives.sources import Constant, Parameter
 from anyshape.primitives.views import Broadcast, behind_reshapes
 from anyshape.runtime.abi import MOST_ELEMENTS, TOO_MANY_ELEMENTS, Header
@@ -58,12 +58,26 @@ class _Shared:
         self.listings: dict[int, tuple[Kernel, Listing]] = {}  # by the identity of the kernel
         self.kernels: dict[str, int] = {}
         self.constants: dict[int, int] = {}
+        self.planned: set[int] = set()  # cells for a region's outputs that an outer arena holds
 
 
 def _is_work(member: Value, step: Fused) -> bool:
     """A constant and its broadcasts are shared, and bear the name of whichever node came first."""
     is_spread = isinstance(member.op, Broadcast) and member.operands[0].is_weight
     return bool(member.operands) and (not is_spread or member in step.roots)
+
+
+def _fits_an_arena(node: Node) -> bool:
+    """Whether `node` is an If whose results have valid sizes before it, and come from kernels."""
+    return (
+        isinstance(node.op, If)
+        and not node.op.learned
+        and not any(
+            region.facts.guards
+            or any(isinstance(behind_reshapes(y).op, Control) for y in region.outputs)
+            for region in node.op.regions
+        )
+    )
 
 
 class _GraphLowering:
@@ -84,11 +98,10 @@ class _GraphLowering:
         self.in_place_candidates = {} if shared.target.device else in_place_candidates(self.fused)
         self.unchecked = list(graph.facts.guards)
         kernels = [step for step in self.fused.steps if isinstance(step, Fused)]
+        stored = [root for step in kernels for root in step.roots]
+        stored += [y for node in graph.nodes if _fits_an_arena(node) for y in node.results]
         self.unplanned = dict.fromkeys(
-            root.type.bytes
-            for step in kernels
-            for root in step.roots
-            if not root.is_static and root not in self.slots
+            x.type.bytes for x in stored if not x.is_static and x not in self.slots
         )
         # The first node with each shape. One that is never stored is indexed all the same.
         self.unbounded: dict[Shape, str] = {}
@@ -181,7 +194,8 @@ class _GraphLowering:
         if donor := self.fused.storage.donor(root):
             return self.addresses[donor]
         if root in self.slots:
-            scope.steps.append(Reserve(self.slots[root], scope.cell(size)))
+            if self.slots[root] not in self.shared.planned:
+                scope.steps.append(Reserve(self.slots[root], scope.cell(size)))
             return self.slots[root]
         if root.is_static and root in self.read_by_main:
             assert isinstance(size, int)
@@ -246,10 +260,16 @@ class _GraphLowering:
             for a, b in zip(before, here, strict=True)
         ]
 
+    def _place_for(self, node: Node, result: Value) -> int:
+        if not _fits_an_arena(node):
+            return self.scope.new_slot()
+        self.shared.planned.add(cell := self.scope.temporary(result.type.bytes))
+        return cell
+
     def _control(self, node: Node) -> None:
         op, scope = node.op, self.scope
         assert isinstance(op, Control)
-        slots = [self.slots.get(result) or scope.new_slot() for result in node.results]
+        slots = [self.slots.get(y) or self._place_for(node, y) for y in node.results]
         self.addresses.update(zip(node.results, slots, strict=True))
         operands = [behind_reshapes(operand) for operand in op.native_operands(node.operands)]
 
@@ -270,5 +290,5 @@ class _GraphLowering:
             self._launch_kernel(op.kernel, scope, places.__getitem__, node.origins, results)
         else:
             lower_control(node, scope, cells, slots, lower_region)
-        for operand in operands:  # they live through all the steps that the node became
-            scope.keep_alive(self.address(operand, scope))
+        for value in (*operands, *node.results):  # they live through all the node's steps
+            scope.keep_alive(self.address(value, scope))

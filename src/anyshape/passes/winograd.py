@@ -2,8 +2,8 @@
 
 In F(4x4, 3x3), each 6x6 tile of the input and each filter is transformed; 36 matmuls sum
 over the channels; and each 6x6 tile of their results transforms into 4x4 outputs. The rounding
-error is a few times that of the direct sum, relative to the largest numbers in the tile. An
-infinity or NaN spoils its whole tile.
+error is a few times that of the direct sum, relative to the largest numbers in the tile. So a
+call whose image has an outlier, an infinity or a NaN takes the direct sum.
 """
 
 from __future__ import annotations
@@ -13,8 +13,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from anyshape import dims
+from anyshape.dims import Shape, Size
 from anyshape.graph import Graph, Node, Value
 from anyshape.graph.dtypes import FLOAT32
+from anyshape.passes.dynamic_range import has_narrow_range
 from anyshape.passes.rewrite import Rule, remade, rewrite
 from anyshape.primitives import GraphBuilder, build_if
 from anyshape.primitives.matmul import MatMul
@@ -54,6 +56,8 @@ _TWO = _Scheme(
     TileTransform(((1, 1, 1, 0), (0, 1, -1, -1))),
 )
 
+_TILES_TO_IMAGE = Transpose((2, 3, 0, 4, 1, 5))
+
 _FEWEST_CHANNELS = 32  # with fewer, the transforms cost more than they save
 # These limits are on channels times outputs.
 _ALWAYS_WORTH_READING = 128 * 128
@@ -80,22 +84,53 @@ def _rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | Non
         filters.is_weight and filters.dtype == FLOAT32 and filters.shape == (9 * channels, outputs)
     ):
         return None
+    if image.is_static:  # init does it once, and has no branches
+        return None
     assert isinstance(channels, int) and isinstance(outputs, int)
     scheme = next((s for s, most in _WORTH_KEEPING.items() if channels * outputs <= most), None)
     if scheme is None or min(channels, outputs) < _FEWEST_CHANNELS:
         return None
-    if channels * outputs <= _ALWAYS_WORTH_READING:
-        return _convolve(b, scheme, image, filters)
     tiles = batch * dims.ceildiv(height - 2, scheme.step) * dims.ceildiv(width - 2, scheme.step)
     fewest = _FEWEST_TILES if filters.is_static else _FEWEST_LIVE_TILES[scheme]
+    is_small = channels * outputs <= _ALWAYS_WORTH_READING
+    is_worth = 1 if is_small else dims.le(fewest, tiles).truth
+    # Live filters are measured in every call, so not where the answer is of no use.
+    measured = b.reshape(filters, (9, channels, outputs))
+    measured = measured if filters.is_static else b.slice(measured, 2, 0, outputs * is_worth)
     # Each region rebuilds the views, so it captures their source and nothing is copied.
     (result,) = build_if(
         b,
-        dims.le(fewest, tiles).truth,
+        is_worth * has_narrow_range(b, image, measured),
         lambda inner: [_convolve(inner, scheme, remade(inner, image, View), filters)],
-        lambda inner: [inner.emit(MatMul(), remade(inner, patches, View), filters)],
+        lambda inner: [
+            _directly(inner, scheme, remade(inner, patches, View), filters, image.shape)
+        ],
+        informs=False,
     )
-    return result
+    step, (_, _, _, down, across, _) = scheme.step, result.shape
+    whole = b.reshape(
+        b.transpose(result, _TILES_TO_IMAGE.order), (batch, step * down, step * across, outputs)
+    )
+    cropped = b.slice(b.slice(whole, 1, 0, height - 2), 2, 0, width - 2)
+    return b.reshape(cropped, node.results[0].shape)
+
+
+def _directly(
+    b: GraphBuilder, scheme: _Scheme, patches: Value, filters: Value, padded: Shape
+) -> Value:
+    """The direct sums in tiles, as `_convolve` leaves them: so only this rare way has a copy."""
+    (batch, height, width, _), step, outputs = padded, scheme.step, filters.shape[1]
+    sums = b.reshape(b.emit(MatMul(), patches, filters), (batch, height - 2, width - 2, outputs))
+    down, across = (dims.ceildiv(size, step) for size in sums.shape[1:3])
+    whole = _padded_to_tiles(b, sums, step, height - 2, width - 2)
+    tiles = b.reshape(whole, (batch, down, step, across, step, outputs))
+    return b.transpose(tiles, _TILES_TO_IMAGE.inverse)
+
+
+def _padded_to_tiles(b: GraphBuilder, image: Value, step: int, height: Size, width: Size) -> Value:
+    for axis, size in ((1, height), (2, width)):
+        image = b.pad(image, axis, 0, b.facts.simplify(step * dims.ceildiv(size, step) - size))
+    return image
 
 
 def _image_behind(patches: Value) -> Value | None:
@@ -127,8 +162,7 @@ def _convolve(b: GraphBuilder, scheme: _Scheme, image: Value, filters: Value) ->
     step, side = scheme.step, scheme.step + 2
     height, width = (size - 2 for size in padded)
     down, across = dims.ceildiv(height, step), dims.ceildiv(width, step)
-    for axis, size, count in ((1, height, down), (2, width, across)):
-        image = b.pad(image, axis, 0, b.facts.simplify(step * count - size))
+    image = _padded_to_tiles(b, image, step, height, width)
     for axis, count in ((1, down), (2, across)):
         image = b.emit(Window(axis, count, side, step, 1), image)
     left = b.emit(scheme.inputs, b.transpose(image, (4, 5, 0, 1, 2, 3)))
@@ -138,9 +172,4 @@ def _convolve(b: GraphBuilder, scheme: _Scheme, image: Value, filters: Value) ->
         b.reshape(left, (side * side, batch * down * across, channels)),
         b.reshape(right, (side * side, channels, outputs)),
     )
-    tiles = b.emit(scheme.outputs, b.reshape(products, (side, side, batch, down, across, outputs)))
-    whole = b.reshape(
-        b.transpose(tiles, (2, 3, 0, 4, 1, 5)), (batch, step * down, step * across, outputs)
-    )
-    cropped = b.slice(b.slice(whole, 1, 0, height), 2, 0, width)
-    return b.reshape(cropped, (batch * height * width, outputs))
+    return b.emit(scheme.outputs, b.reshape(products, (side, side, batch, down, across, outputs)))

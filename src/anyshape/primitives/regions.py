@@ -26,8 +26,13 @@ class RanksDifferError(UnsupportedError):
     """The branches give different ranks. Moving later nodes into both branches may cure that."""
 
 
-def build_if(b: GraphBuilder, test: Size, then: Branch, otherwise: Branch) -> Sequence[Value]:
-    """The results of `then`, or of `otherwise` if `test` is 0. Both may use outer values."""
+def build_if(
+    b: GraphBuilder, test: Size, then: Branch, otherwise: Branch, informs: bool = True
+) -> Sequence[Value]:
+    """The results of `then`, or of `otherwise` if `test` is 0. Both may use outer values.
+
+    Unless it `informs` them, the branches learn nothing from `test`, so like ones share kernels.
+    """
     verdict = b.facts.prove(dims.ne(test, 0))
     if verdict is not None:
         return (then if verdict else otherwise)(b)
@@ -38,7 +43,8 @@ def build_if(b: GraphBuilder, test: Size, then: Branch, otherwise: Branch) -> Se
         regions, (then, otherwise), (otherwise, then), (dims.ne, dims.eq), strict=True
     ):
         try:
-            region.facts.require(taken(test, 0), "the branch is taken")
+            if informs:
+                region.facts.require(taken(test, 0), "the branch is taken")
             results.append(build(region))
         except UnsupportedError:
             raise

@@ -87,6 +87,8 @@ def wide_convolution(g, x):
     batch = tuple(max(n, 1) for n in few(g, 2))
     y = g.input((batch, fixed(channels), *sides), FLOAT32)
     y = g.op("Relu", y) if g.chance(0.5) else y
+    if g.chance(0.3):  # blank rows, beside which the direct sum runs
+        y = g.op("Mul", y, g.cast(g.input((batch, ONE, y.shape[2], ONE), BOOL), FLOAT32))
     filters = g.weights(tuple(map(fixed, (outputs, channels, 3, 3))), FLOAT32, channels**-0.5 / 3)
     return epilogue(g, g.op("Conv", y, filters, g.weights((fixed(outputs),), FLOAT32), pads=pads))
 

@@ -1,0 +1,39 @@
+"""The run-time test that keeps Winograd's convolution from spreading an outlier.
+
+Its rounding error follows the largest number in a tile, where that of the direct sum follows the
+largest in a window. The two are alike only if no pixel is far above any window.
+"""
+
+from __future__ import annotations
+
+from anyshape.dims import Size
+from anyshape.graph import Value
+from anyshape.primitives import GraphBuilder
+from anyshape.primitives.views import Copy, Window
+
+# Between the norms of two pixels. The largest error is about 1e-5 of the quieter one's outputs,
+# times their ratio. In ResNet-50 that stays below 8.
+_WIDEST_RATIO = 16
+# Where the weighted squares are finite, with no weight below this, no transform overflows.
+_LEAST_WEIGHT = 2.0**-20
+_LARGEST_FLOAT = 2.0**127
+
+
+def has_narrow_range(b: GraphBuilder, image: Value, filters: Value) -> Size:
+    """1 if each padded, channels-last image is finite and has no outlier, and else 0.
+
+    `filters` is `[9, channels, outputs]`. A channel counts by its largest weight, so that one in
+    other units hides no outlier.
+    """
+    stored = b.transpose(filters, (2, 1, 0))  # as models store them
+    taps = b.emit(Copy(), b.reduce("max_number", b.apply("abs", stored), [0], keepdims=False))
+    weights = b.apply("max", b.reduce("max_number", taps, [1], keepdims=False), _LEAST_WEIGHT)
+    weighted = b.mul(image, b.emit(Copy(), weights))
+    pixels = b.emit(Copy(), b.reduce("sum", b.mul(weighted, weighted), [3], keepdims=False))
+    windows = pixels
+    for axis in (1, 2):
+        windows = b.emit(Window(axis, pixels.shape[axis] - 2, 3, 1, 1), windows)
+    quietest = b.reduce("min", b.reduce("max_number", windows, [3, 4], False), [1, 2])
+    limit = b.apply("min", b.mul(quietest, _WIDEST_RATIO**2), _LARGEST_FLOAT)
+    fits = b.apply("le", b.reduce("max", pixels, [1, 2]), limit)  # not if either is NaN
+    return b.item(b.reduce("min", fits, [0], keepdims=False))
