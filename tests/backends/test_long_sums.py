@@ -77,3 +77,13 @@ def test_scattered_sums(dtype, precise):
     arrays = [tenths(count, dtype=dtype), np.zeros(count, np.int64)]
     (totals,) = Native(build, (dtype, "n"), (np.int64, "n")).run(arrays)
     np.testing.assert_allclose(totals, [count / 10, 0], 2 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_attention_over_many_keys(rows):
+    def build(b, q, k, v):
+        return b.matmul(b.softmax(b.matmul(q, b.moveaxis(k, 0, 1)), [1]), v)
+
+    values = tenths(LONG, 5) + np.float32(np.arange(LONG) % 3 == 0)[:, None]
+    (y,) = Native(build, ("n", 5), ("m", 5), ("m", 5)).run([tenths(rows, 5) * 0, values, values])
+    np.testing.assert_allclose(y, 0.1 + 1 / 3, 1e-4)

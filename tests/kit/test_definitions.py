@@ -48,6 +48,10 @@ def test_fractions_without_a_dtype_are_not_truncated():
         by_kernel(lambda x: (x > 0).choose(0.5, 1.5))
     with pytest.raises(anyshape.InputError, match="the dtype of a fraction"):
         by_body(lambda b, x: b.where(b.apply("lt", x, 1), 0, -math.inf))
+    with pytest.raises(anyshape.Error, match=r"0\.5 would be truncated to int32"):
+        by_kernel(lambda x: x.to(np.int32) * 0.5)
+    with pytest.raises(anyshape.InputError, match=r"0\.5 would be truncated to int32"):
+        by_body(lambda b, x: b.mul(b.cast(x, np.dtype(np.int32)), 0.5))
     assert by_kernel(lambda x: (x > 0).choose(x.like(0.5), 1.5)).tolist() == [[1.5, 0.5, 0.5]]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from anyshape.dims import Expr, Shape, Size, dense_strides, flatten
 from anyshape.errors import Error
 from anyshape.graph import DType
-from anyshape.graph.dtypes import INT64
+from anyshape.graph.dtypes import INT64, is_float
 from anyshape.loops import Buffer, Term, TermBuilder
 from anyshape.loops.functions import FUNCTIONS
 from anyshape.primitives.base import is_fraction
@@ -44,6 +44,8 @@ class Scalar:
             return number
         if isinstance(number, Expr):
             return Scalar(terms, terms.convert(terms.index(number), dtype))
+        if is_fraction(number) and not is_float(dtype):
+            raise Error(f"{number} would be truncated to {dtype}: convert the other with `to`")
         return Scalar(terms, terms.literal(np.asarray(number).astype(dtype).item(), dtype))
 
     @property

@@ -115,6 +115,10 @@ def is_fraction(number: object) -> bool:
     return isinstance(number, float | np.floating) and not float(number).is_integer()
 
 
+def is_finite_fraction(number: object) -> bool:
+    return isinstance(number, float | np.floating) and 0 < float(number) % 1 < 1
+
+
 def numbers(sizes: Sequence[Size]) -> tuple[int, ...]:
     """`sizes` typed as integers. They must all be numbers."""
     assert all(isinstance(size, int) for size in sizes), sizes

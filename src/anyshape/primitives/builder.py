@@ -18,6 +18,7 @@ from anyshape.primitives.base import (
     DataError,
     Fusible,
     expect,
+    is_finite_fraction,
     is_fraction,
     numbers,
     replaced,
@@ -148,6 +149,8 @@ class GraphBuilder(Emitter):
             reason = f"{function} needs a tensor, to tell the dtype of a fraction"
             expect(not any(map(is_fraction, typed)), self.facts, reason)
             dtype = INT64
+        elif not is_float(dtype) and (lost := [x for x in typed if is_finite_fraction(x)]):
+            expect(False, self.facts, f"{lost[0]} would be truncated to {dtype}: cast the tensor")
         tensors = [self.scalar(operand, dtype) for operand in operands]
         return self.emit(Elementwise(function), *self.broadcast_together(tensors))
 

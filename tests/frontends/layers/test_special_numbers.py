@@ -64,3 +64,8 @@ def test_a_size_stays_symbolic_through_a_clip_with_one_bound():
         y = ConstantOfShape(i)
     }""")
     assert Interpreted(proto).output_shapes == [["max(n, 2)"]]
+
+
+def test_mean_variance_normalization_far_from_zero():
+    model = model_of("MeanVarianceNormalization", [fed("n", "m")], axes=[1])
+    compare(model, [{"x0": 1000 + np.float32([[0.25, 0.5, 0.75], [0, 0.125, 1]])}], 1e-3)

@@ -30,6 +30,7 @@ from anyshape.loops.weight_formats import FORMATS
 from anyshape.tiling.matmul import AttentionPlan, Tile, attention_tile, plan_attention
 
 _STREAMED_VALUES = 32
+_SUMMED_AT_ONCE = 1024  # values; a longer sum goes in blocks, or it would drift
 _UNKNOWN = -1
 
 
@@ -175,17 +176,18 @@ class _Attention:
     def _mix(self, rows: Value, keys: Value, packs: Value) -> None:
         kernel, task, fn, element = self.kernel, self.task, self.fn, self.element
         pitch, every = self.value_pitch, fn.max(keys, 1)
-        block = fn.select(self.streams, _STREAMED_VALUES, every)
+        block = fn.select(self.streams, _STREAMED_VALUES, fn.constant(_SUMMED_AT_ONCE, I64))
         with fn.loop(0, every, block) as first:
             count = fn.min(block, keys - first)
+            values = fn.at(self.values, fn.select(self.streams, 0, first * pitch), element)
             with fn.when(packs & (count > 0)):
                 if kernel.value_pitch != kernel.column.extent:  # stale subnormals would be slow
-                    fn.zero(self.values, count * pitch * element.bytes)
-                task.pointers[kernel.values] = fn.at(self.values, -(first * pitch), element)
+                    fn.zero(values, count * pitch * element.bytes)
+                task.pointers[kernel.values] = fn.at(values, -(first * pitch), element)
                 emit_nest(task, task.sizes, kernel.v, {kernel.key: Span(first, first + count)})
             weights = Matrix(fn.at(self.scores, first, element), self.score_pitch)
             with fn.loop(0, pitch, self.tile.width) as column:
-                panel, part = (fn.at(x, column, element) for x in (self.values, self.sums))
+                panel, part = (fn.at(x, column, element) for x in (values, self.sums))
                 self.micro.call(
                     rows, count, weights, Matrix(panel, pitch), Matrix(part, pitch), first
                 )

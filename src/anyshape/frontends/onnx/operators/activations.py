@@ -151,7 +151,9 @@ def log_softmax(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
     return functions.log_softmax(b, x, _row_axes(n, x))
 
 
-@_activation("Hardmax")
+@_activation(
+    "Hardmax", limits="a NaN is the largest, as in onnx's reference; onnxruntime has no fixed rule"
+)
 def hardmax(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
     axes = _row_axes(n, x)
     first, end = axes[0], axes[-1] + 1

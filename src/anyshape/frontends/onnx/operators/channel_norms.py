@@ -40,6 +40,14 @@ def _moments(b: GraphBuilder, x: Formula, *axes: int) -> tuple[Formula, Formula]
     return mean, Formula(b, b.mean(((x - mean) * (x - mean)).value, axes))
 
 
+@converter("MeanVarianceNormalization")
+def mean_variance_normalization(n: NodeContext) -> Value:
+    """ONNX's own body takes the variance as a difference of squares, which cancels."""
+    x = Formula(n.b, n[0]).to(widened(n[0].dtype))
+    mean, variance = _moments(n.b, x, *n.integers("axes", [0, 2, 3]))
+    return ((x - mean) / (variance.apply("sqrt") + 1e-9)).to(n[0].dtype).value
+
+
 @converter("BatchNormalization", since=7, limits="training mode only from opset 14")
 def batch_normalization(n: NodeContext) -> list[Value]:
     if n[0].rank == 1:  # a batch with one channel
