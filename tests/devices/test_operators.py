@@ -128,11 +128,10 @@ def test_grouped_matmul_over_tall_groups(gpu, dtype):
         check_operator(gpu, ops.grouped_matmul, tolerance=0, x=x, weight=weight, group_list=ends)
 
 
-def test_a_bad_group_list_is_reported_by_a_later_call(gpu):
+def test_a_bad_group_list_is_reported_by_its_own_call(gpu):
     call = {"x": np.ones((4, 3), np.float32), "weight": np.ones((2, 3, 5), np.float32)}
-    with pytest.raises(anyshape.InputError, match="a group -2 rows, in this call or an earlier"):
-        for ends in ([3, 1], [1, 4]):
-            call_operator(gpu, ops.grouped_matmul, **call, group_list=np.array(ends))
+    with pytest.raises(anyshape.InputError, match="a group -2 rows"):
+        call_operator(gpu, ops.grouped_matmul, **call, group_list=np.array([3, 1]))
     check_operator(gpu, ops.grouped_matmul, **call, group_list=np.array([1, 4]))
 
 

@@ -88,7 +88,6 @@ class DeviceKernel:
     def __init__(self, call: Call, results: Sequence[TensorType], device: Device) -> None:
         self._call, self._facts, self.device, self.types = call, call.builder.facts, device, results
         self.results = tuple(Buffer(result.dtype) for result in results)
-        self.reports_late = False
         self._operands: dict[graph.Value, Buffer] = {}
         self._workspaces: dict[Buffer, Size] = {}
         self._failures: list[Failure] = []
@@ -149,11 +148,7 @@ class DeviceKernel:
     ) -> Sequence[graph.Value]:
         listing = self.scene.listing
         kernel = WrittenRoutines(
-            listing.buffers,
-            listing.sizes,
-            listing.failures,
-            tuple(self._routines),
-            self.reports_late,
+            listing.buffers, listing.sizes, listing.failures, tuple(self._routines)
         )
         op = WrittenKernel(
             types=tuple(self.types),

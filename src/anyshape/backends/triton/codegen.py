@@ -21,7 +21,6 @@ from anyshape.host import program as host
 from anyshape.host.program import Program, all_steps
 from anyshape.loops import Kernel, LoopKernel, SortKernel
 from anyshape.loops.block_kernels import BlockAttentionKernel, BlockMatmulKernel
-from anyshape.loops.listing import Listing
 from anyshape.runtime.abi import Status
 from anyshape.runtime.cuda.abi import CudaImage, Record
 from anyshape.target import Device, TargetMachine
@@ -89,13 +88,8 @@ def build_image(program: Program, target: TargetMachine) -> CudaImage:
         sum(len(routines[kernel]) for kernel in launches),
         tuple(n for n, port in enumerate(layout.inputs) if port.cell in on_host | tables),
         all(map(is_fixed, main)),
-        any(_must_be_awaited(*program.kernels[kernel]) for kernel in launches),
+        any(program.kernels[kernel][1].failures for kernel in launches),
     )
-
-
-def _must_be_awaited(kernel: Kernel, listing: Listing) -> bool:
-    is_late = isinstance(kernel, WrittenRoutines) and kernel.reports_late
-    return bool(listing.failures) and not is_late
 
 
 def _read_on_device(program: Program) -> Iterator[int]:

@@ -54,7 +54,6 @@ class WrittenRoutines(Kernel):
     sizes: tuple[Atom, ...]
     failures: tuple[Failure, ...]
     routines: tuple[Routine, ...]
-    reports_late: bool  # no call waits for it, so it may be a later one that reports a failure
 
 
 class _Bounds(Prover):

@@ -17,13 +17,13 @@ from anyshape.backends.triton.values import F32, I32, I64, Value, Variable
 from anyshape.dims import Size
 from anyshape.kit.device_kernel import DeviceKernel, Program
 from anyshape.ops.grouped_gemm.row_blocks import NEGATIVE_SIZE, UNKNOWN_GROUP
-from anyshape.ops.routing.modes import ENDS, PAIRS
+from anyshape.ops.routing.modes import ENDS, PAIRS, SIZES
+from anyshape.primitives.control import WrittenKernel
 from anyshape.primitives.views import Transpose
 from anyshape.tiling.blocks import SMALLEST_SIDE, MatmulBlock, matmul_blocks
 
 _ENTRIES_AT_ONCE = 256
 _FEW_ROWS = 24  # up to this mean number of rows per group, reading the weights dominates
-_MAYBE_EARLIER = ", in this call or an earlier one"
 
 
 def write_grouped_matmul(k: DeviceKernel, call: kit.Call) -> None:
@@ -49,10 +49,12 @@ class _GroupedMatmul:
         self.groups, self.ends, self.block_ends = (
             k.workspace(np.int64, self.entries) for _ in range(3)
         )
-        self.negative, self.unknown = (
-            k.failure(reason + _MAYBE_EARLIER) for reason in (NEGATIVE_SIZE, UNKNOWN_GROUP)
-        )
-        k.reports_late = True
+        # A call waits for a kernel that can fail. Routing's counts, the only int64 that a kernel
+        # with routines of its own gives, are never negative.
+        is_counted = isinstance(call.group_list.op, WrittenKernel) and self.listed.dtype == np.int64
+        is_valid = is_counted and call.group_list_type == SIZES
+        self.negative = None if is_valid else k.failure(NEGATIVE_SIZE)
+        self.unknown = k.failure(UNKNOWN_GROUP) if call.group_list_type == PAIRS else None
 
     def _entry(self, p: Program, entry: Value, is_there: Value, zeros: Variable) -> list[Value]:
         """An entry's group and size. The size is 0 if it is bad or past the end of the list."""
@@ -61,7 +63,7 @@ class _GroupedMatmul:
         group = entry
         if kind == ENDS:
             size -= p.load(self.listed, entry - 1, is_there & (entry > 0)).to(I64)
-        elif kind == PAIRS:
+        elif self.unknown:
             is_zero = size.eq(0).to(I32)
             is_there &= (p.running_sum(is_zero) + zeros.get()).eq(0)
             zeros.set(zeros.get() + fold("sum", is_zero))
@@ -70,7 +72,8 @@ class _GroupedMatmul:
             is_known = (group >= 0) & (group < p.long(call.weight.shape[0]))
             p.report(self.unknown, is_there & (size > 0) & ~is_known, named)
             size = p.fn.where(is_known | (size < 0), size, 0)
-        p.report(self.negative, is_there & (size < 0), size)
+        if self.negative:
+            p.report(self.negative, is_there & (size < 0), size)
         return [group, p.fn.where(is_there & (size > 0), size, 0)]
 
     def cut(self, height: int, when: Sequence[Size]) -> None:
