@@ -1,5 +1,6 @@
 """Draws samples from OpInfo, PyTorch's database of operators, and makes a module of each."""
 
+import math
 import random
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from torch.utils import _pytree as pytree
 
 DTYPES = ("float32", "bfloat16", "int64")
 OPERATORS = {info.full_name: info for info in database.op_db}
+_FLOATS = [0, 1e-30, 1e-4, 0.1, 0.5, 1, 2, 2.5, 3, 30, 100, 1e4, 1e20, 3e38, math.inf, math.nan]
+_INTEGERS = [0, 1, 2, 3, 7, 63, 64, 1000, 2**31, 2**53 + 1, 2**63 - 1]
 
 
 def _unseeded(function, *args, **kwargs):
@@ -85,8 +88,32 @@ def pairs():
     ]
 
 
-def draw(name, dtype, seed, count):
+def draw(name, dtype, seed, count, special=False):
     torch.manual_seed(seed)
     given = OPERATORS[name].sample_inputs("cpu", getattr(torch, dtype), set_seed=False)
     samples = [Sample(name, n, (s.input, *s.args), s.kwargs) for n, s in enumerate(given)]
+    if special:
+        samples = [_with_special_numbers(s) for s in samples if _is_filled(s.args[0])]
     return random.Random(f"{name} {dtype} {seed}").sample(samples, min(count, len(samples)))
+
+
+def _is_filled(x):
+    return torch.is_tensor(x) and x.layout == torch.strided and x.numel() > 3
+
+
+def _with_special_numbers(sample):
+    """An elementwise operator gets all pairs of them. Others get a few that are not finite."""
+    x, *rest = sample.args
+    numbers = torch.tensor(_FLOATS if x.is_floating_point() else _INTEGERS).to(x.dtype)
+    numbers = torch.cat([numbers, -numbers])
+    if isinstance(sample.info, database.BinaryUfuncInfo):
+        divides = not x.is_floating_point() and sample.info.rhs_make_tensor_kwargs.get(
+            "exclude_zero"
+        )
+        x, rest[0] = numbers[:, None].clone(), numbers[numbers != 0] if divides else numbers
+    elif isinstance(sample.info, database.UnaryUfuncInfo):
+        x = numbers
+    elif x.is_floating_point():
+        strange = torch.tensor([math.nan, math.inf, -math.inf], dtype=x.dtype)
+        x = torch.where(torch.rand(x.shape) < 0.1, strange[torch.randint(3, x.shape)], x)
+    return Sample(sample.name, sample.number, (x, *rest), sample.kwargs)

@@ -13,7 +13,7 @@ import warnings
 import torch
 
 from opinfo.samples import DTYPES, draw, pairs
-from opinfo.verdicts import CRASHED, FALLBACK, NATIVE, VERDICTS, WAYS, WRONG, judge
+from opinfo.verdicts import CRASHED, EXACTER, FALLBACK, NATIVE, VERDICTS, WAYS, WRONG, judge
 
 LEAST_RUN = 0.95
 
@@ -24,7 +24,7 @@ def work(jobs, args, pipe):
     torch.set_num_threads(1)
     gc.freeze()  # or each collection walks all of OpInfo
     for name, dtype, way in jobs:
-        samples = draw(name, dtype, args.seed, args.samples)
+        samples = draw(name, dtype, args.seed, args.samples, args.special)
         judged = [(sample, judge(sample, way)) for sample in samples]
         pipe.send([(found[0], f"{sample}: {found[1]}") for sample, found in judged if found])
 
@@ -53,7 +53,7 @@ def outcomes(jobs, args):
 
 def summary(title, counts):
     total = counts.total()
-    share = (counts[NATIVE] + counts[FALLBACK]) / total
+    share = (counts[NATIVE] + counts[FALLBACK] + counts[EXACTER]) / total
     parts = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS)
     print(f"{title}: {share:.1%} of {total} run; {parts}")
     return share
@@ -66,6 +66,7 @@ def main():
     parser.add_argument("--dtype", choices=DTYPES, action="append", help="only this dtype")
     parser.add_argument("--samples", type=int, default=3, help="for each operator and dtype")
     parser.add_argument("--seed", type=int, default=0, help="picks the samples and their numbers")
+    parser.add_argument("--special", action="store_true", help="with NaN, infinities and extremes")
     parser.add_argument("--shard", default="1/1", help="such as 2/8, for every eighth operator")
     parser.add_argument("--timeout", type=float, default=300, help="seconds for one operator")
     parser.add_argument("--verbose", action="store_true", help="print every sample")

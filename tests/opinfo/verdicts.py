@@ -11,10 +11,10 @@ from torch.utils import _pytree as pytree
 import anyshape
 from anyshape.frontends.aten.torch_calls import TorchCall
 
-NATIVE, FALLBACK = "native", "with fallbacks"
+NATIVE, FALLBACK, EXACTER = "native", "with fallbacks", "more exact"
 BROKEN, EAGER, REFUSED = "graph break", "left to PyTorch", "refused"
 CRASHED, WRONG = "crashed", "wrong"
-VERDICTS = (NATIVE, FALLBACK, BROKEN, EAGER, REFUSED, CRASHED, WRONG)
+VERDICTS = (NATIVE, FALLBACK, EXACTER, BROKEN, EAGER, REFUSED, CRASHED, WRONG)
 
 WAYS = {
     "compile": anyshape.compile,
@@ -44,12 +44,15 @@ def judge(sample, way):
             got = _observe(sample, WAYS[way](module, copy.deepcopy(tensors)), tensors)
         except Exception as error:
             return REFUSED if isinstance(error, anyshape.Error) else CRASHED, repr(error)
-        if difference := _difference(sample, got, wanted):
+        difference = _difference(sample, got, wanted)
+        if difference and not _is_exact(sample, got, wanted):
             return WRONG, difference
     if left := [str(w.message) for w in caught if "anyshape leaves" in str(w.message)]:
         return EAGER, left[0]
     if breaks := [*counters["graph_break"], *counters["unimplemented"]]:
         return BROKEN, breaks[0]
+    if difference:
+        return EXACTER, difference
     return (FALLBACK, " ".join(calls)) if calls else (NATIVE, "")
 
 
@@ -69,6 +72,19 @@ def _observe(sample, run, tensors):
     if sample.name in _WITH_TIES and isinstance(results, tuple):
         results = results[0], _picked(sample, inputs[0], results[1])
     return pytree.tree_leaves([list(results) if isinstance(results, tuple) else results, inputs])
+
+
+def _is_exact(sample, got, wanted):
+    """Whether `got` is the result in float64, which eager mode misses by its own rounding."""
+    wide = [x.double() if x.is_floating_point() else x for x in sample.tensors()]
+    try:
+        exact = _observe(sample, sample.module(), wide)
+    except Exception:
+        return False
+    pairs = zip(exact, wanted, strict=True)
+    return not _difference(
+        sample, got, [x.to(y.dtype) if torch.is_tensor(y) else x for x, y in pairs]
+    )
 
 
 def _picked(sample, x, indices):
@@ -94,8 +110,18 @@ def _difference(sample, got, wanted):
         try:
             torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance, equal_nan=True)
         except AssertionError as error:
-            return f"result {place}: {error}"
+            return f"result {place}: {_examples(a, b, tolerance) or error}"
     return None
+
+
+def _examples(a, b, tolerance):
+    if not torch.is_tensor(b) or (a.shape, a.dtype, a.layout) != (b.shape, b.dtype, torch.strided):
+        return None
+    differs = ~torch.isclose(a, b, tolerance, tolerance, equal_nan=True) if tolerance else a != b
+    places = differs.nonzero().tolist()
+    some = places[:: len(places) // 4 + 1]
+    listed = (f"{a[tuple(at)].item():.6g} for {b[tuple(at)].item():.6g} at {at}" for at in some)
+    return f"{len(places)} of {b.numel()} differ: {', '.join(listed)}"
 
 
 def _tolerance(sample, result):

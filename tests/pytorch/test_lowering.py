@@ -82,6 +82,22 @@ def test_activations_and_reductions():
     check(compute, (randn(3, 5),), (randn(6, 19),))
 
 
+def test_small_and_special_arguments():
+    def compute(x, image):
+        resized = F.interpolate(image, (7, 9), mode="bilinear", antialias=True)
+        return (-F.elu(-x)).log(), (x * -0.0).angle(), resized
+
+    image = randn(1, 2, 10, 20)
+    image[0, 0, 4, 11] = math.inf
+    check(compute, (torch.logspace(-9, 1, 50), image))
+
+
+def test_decompositions_that_differ_from_eager_mode():
+    x, y = (randn(2, 99, 3) * 9).bfloat16()
+    check(lambda x, y: torch.linalg.cross(x, y), (x.clone(), y.clone()), tolerance=1e-2)
+    check(lambda x: x + torch.linspace(4.3, 50, 50, dtype=torch.int64), (randn(50),))
+
+
 def test_hypot_of_special_numbers():
     sides = torch.tensor([math.nan, math.inf, -math.inf, 0, -3, 4, 1e30])
     check(lambda x, y: torch.hypot(x[:, None], y), (sides, sides.clone()))

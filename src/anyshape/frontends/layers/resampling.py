@@ -87,6 +87,7 @@ def interpolate(
     """
     b, length, count = source.b, x.shape[place], source.value.count
     radius, normalises = 1 if cubic is None else 2, excludes_outside or sharpness is not None
+    is_widened = sharpness is not None
     if sharpness is None:
         sharpness = Formula(b, b.scalar(1, source.value.dtype))
     reach = whole_size(b, (radius / (sharpness > 0).choose(sharpness, 1)).apply("ceil"))
@@ -109,4 +110,7 @@ def interpolate(
     weights = (
         weights.to(x.dtype).stored().reshape(*replaced([1] * x.rank, place, *taps.value.shape))
     )
-    return (weights * samples).reduce("sum", place + 1, keepdims=False).value
+    terms = weights * samples
+    if is_widened:  # spare taps lie outside the filter, where a NaN must not count
+        terms = weights.apply("eq", 0).choose(0, terms)
+    return terms.reduce("sum", place + 1, keepdims=False).value

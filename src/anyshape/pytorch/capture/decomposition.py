@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import fx
 from torch._decomp import decomposition_table
+from torch._decomp.decompositions import pw_cast_for_opmath
 from torch.export import ExportedProgram
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 
@@ -17,23 +18,37 @@ from anyshape.pytorch.capture.corrections import refuse_unfold_backward, traced_
 from anyshape.pytorch.capture.fallbacks import is_random
 from anyshape.pytorch.capture.graphs import live_nodes, operator_name
 
-_NOT_DECOMPOSED = frozenset(["as_strided_copy"])
+aten = torch.ops.aten
+
+# These are written by `strided`, which needs their arguments as they are.
+_NOT_DECOMPOSED = frozenset(["as_strided_copy", "as_strided_scatter"])
 
 
 def decompositions(preferred: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
-    """A random operator is left whole, since its decomposition would draw other numbers."""
-    return {
-        **_usable_by_default(),
-        **_usable(preferred or {}),
-        torch.ops.aten.unfold_backward.default: refuse_unfold_backward,
-    }
+    return {**_default_table(), **_usable(preferred or {})}
 
 
 @functools.cache
-def _usable_by_default() -> dict[Any, Any]:
-    return {
-        op: function for op, function in _usable(decomposition_table).items() if not is_random(op)
-    }
+def _default_table() -> dict[Any, Any]:
+    """A random operator is left whole, since its decomposition would draw other numbers."""
+    table = {op: rule for op, rule in _usable(decomposition_table).items() if not is_random(op)}
+    for op, rule in table.items():
+        if op.overloadpacket in (aten.linspace, aten.logspace):
+            table[op] = _floats_only(rule)
+    # Eager mode computes 16-bit floats in float32, where this rule would round every step.
+    table[aten.linalg_cross.default] = pw_cast_for_opmath(table[aten.linalg_cross.default])
+    table[aten.unfold_backward.default] = refuse_unfold_backward
+    return table
+
+
+def _floats_only(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """For integers, eager mode truncates the bounds first."""
+
+    def decompose(*args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
+        is_float = dtype is None or dtype.is_floating_point
+        return rule(*args, dtype=dtype, **kwargs) if is_float else NotImplemented
+
+    return decompose
 
 
 def _usable(table: Mapping[Any, Any]) -> dict[Any, Any]:

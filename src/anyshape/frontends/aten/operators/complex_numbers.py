@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -113,6 +114,8 @@ def conjugate(c: Call, z: Complex) -> Complex:
 @lowers("angle")
 def phase(c: Call, z: Complex | Value) -> Value:
     real, imaginary = _parts(c, z)
+    if not isinstance(z, Complex):  # -0.0 has the angle 0
+        return (real < 0).choose(c.wide(math.pi), (real >= 0).choose(0, real)).value
     return angle(c, imaginary.value, real.value)
 
 
