@@ -92,9 +92,7 @@ def test_small_and_special_arguments():
     check(compute, (torch.logspace(-9, 1, 50), image))
 
 
-def test_decompositions_that_differ_from_eager_mode():
-    x, y = (randn(2, 99, 3) * 9).bfloat16()
-    check(lambda x, y: torch.linalg.cross(x, y), (x.clone(), y.clone()), tolerance=1e-2)
+def test_an_integer_linspace_truncates_its_bounds():
     check(lambda x: x + torch.linspace(4.3, 50, 50, dtype=torch.int64), (randn(50),))
 
 

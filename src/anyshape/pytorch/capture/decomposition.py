@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch._decomp import decomposition_table
-from torch._decomp.decompositions import pw_cast_for_opmath
 from torch.export import ExportedProgram
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 
@@ -35,8 +34,6 @@ def _default_table() -> dict[Any, Any]:
     for op, rule in table.items():
         if op.overloadpacket in (aten.linspace, aten.logspace):
             table[op] = _floats_only(rule)
-    # Eager mode computes 16-bit floats in float32, where this rule would round every step.
-    table[aten.linalg_cross.default] = pw_cast_for_opmath(table[aten.linalg_cross.default])
     table[aten.unfold_backward.default] = refuse_unfold_backward
     return table
 
