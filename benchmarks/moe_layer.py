@@ -42,6 +42,7 @@ def main() -> None:
     parser.add_argument("--experts", type=int, default=8)
     parser.add_argument("--top-k", type=int, default=2)
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--frozen", action="store_true", help="pack a copy of the weights")
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 32, 2048])
     parser.add_argument("--seconds", type=float, default=0.6, help="for each figure, at least")
     args = parser.parse_args()
@@ -62,11 +63,11 @@ def main() -> None:
         config._experts_implementation = implementation
         return block(x)
 
-    layer = MoELayer.from_block(block, threads=torch.get_num_threads())
+    layer = MoELayer.from_block(block, threads=torch.get_num_threads(), frozen=args.frozen)
     began = time.perf_counter()
     layer(torch.zeros(1, args.hidden, dtype=dtype))
     print(f"{layer.extra_repr()}, {args.dtype}, {layer.threads} threads")
-    print(f"compiled and packed in {time.perf_counter() - began:.2f} s; median times in ms")
+    print(f"compiled in {time.perf_counter() - began:.2f} s; median times in ms")
     engines = {name: functools.partial(theirs, name) for name in IMPLEMENTATIONS}
     engines["anyshape"] = layer
     print("".join(f"{title:>12}" for title in ("tokens", *engines, "speed-up", "difference")))

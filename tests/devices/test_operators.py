@@ -138,11 +138,16 @@ def test_a_bad_group_list_is_reported_by_its_own_call(gpu):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_moe_layer_never_waits_for_the_gpu(gpu, dtype):
     torch.manual_seed(0)
-    layer = MoELayer(24, 16, 4, 2, active_expert_range=(1, 4), dtype=dtype)
+    options = (
+        {"shared_intermediate_size": 8}
+        if dtype == torch.float32
+        else {"active_expert_range": (1, 4)}
+    )
+    layer = MoELayer(24, 16, 4, 2, dtype=dtype, **options)
     for weight in layer.parameters():
         weight.normal_(0, 0.25)
     inputs = [torch.randn(shape, dtype=dtype) for shape in [(1, 3, 24)] * 3 + [(0, 24)]]
-    expected = [layer._current().run(layer._tokens(x)).view(x.shape).to(dtype) for x in inputs]
+    expected = [layer._runner()(layer._tokens(x)).view(x.shape).to(dtype) for x in inputs]
     layer.to(gpu.device)(inputs[0].to(gpu.device))  # compiles and loads
     first = 0 if gpu.is_real else len(gpu.driver.calls)
     results = [layer(x.to(gpu.device)) for x in inputs]

@@ -32,7 +32,8 @@ def layer_of(span=None):
         "experts.down_proj": torch.randn(EXPERTS, HIDDEN, WIDTH) / 8,
     }
     state["gate.weight"][:, 0] = torch.tensor([1, 1, 1, -1, -1, -1, -1])
-    return MoELayer.from_state_dict(state, 2, active_expert_range=span, threads=1)
+    # A frozen weight gives a row the same bits, however many rows are beside it.
+    return MoELayer.from_state_dict(state, 2, active_expert_range=span, threads=1, frozen=True)
 
 
 def tokens_of(rank, counts, first):

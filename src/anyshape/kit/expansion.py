@@ -31,7 +31,9 @@ def expand(
     call, origin = validated(definition, b, arguments), b.facts.origin
     types = result_types(definition, call, node.rule if node else None)
     name = node.name if node else origin
-    if not (overrides(definition, "kernel") or overrides(definition, "_device_kernel")):
+    if not any(
+        overrides(definition, each) for each in ("kernel", "_device_kernel", "_device_body")
+    ):
         return _without_kernel(definition, call, types, name)
     if types is None:
         results = definition.body(call)
@@ -48,6 +50,8 @@ def expand(
             on_device = DeviceKernel(call, declared, target.device)
             definition._device_kernel(on_device, call)
             return on_device.emit(reference, operands)
+        if target.device and overrides(definition, "_device_body"):
+            return definition._device_body(call)
         if not target.device and overrides(definition, "kernel"):
             k = Kernel(b.facts, target.tiling, declared, target.checks_bounds)
             k._zeroes = not definition.writes_everything

@@ -73,6 +73,10 @@ class Operator:
         """Writes `k.results` on a GPU or an NPU. Without it, the body or the reference runs."""
         raise NotImplementedError
 
+    def _device_body(self, call: Call) -> Sequence[Value]:
+        """The outputs on a GPU or an NPU, if `body` suits only a CPU."""
+        raise NotImplementedError
+
     def gradient(
         self, output_gradients: Sequence[Any], *inputs: Any, **attributes: Any
     ) -> Sequence[Any]:

@@ -147,13 +147,13 @@ def call_on_tensors(definition: Operator, arguments: Sequence[Any]) -> Any:
         ):
             break
     else:
-        if not _is_watched():
+        if not is_watched():
             return (_run_on_gpu if is_on_gpu else _run)(definition, arguments)
     inputs = [x if x is None else torch.as_tensor(x) for x in arguments[:count]]
     return torch_operator(definition)(*inputs, *arguments[count:])
 
 
-def _is_watched() -> bool:
+def is_watched() -> bool:
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()

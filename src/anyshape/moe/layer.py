@@ -1,32 +1,40 @@
-"""`MoELayer`: a Mixtral-style mixture-of-experts block that runs as one compiled program."""
+"""`MoELayer`: a Mixtral- or Qwen-style mixture-of-experts block, run as one compiled program."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from anyshape.errors import InputError, ModelError, UnsupportedError
-from anyshape.moe.program import compile_for_cpu, compile_for_gpu
+from anyshape.graph import Array, TensorType
+from anyshape.kit.torch_operator import is_watched
+from anyshape.moe.blocks import DOWN, GATE_UP, ROUTER, SHARED, routing_of, stack_experts
+from anyshape.moe.program import Routing, compile_for_gpu, compile_frozen, compile_live
+from anyshape.ops.experts.definition import NO_GRADIENT
 from anyshape.pytorch.tensors import as_array
-from anyshape.pytorch.watch.weights import WeightWatch
 from anyshape.runtime.cuda.arrays import torch_on
 from anyshape.runtime.dtypes import numpy_dtype
 from anyshape.runtime.system.cores import default_threads
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_ROUTER, _GATE_UP, _DOWN = "gate.weight", "experts.gate_up_proj", "experts.down_proj"
 _CPU = torch.device("cpu")
 
 
 class MoELayer(nn.Module):
     """Softmax top-k gating over SwiGLU experts, for inference on a CPU or a GPU.
 
-    Its parameters have the names and shapes of transformers' `MixtralSparseMoeBlock`. With an
-    `active_expert_range` it holds only those experts, and returns their part of the sum.
+    Its parameters have the names and shapes of transformers' Mixtral and Qwen blocks. With an
+    `active_expert_range` it holds only those experts, and returns their part of the sum. A shared
+    expert belongs to the range that starts at 0.
     """
+
+    # For a layer that was pickled without them.
+    norm_topk_prob, shared_intermediate_size, frozen = True, 0, False
 
     def __init__(
         self,
@@ -38,11 +46,16 @@ class MoELayer(nn.Module):
         active_expert_range: Sequence[int] | None = None,
         dtype: torch.dtype = torch.float32,
         threads: int | None = None,
+        norm_topk_prob: bool = True,
+        shared_intermediate_size: int = 0,
+        frozen: bool = False,
     ) -> None:
         super().__init__()
         span = (0, num_experts) if active_expert_range is None else tuple(active_expert_range)
         if min(hidden_size, intermediate_size) < 1:
             raise ModelError("hidden_size and intermediate_size must be at least 1")
+        if shared_intermediate_size < 0:
+            raise ModelError("shared_intermediate_size cannot be negative")
         if not 1 <= top_k <= num_experts:
             raise ModelError(f"top_k must be 1 to {num_experts}, not {top_k}")
         if len(span) != 2 or not 0 <= span[0] < span[1] <= num_experts:
@@ -52,22 +65,32 @@ class MoELayer(nn.Module):
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
         self.num_experts, self.top_k, self.active_expert_range = num_experts, top_k, span
         self.threads = threads or default_threads()
-        self.gate, self.experts = nn.Module(), nn.Module()
+        self.norm_topk_prob, self.frozen = bool(norm_topk_prob), bool(frozen)
+        self.shared_intermediate_size = 0 if span[0] else shared_intermediate_size
         with torch.inference_mode(False):  # inference tensors have no version counter
             for name, shape in self._shapes().items():
-                owner, _, own_name = name.partition(".")
+                owner: nn.Module = self
+                *path, own_name = name.split(".")
+                for step in path:
+                    if not hasattr(owner, step):
+                        owner.add_module(step, nn.Module())
+                    owner = owner.get_submodule(step)
                 parameter = nn.Parameter(torch.zeros(shape, dtype=dtype), requires_grad=False)
-                self.get_submodule(owner).register_parameter(own_name, parameter)
-        self._compiled: _Compiled | None = None
+                owner.register_parameter(own_name, parameter)
+        self._packed: _Packed | None = None
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], top_k: int, **options: Any) -> Self:
         """Copies a block's weights, stacked or as `experts.N.w1`, `w2` and `w3`."""
-        router, down = state.get(_ROUTER), state.get(_DOWN)
+        router, down = state.get(ROUTER), state.get(DOWN)
         if down is None:
             down = next((x for name, x in state.items() if name.endswith(".w2.weight")), None)
         if router is None or down is None or router.ndim != 2:
-            raise ModelError(f"a block's state has {_ROUTER}, and {_DOWN} or experts.N.w2.weight")
+            raise ModelError(f"a block's state has {ROUTER}, and {DOWN} or experts.N.w2.weight")
+        if SHARED[0] in state:
+            if "norm_topk_prob" not in options:
+                raise ModelError("Qwen's blocks may or may not renormalise: pass norm_topk_prob")
+            options.setdefault("shared_intermediate_size", len(state[SHARED[0]]))
         options.setdefault("dtype", down.dtype)
         layer = cls(router.shape[1], down.shape[-1], len(router), top_k, **options)
         try:
@@ -78,48 +101,56 @@ class MoELayer(nn.Module):
 
     @classmethod
     def from_block(cls, block: nn.Module, **options: Any) -> Self:
-        """Copies the weights of a `MixtralSparseMoeBlock`."""
-        top_k, probe = getattr(block, "top_k", None), torch.linspace(-3, 3, 7)
-        if top_k is None:
-            raise ModelError(f"{type(block).__name__} is no Mixtral-style block: it has no top_k")
-        for activation in (getattr(part, "act_fn", None) for part in block.modules()):
-            if activation and not torch.allclose(activation(probe), nn.functional.silu(probe)):
-                raise UnsupportedError(f"the experts' activation must be SiLU, not {activation}")
-        if not all(getattr(part, "norm_topk_prob", True) for part in block.modules()):
-            raise UnsupportedError("the block must renormalise its top-k weights")
-        return cls.from_state_dict(block.state_dict(), top_k, **options)
+        """Copies a block that computes what this layer does, and refuses any other."""
+        top_k, renorm = routing_of(block)
+        return cls.from_state_dict(
+            block.state_dict(), top_k, **{"norm_topk_prob": renorm, **options}
+        )
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         """Maps `[..., hidden_size]` to the same shape and dtype."""
-        if isinstance(hidden_states, Tensor) and hidden_states.is_cuda:
-            return self._on_gpu(hidden_states)
-        tokens = self._tokens(hidden_states)
-        result = self._current().run(tokens)
-        return result.view(hidden_states.shape).to(hidden_states.dtype)
+        x, is_tensor = hidden_states, isinstance(hidden_states, Tensor)
+        if is_tensor and (torch.compiler.is_compiling() or type(x) is not Tensor or is_watched()):
+            return self._as_operator(x)
+        if is_tensor and x.is_cuda:
+            return self._on_gpu(x)
+        tokens = self._tokens(x)
+        return self._runner()(tokens).view(x.shape).to(x.dtype)
 
     def refresh(self) -> None:
-        """Drops the packed weights. Call it only after a write that the layer cannot detect."""
-        self._compiled = None
+        """Makes a frozen layer pack its weights again, after a write that torch does not count."""
+        self._packed = None
+
+    def _as_operator(self, x: Tensor) -> Tensor:
+        """Runs as one operator, which tracers can record."""
+        self._check_input(x, x.device)
+        weights = [
+            *self._weights(),
+            *[None] * (0 if self.shared_intermediate_size else len(SHARED)),
+        ]
+        routing = self.num_experts, self.top_k, self.norm_topk_prob, list(self.active_expert_range)
+        result: Tensor = torch.ops.anyshape.moe_block(
+            x.reshape(-1, self.hidden_size), *weights, *routing
+        )
+        return result.view(x.shape)
 
     def _on_gpu(self, x: Tensor) -> Tensor:
-        """Runs on a GPU. Weights are inputs, read in place, so equal shapes share a program."""
         self._check_input(x, x.device)
-        self._check(weights := self._weights(), x.device)
-        arrays, tensors = torch_on(x.device), (x.detach().reshape(-1, self.hidden_size), *weights)
+        self._refuse_gradients(x)
+        arrays, weights = torch_on(x.device), self._checked_weights(x.device)
         program = compile_for_gpu(
-            arrays.gpu,
-            tuple(numpy_dtype(tensor.dtype) for tensor in tensors),
-            tuple(self._shapes().values()),
-            self.top_k,
-            self.active_expert_range[0],
+            arrays.gpu, numpy_dtype(x.dtype), _types(weights), self._routing()
         )
-        (result,) = program.run_with(arrays, list(map(arrays.dense, tensors)))
-        return result.view(x.shape)  # type: ignore[no-any-return]
+        tokens, *taken = map(arrays.dense, (x.detach().reshape(-1, self.hidden_size), *weights))
+        table = np.array([weight.address for weight in taken], np.int64)
+        result: Tensor = program.run_with(arrays, [tokens, table])[0]
+        return result.view(x.shape)
 
     def _tokens(self, x: Tensor) -> Tensor:
         """A valid input as a float32 matrix."""
         self._check_input(x, _CPU)
-        return x.detach().reshape(-1, self.hidden_size).float().contiguous()
+        self._refuse_gradients(x)
+        return x.detach().reshape(-1, self.hidden_size).float().resolve_neg().contiguous()
 
     def _check_input(self, x: Tensor, device: torch.device) -> None:
         if not isinstance(x, Tensor) or x.dtype not in _DTYPES or x.device != device:
@@ -129,31 +160,63 @@ class MoELayer(nn.Module):
             )
         if x.ndim == 0 or x.shape[-1] != self.hidden_size:
             raise InputError(f"the last axis must be {self.hidden_size} long: {list(x.shape)}")
+
+    def _refuse_gradients(self, x: Tensor) -> None:
         if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self._weights())):
-            raise UnsupportedError("MoELayer has no backward pass: call it under torch.no_grad()")
+            raise UnsupportedError(NO_GRADIENT)
 
-    def _current(self) -> _Compiled:
-        weights, compiled = self._weights(), self._compiled
-        settings = self.top_k, self.active_expert_range[0], self.threads
-        if compiled is None or not compiled.is_for(weights, settings):
-            self._compiled = compiled = None  # free the old packed weights before repacking
-            self._check(weights, _CPU)
-            self._compiled = compiled = _Compiled(weights, settings)
-        return compiled
+    def _runner(self) -> Callable[[Tensor], Tensor]:
+        """Returns the function of float32 tokens on the CPU, for the weights as they are now."""
+        weights, settings = self._checked_weights(_CPU), (self._routing(), self.threads)
+        if not self.frozen:
+            self._packed = None
+            dense = [weight.resolve_neg().contiguous() for weight in weights]
+            return functools.partial(_run, compile_live(_types(dense), *settings), dense)
+        if any(weight.is_inference() for weight in weights):
+            raise UnsupportedError(
+                "torch counts no changes to weights made under torch.inference_mode(): make or "
+                "convert a frozen layer outside it"
+            )
+        key = (
+            settings,
+            [(w.data_ptr(), w._version, w.dtype, w.stride(), w.is_neg()) for w in weights],
+        )
+        packed = self._packed
+        if packed is None or packed.key != key:
+            self._packed = packed = None  # free the old packed weights before repacking
+            program = compile_frozen(list(map(as_array, weights)), *settings)
+            self._packed = packed = _Packed(key, weights, program)
+        return functools.partial(_run, packed.program, [])
 
-    def _weights(self) -> Any:
-        return self.gate.weight, self.experts.gate_up_proj, self.experts.down_proj
+    def _routing(self) -> Routing:
+        span = tuple(self.active_expert_range)
+        return Routing(self.num_experts, self.top_k, self.norm_topk_prob, span)
+
+    def _weights(self) -> list[Tensor]:
+        own: Any = self
+        weights = [own.gate.weight, own.experts.gate_up_proj, own.experts.down_proj]
+        if self.shared_intermediate_size:
+            expert = own.shared_expert
+            parts = expert.gate_proj, expert.up_proj, expert.down_proj, own.shared_expert_gate
+            weights += [part.weight for part in parts]
+        return weights
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         start, end = self.active_expert_range
         hidden, width = self.hidden_size, self.intermediate_size
-        return {
-            _ROUTER: (self.num_experts, hidden),
-            _GATE_UP: (end - start, 2 * width, hidden),
-            _DOWN: (end - start, hidden, width),
+        shapes = {
+            ROUTER: (self.num_experts, hidden),
+            GATE_UP: (end - start, 2 * width, hidden),
+            DOWN: (end - start, hidden, width),
         }
+        if width := self.shared_intermediate_size:
+            shared = (width, hidden), (width, hidden), (hidden, width), (1, hidden)
+            shapes.update(zip(SHARED, shared, strict=True))
+        return shapes
 
-    def _check(self, weights: Sequence[Tensor], device: torch.device) -> None:
+    def _checked_weights(self, device: torch.device) -> list[Tensor]:
+        """Returns aliases of the weights, which keep their memory alive."""
+        weights = [weight.detach() for weight in self._weights()]
         for (name, shape), weight in zip(self._shapes().items(), weights, strict=True):
             if weight.shape != shape:
                 raise ModelError(f"{name} must have shape {list(shape)}, not {list(weight.shape)}")
@@ -162,45 +225,48 @@ class MoELayer(nn.Module):
                     f"{name} must be float32, float16 or bfloat16 on {device}, as the input is, "
                     f"not {weight.dtype} on {weight.device}"
                 )
-            if weight.is_inference() and device == _CPU:
-                raise UnsupportedError(
-                    f"{name} was made under torch.inference_mode(), so changes to it cannot be "
-                    "seen: make or convert the layer outside it"
-                )
+            if not _is_in_memory(weight):
+                raise UnsupportedError(f"{name} must be a plain, dense tensor with all its memory")
+        return weights
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        """Stacks the older per-expert matrices, and keeps only this layer's experts."""
-        start, end = self.active_expert_range
-        for name, parts in (_GATE_UP, ("w1", "w3")), (_DOWN, ("w2",)):
-            keys = [
-                [f"{prefix}experts.{expert}.{part}.weight" for part in parts]
-                for expert in range(self.num_experts)
-            ]
-            if all(key in state_dict for own in keys[start:end] for key in own):
-                found = [[state_dict.pop(key, None) for key in own] for own in keys]
-                state_dict[prefix + name] = torch.stack(list(map(torch.cat, found[start:end])))
-            elif len(state_dict.get(prefix + name, ())) == self.num_experts:
-                state_dict[prefix + name] = state_dict[prefix + name][start:end]
+        """Keeps only this layer's part of a whole block."""
+        span = range(*self.active_expert_range)
+        stack_experts(state_dict, prefix, self.num_experts, span)
+        for name in SHARED if span.start else ():
+            state_dict.pop(prefix + name, None)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_compiled": None}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_packed": None}  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         names = "hidden_size intermediate_size num_experts top_k active_expert_range".split()
+        names += ["norm_topk_prob", "shared_intermediate_size", "frozen"]
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
 
-class _Compiled:
-    """A program, and a watch on the weights that it packed."""
+class _Packed(NamedTuple):
+    key: Any
+    weights: Sequence[Tensor]  # alive, so that no other tensor can come to have their addresses
+    program: Any
 
-    def __init__(self, weights: Sequence[Tensor], settings: tuple[int, int, int]) -> None:
-        self._key, self._watch = (settings, *map(id, weights)), WeightWatch(weights)
-        router, gate_up, down = map(as_array, weights)
-        self._program = compile_for_cpu(router, gate_up, down, *settings)
 
-    def run(self, tokens: Tensor) -> Tensor:
-        return torch.from_numpy(self._program.run([tokens.numpy()])[0])
+def _is_in_memory(weight: Tensor) -> bool:
+    """Subclasses keep their numbers elsewhere, and sharding frees a weight's storage."""
+    if type(weight) is not Tensor or weight.layout != torch.strided:
+        return False
+    last = sum((size - 1) * step for size, step in zip(weight.shape, weight.stride(), strict=True))
+    needed = (weight.storage_offset() + last + 1) * weight.element_size()
+    return bool(needed <= weight.untyped_storage().nbytes())
 
-    def is_for(self, weights: Sequence[Tensor], settings: tuple[int, int, int]) -> bool:
-        return (settings, *map(id, weights)) == self._key and not self._watch.has_changed()
+
+def _types(weights: Sequence[Tensor]) -> tuple[TensorType, ...]:
+    return tuple(TensorType(numpy_dtype(weight.dtype), tuple(weight.shape)) for weight in weights)
+
+
+def _run(program: Any, live: Sequence[Tensor], tokens: Tensor) -> Tensor:
+    inputs: list[Array] = [tokens.numpy()]
+    if live:
+        inputs.append(np.array([weight.data_ptr() for weight in live], np.int64))
+    return torch.from_numpy(program.run(inputs)[0])

@@ -33,10 +33,12 @@ class ExpertParallel(nn.Module):
         # NCCL moves only what is on a GPU, so tensors travel through this process's current one.
         is_nccl = "nccl" in dist.get_backend(group) and "gloo" not in dist.get_backend(group)
         self._wire = torch.device(f"cuda:{torch.cuda.current_device()}" if is_nccl else "cpu")
-        sizes = layer.hidden_size, layer.num_experts, layer.top_k
+        sizes = layer.hidden_size, layer.num_experts, layer.top_k, int(layer.norm_topk_prob)
         layers = sorted(self._from_all(*layer.active_expert_range, *sizes))
         if any(tuple(other[2:]) != sizes for other in layers):
-            raise ModelError("all ranks must agree on hidden_size, num_experts and top_k")
+            raise ModelError(
+                "all ranks must agree on hidden_size, num_experts, top_k and norm_topk_prob"
+            )
         starts, ends = ([other[side] for other in layers] for side in (0, 1))
         if [*starts, layer.num_experts] != [0, *ends]:
             spans = [other[:2] for other in layers]
@@ -48,7 +50,7 @@ class ExpertParallel(nn.Module):
             tokens = self.layer._tokens(
                 hidden_states.cpu() if isinstance(hidden_states, Tensor) else hidden_states
             )
-            compiled = self.layer._current()
+            run = self.layer._runner()
         except Exception:
             self._from_all(_REFUSED)  # or the others would wait for this rank
             raise
@@ -57,7 +59,7 @@ class ExpertParallel(nn.Module):
             raise InputError(f"rank {counts.index(_REFUSED)} refused the call")
         own = [len(tokens)] * len(counts)
         everyones = self._exchange(tokens.repeat(len(counts), 1), own, counts)
-        parts = self._exchange(compiled.run(everyones.cpu()), counts, own)
+        parts = self._exchange(run(everyones.cpu()), counts, own)
         result = parts.view(len(counts), *hidden_states.shape).sum(0)
         return result.to(hidden_states.device, hidden_states.dtype)
 

@@ -1,5 +1,6 @@
 """Operators that are called directly, on arrays. Each compiles once for each rank and dtype."""
 
+from anyshape.ops.experts.definition import moe_block
 from anyshape.ops.gathering.definition import gather
 from anyshape.ops.gating.definition import moe_gating_top_k
 from anyshape.ops.grouped_gemm.definition import grouped_matmul
@@ -12,6 +13,7 @@ from anyshape.ops.unpermute.definition import moe_unpermute
 __all__ = [
     "gather",
     "grouped_matmul",
+    "moe_block",
     "moe_gating_top_k",
     "moe_init_routing",
     "moe_unpermute",

@@ -39,9 +39,10 @@ class _Placement(NamedTuple):
 
 
 def live_weight_behind(x: Value) -> Value | None:
-    """Returns the live weight that `x` is a view of, in floats that a matmul can read in place."""
+    """Returns the live weight or the input that the floats `x` are a view of, if there is one."""
     source = _placement(x).source
-    return source if source.kind == Kind.PARAMETER and is_float(x.dtype) else None
+    is_live = source.kind == Kind.PARAMETER or source.op is None
+    return source if is_live and is_float(x.dtype) else None
 
 
 def multiply_in_place(

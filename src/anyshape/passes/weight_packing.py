@@ -152,7 +152,7 @@ def _unpacked(b: GraphBuilder, panels: Value, shape: Shape) -> Value:
 
 def _is_plain_reduction(left: Value, right: Value) -> bool:
     """Where no packed element would be used twice, a loop nest does better."""
-    one_pass = left.shape[-2] == 1 and not (right.is_static or live_weight_behind(right))
+    one_pass = left.shape[-2] == 1 and not (live_weight_behind(right) or right).is_weight
     return one_pass or right.shape[-1] == 1 or 0 in (*left.shape, *right.shape)
 
 

@@ -1,7 +1,7 @@
 """Grouped GEMM: multiplies each group of rows by a matrix of its own.
 
-The matmul template needs its right operand packed. Weight packing is free for constants, and pays
-for itself over many rows. Otherwise a kernel streams each matrix once, as it lies in memory.
+A loop gives each group to the matmul template. Where the matrices are inputs and the groups are
+short, a kernel streams each matrix once instead, as it lies in memory.
 """
 
 from __future__ import annotations
