@@ -105,6 +105,17 @@ def test_a_loop_reads_the_member_of_a_stack_in_place():
     native.check(m=5, tolerance=1e-3)
 
 
+def test_an_input_is_read_in_place_along_a_computed_length():
+    def build(b, x, y):
+        halves = (b.slice(z, 1, 0, ceildiv(z.shape[1], 2)) for z in (x, y))
+        return b.matmul(next(halves), b.moveaxis(next(halves), 0, 1))
+
+    native = Native(build, ("m", "k"), ("n", "k"))
+    assert lines_of(native) == [COLUMNS] and native.program.launches == 1
+    for rows in (3, 30):
+        native.check(m=rows, k=37, n=70)
+
+
 def test_a_norm_between_linear_layers_is_no_attention():
     def build(b, x):
         hidden = linear(b, x, 32)

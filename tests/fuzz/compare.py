@@ -17,6 +17,7 @@ from anyshape.frontends.onnx import OnnxSource
 from anyshape.primitives import BrokenAssumptionError, interpret
 from fuzz import oracle
 from fuzz.cases import Case, case_of
+from fuzz.live import LiveSource
 from fuzz.precision import difference
 from fuzz.sketch import Sketch, onnx_type
 from fuzz.tensors import Tensor
@@ -29,7 +30,10 @@ class Native:
         model = copy.deepcopy(model)
         for name in self._extra:
             model.graph.input.append(helper.make_tensor_value_info(name, onnx_type(bool), ["same"]))
-        self._model = anyshape.compile(model, target=target, threads=2)
+        self._model = anyshape.compile(self._source_of(model), target=target, threads=2)
+
+    def _source_of(self, model: onnx.ModelProto):
+        return model
 
     def __call__(self, feed: oracle.Feed) -> list[np.ndarray]:
         return list(self._model(feed | self._extra).values())
@@ -37,6 +41,13 @@ class Native:
     @property
     def compilations(self) -> int:
         return self._model.stats.compilations
+
+
+class Live(Native):
+    def _source_of(self, model: onnx.ModelProto):
+        source = LiveSource(model)
+        self._extra["table"] = source.table
+        return source
 
 
 class Interpreter:
@@ -56,7 +67,7 @@ class Interpreter:
             return interpret(general, [feed[name] for name in general.input_names])
 
 
-ENGINES = {"native": Native, "interpreter": Interpreter}
+ENGINES = {"native": Native, "live": Live, "interpreter": Interpreter}
 Engine = Callable[[onnx.ModelProto], Native | Interpreter]
 
 

@@ -27,6 +27,7 @@ _VARIANTS = [
     *(f"product of {right}" for right in "float32 float64 float16 bfloat16 int8 int32".split()),
     *(f"product of {bits}-bit weights" for bits in (2, 4, 8)),
     *("product with zero points", "product staged", "product in place", "product batched"),
+    *("product by rows", "product by columns", "product by filters"),
     *("attention plain", "attention grouped", "attention skipping"),
     *("loops with siblings", "loops in pieces", "loops ordered", "loops with saved rows"),
     *("a kernel used twice", "a kernel in init", "a scatter in place", "a value stored transposed"),
@@ -118,7 +119,7 @@ def _variants(step: Fused, fused: FusedGraph) -> dict[str, object]:
         "a value stored transposed": storage.strides(root) != dense_strides(root.shape),
     }
     match kernel := step.kernel:
-        case MatmulKernel(format=format):
+        case MatmulKernel(format=format, lines=lines):
             is_quantized = isinstance(format, Quantized)
             right = f"{format.bits}-bit weights" if is_quantized else format.name
             return common | {
@@ -126,6 +127,8 @@ def _variants(step: Fused, fused: FusedGraph) -> dict[str, object]:
                 f"product {'staged' if isinstance(kernel.a, Nest) else 'in place'}": True,
                 "product with zero points": is_quantized and format.has_zero_points,
                 "product batched": kernel.batch,
+                f"product by {'columns' if lines and lines.are_columns else 'rows'}": lines,
+                "product by filters": lines and lines.taps > 1,
             }
         case AttentionKernel():
             return common | {

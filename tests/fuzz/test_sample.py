@@ -36,6 +36,11 @@ def test_native_code_agrees_with_onnxruntime():
     assert fuzz("--seeds", "0:80", "--disturb", "4") >= 77
 
 
+def test_live_weights_agree_with_onnxruntime():
+    families = ["--family", "matmuls", "--family", "layers"]
+    assert fuzz("--engine", "live", "--seeds", "0:30", *families) >= 28
+
+
 def test_the_general_program_agrees_with_onnxruntime():
     assert fuzz("--seeds", "80:100", "--general") >= 18
 

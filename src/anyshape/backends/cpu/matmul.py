@@ -121,7 +121,7 @@ def _right_operand(
     if not lines.are_columns:
         return rows_source(micro, lines, part, rows)
     # The task's own rows must not decide this, since they depend on the number of threads.
-    is_short = sizes(kernel.row.extent) <= sizes(most_dot_rows(kernel.inner))
+    is_short = sizes(kernel.row.extent) <= sizes(most_dot_rows(sizes.named("inner", inner)))
     return columns_source(micro, lines, part, rows, is_short)
 
 
