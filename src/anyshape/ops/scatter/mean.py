@@ -10,7 +10,7 @@ import numpy as np
 from anyshape import kit
 from anyshape.dims import Size
 from anyshape.graph import Array
-from anyshape.graph.dtypes import widened
+from anyshape.graph.dtypes import FLOAT64, widened
 from anyshape.kit import Attribute, Input, Shares, TensorType, eq, le
 from anyshape.kit.device_kernel import DeviceKernel
 from anyshape.loops.functions import LONGEST_PLAIN_SUM
@@ -90,13 +90,12 @@ class ScatterMean(kit.Operator):
         layout = _layout(call)
         after, tail = layout.after, layout.tail
         src, index, (result,) = k.reads(call.src), k.reads(call.index), k.results
-        wide = widened(result.dtype)
+        # Single numbers are summed one by one, which costs no more in float64.
+        wide = FLOAT64 if tail == 1 else widened(result.dtype)
         sums = result if wide == result.dtype else k.workspace(wide, *result.shape)
         rows = layout.before * layout.targets * after
         counts = k.workspace(np.int64, rows)
-        # A long sum goes on in blocks, or it would drift. Only such a target touches its row here.
-        has_long_sums = le(LONGEST_PLAIN_SUM, layout.length)
-        blocks = k.workspace(np.float64, rows * tail * has_long_sums.truth)
+        blocks = None if wide == FLOAT64 else _Blocks(k, layout, sums, counts)
         work = (layout.indices + rows) * (kit.floordiv(tail, 4) + 4)
         with k.tasks(plan.shares.cores, work) as core:
             first, end = (
@@ -113,21 +112,10 @@ class ScatterMean(kit.Operator):
                 counts[row] += 1
                 with k.vector(tail) as j:
                     sums[row * tail + j] += src[source * tail + j].to(wide)
-                count = k.size(counts[row])
-                with k.when(eq(kit.mod(count, LONGEST_PLAIN_SUM), 0)):
-                    with k.when(eq(count, LONGEST_PLAIN_SUM)), k.vector(tail) as j:
-                        blocks[row * tail + j] = 0
-                    with k.vector(tail) as j:
-                        blocks[row * tail + j] += sums[row * tail + j].to(np.float64)
-                        sums[row * tail + j] = 0
-            with (
-                k.when(has_long_sums),
-                k.loop(first * after, end * after) as row,
-                k.when(counts[row] >= LONGEST_PLAIN_SUM),
-                k.vector(tail) as j,
-            ):
-                place = row * tail + j
-                sums[place] = (blocks[place] + sums[place].to(np.float64)).to(wide)
+                if blocks:
+                    blocks.end_if_full(row)
+            if blocks:
+                blocks.join(first * after, end * after)
 
             def divide(row: Size, place: Size) -> None:
                 result[place] = (sums[place] / counts[row].apply("max", 1).to(wide)).to(
@@ -178,6 +166,38 @@ class ScatterMean(kit.Operator):
         ):
             src = random.standard_normal(index_shape + tail, np.float32)
             yield {"src": src, "index": random.integers(0, 5, index_shape, np.int32), "dim": dim}
+
+
+class _Blocks:
+    """Keeps float32 `sums` from drifting: each full block of a long one moves to a float64 total.
+
+    Only a target with that many sources touches its row of the totals.
+    """
+
+    def __init__(self, k: kit.Kernel, layout: Layout, sums: kit.Memory, counts: kit.Memory) -> None:
+        self._k, self._tail, self._sums, self._counts = k, layout.tail, sums, counts
+        self._may_fill = le(LONGEST_PLAIN_SUM, layout.length)
+        self._totals = k.workspace(FLOAT64, counts.shape[0] * layout.tail * self._may_fill.truth)
+
+    def end_if_full(self, row: Size) -> None:
+        k, first, count = self._k, row * self._tail, self._k.size(self._counts[row])
+        with k.when(le(kit.mod(count, LONGEST_PLAIN_SUM), 0)):
+            with k.when(le(count, LONGEST_PLAIN_SUM)), k.vector(self._tail) as j:
+                self._totals[first + j] = 0
+            with k.vector(self._tail) as j:
+                self._totals[first + j] += self._sums[first + j].to(FLOAT64)
+                self._sums[first + j] = 0
+
+    def join(self, first: Size, end: Size) -> None:
+        k, sums = self._k, self._sums
+        with (
+            k.when(self._may_fill),
+            k.loop(first, end) as row,
+            k.when(self._counts[row] >= LONGEST_PLAIN_SUM),
+            k.vector(self._tail) as j,
+        ):
+            place = row * self._tail + j
+            sums[place] = (self._totals[place] + sums[place].to(FLOAT64)).to(sums.dtype)
 
 
 def _owned_rows(
