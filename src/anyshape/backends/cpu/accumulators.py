@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from anyshape.backends.cpu import scalars
-from anyshape.backends.llvm.ir import Function, Value
+from anyshape.backends.llvm.ir import BIT, Function, Value
 from anyshape.backends.scalars import two_sum
 from anyshape.loops.functions import LONGEST_PLAIN_SUM, REDUCTIONS, identity_of
 from anyshape.loops.terms import Apply, Reduce, Term
@@ -24,7 +24,11 @@ class Accumulator:
     ) -> None:
         self._fn, self._term, type = fn, term, scalars.register_type(term.dtype).times(lanes)
         identity = fn.constant(identity_of(term.kind, term.dtype), type)
-        self._total = fn.variable(before.result(lanes) if before else identity)
+        self._total = fn.variable(identity)
+        self._has_run = fn.variable(0, BIT)
+        if before:
+            with fn.when(before._has_run.get()):  # a short row has no whole vectors to fold
+                self._total.set(before.result(lanes))
         may_drift = term.kind == "sum" and type.is_float and most_steps > LONGEST_PLAIN_SUM
         self._blocks = fn.variable(identity) if may_drift else None
 
@@ -44,6 +48,7 @@ class Accumulator:
         else:
             updated = self._combine(total, values[body])
         self._total.set(updated if mask is None else fn.select(mask, updated, total))
+        self._has_run.set(1)
         if self._blocks:
             last_step = (LONGEST_PLAIN_SUM - 1) * step
             with fn.when((~position & last_step).eq(0)):
