@@ -6,7 +6,9 @@ largest in a window. The two are alike only if no pixel is far above any window.
 
 from __future__ import annotations
 
-from anyshape.dims import Size
+import math
+
+from anyshape.dims import Size, floordiv, terms_of
 from anyshape.graph import Value
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.views import Copy, Window
@@ -17,6 +19,7 @@ _WIDEST_RATIO = 16
 # Where the weighted squares are finite, with no weight below this, no transform overflows.
 _LEAST_WEIGHT = 2.0**-20
 _LARGEST_FLOAT = 2.0**127
+_STREAMS = 8
 
 
 def has_narrow_range(b: GraphBuilder, image: Value, filters: Value) -> Size:
@@ -25,10 +28,7 @@ def has_narrow_range(b: GraphBuilder, image: Value, filters: Value) -> Size:
     `filters` is `[9, channels, outputs]`. A channel counts by its largest weight, so that one in
     other units hides no outlier.
     """
-    stored = b.transpose(filters, (2, 1, 0))  # as models store them
-    taps = b.emit(Copy(), b.reduce("max_number", b.apply("abs", stored), [0], keepdims=False))
-    weights = b.apply("max", b.reduce("max_number", taps, [1], keepdims=False), _LEAST_WEIGHT)
-    weighted = b.mul(image, b.emit(Copy(), weights))
+    weighted = b.mul(image, _largest_weights(b, filters))
     pixels = b.emit(Copy(), b.reduce("sum", b.mul(weighted, weighted), [3], keepdims=False))
     windows = pixels
     for axis in (1, 2):
@@ -37,3 +37,15 @@ def has_narrow_range(b: GraphBuilder, image: Value, filters: Value) -> Size:
     limit = b.apply("min", b.mul(quietest, _WIDEST_RATIO**2), _LARGEST_FLOAT)
     fits = b.apply("le", b.reduce("max", pixels, [1, 2]), limit)  # not if either is NaN
     return b.item(b.reduce("min", fits, [0], keepdims=False))
+
+
+def _largest_weights(b: GraphBuilder, filters: Value) -> Value:
+    """Reads the filters as models store them, a few outputs at a time: live ones must stream."""
+    taps, channels, outputs = filters.shape
+    group = math.gcd(_STREAMS, *(factor for _, factor in terms_of(outputs)))
+    shape = floordiv(outputs, group), group, channels * taps
+    largest = b.apply("abs", b.reshape(b.transpose(filters, (2, 1, 0)), shape))
+    for axis in (1, 0):
+        largest = b.emit(Copy(), b.reduce("max_number", largest, [axis], keepdims=False))
+    largest = b.reduce("max_number", b.reshape(largest, (channels, taps)), [1], keepdims=False)
+    return b.emit(Copy(), b.apply("max", largest, _LEAST_WEIGHT))
