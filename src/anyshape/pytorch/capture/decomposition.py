@@ -24,7 +24,7 @@ _NOT_DECOMPOSED = frozenset(["as_strided_copy", "as_strided_scatter"])
 
 
 def decompositions(preferred: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
-    return {**_default_table(), **_usable(preferred or {})}
+    return {**_usable(preferred or {}), **_default_table()}
 
 
 @functools.cache
