@@ -43,7 +43,7 @@ def test_any_part_of_a_matrix_in_either_layout(target, dtype):
 
     native = Native(build, (wide, "m", "k"), ("n",), target=target)
     assert lines_of(native) == [ROWS, COLUMNS] and native.program.launches == 2
-    for m in (0, 1, 2, 3, 4, 5, 6, 7, 13, 48, 49, 100):
+    for m in (0, 1, 2, 3, 4, 5, 6, 7, 13, 64, 65, 100):
         for k, n in (0, 5), (1, 1), (15, 131), (16, 64), (33, 17), (400, 65), (1700, 3):
             native.check(m=m, k=k, n=n, tolerance=1e-4)
 
@@ -51,7 +51,7 @@ def test_any_part_of_a_matrix_in_either_layout(target, dtype):
 @pytest.mark.parametrize("columns", [3, 32, 48, 128])
 def test_each_tile_gives_the_same_sums_on_any_number_of_threads(columns):
     both = [Native(lambda b, x: linear(b, x, columns), ("m", 900), threads=n) for n in (1, 3)]
-    for rows in (1, 12, 25, 48, 49, 130):
+    for rows in (1, 12, 25, 64, 65, 130):
         both[0].check(arrays := both[0].inputs(m=rows), tolerance=1e-3)
         np.testing.assert_array_equal(*(native.run(arrays)[0] for native in both))
 
@@ -140,7 +140,7 @@ def convolution(outputs, size, stride=1, groups=1):
 def test_filters_are_reordered_as_a_task_packs_them(target, channels, size, groups):
     native = Native(convolution(38, size, 2, groups), (1, "h", "w", channels), target=target)
     assert [lines.taps for lines in lines_of(native)] == [size * size]
-    for h, w in (1, 1), (19, 22):
+    for h, w in (1, 1), (3, 4), (9, 9), (19, 22):
         native.check(h=h, w=w, tolerance=1e-4)
 
 

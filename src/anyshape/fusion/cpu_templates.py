@@ -88,7 +88,6 @@ class MatmulGroup(Group):
         assert isinstance(op, TiledMatMul)
         inner, hooks = left.shape[-1], _Template(elements, self.matmul.shape)
         staged, tile = Buffer(left.dtype, "staged"), Buffer(op.dot.sum, "tile")
-        a = _rows_in_place(hooks, left) or hooks.staging(left, hooks.row, staged, inner)
         if isinstance(op, StridedMatMul):
             lines, width = op.lines, matmul_tile(target, op.dot.sum.itemsize, op.columns).width
             offset = op.offset + flatten(hooks.batch_index, op.strides[:-1])
@@ -98,6 +97,9 @@ class MatmulGroup(Group):
             first = elements.at(right, (*hooks.batch_index, 0, 0, 0, 0))
             assert isinstance(first, Load)
             b = Rows(first.buffer, first.offset, product(right.shape[-3:]))
+        may_be_reordered = lines is not None and lines.taps > 1
+        in_place = None if may_be_reordered else _rows_in_place(hooks, left)
+        a = in_place or hooks.staging(left, hooks.row, staged, inner)
         hooks.give(self.matmul, tile, width)
         epilogue = hooks.epilogue(self.roots[0])
         batch, row, column = hooks.batch, hooks.row, hooks.column

@@ -38,7 +38,7 @@ class Lines:
     """How a right operand that is not packed lies in memory: as contiguous rows, or columns.
 
     A convolution's filters store all `taps` of a channel together, while the left operand has a
-    group of `channels` for each tap. Packing brings the terms of a column into that order.
+    group of `channels` for each tap. A task reorders whichever it copies.
     """
 
     are_columns: bool

@@ -14,7 +14,7 @@ from anyshape.tiling.threads import TASKS_PER_THREAD, useful_threads
 
 _MOST_TILE_ROWS = 12
 _MOST_BLOCK_ROWS = 288
-_MOST_DOT_ROWS = 48
+_MOST_DOT_ROWS = 64
 _ATTENTION_BLOCK_TILES = 8
 
 

@@ -22,6 +22,7 @@ from anyshape.backends.cpu.panel_sources import (
     rows_source,
     stored_source,
 )
+from anyshape.backends.cpu.strided_panels import StridedPacker
 from anyshape.backends.llvm.ir import Value
 from anyshape.dims import Size, floordiv
 from anyshape.loops import Load, MatmulKernel, Nest, Store
@@ -67,15 +68,12 @@ def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel, plan: Matmu
     bind_flat(sizes, kernel.batch, block / row_blocks)
     top, left = block % row_blocks * block_rows, panel * width
     bottom = fn.min(top + block_rows, sizes(kernel.row.extent))
-    a = _left_operand(kernel, task, plan.block_rows, Span(top, bottom), panels)
+    a = _left_operand(kernel, task, micro, plan.block_rows, Span(top, bottom), panels)
     sums = task.scratch(plan.block_rows * width * element.bytes)
     whole = Span.over(kernel.column, sizes)
     granule, most = math.gcd(width, whole.granule), min(width, whole.most or width)
     columns = Span(left, fn.min(left + width, whole.stop), granule, most)
-
-    packed_terms = (
-        round_up(plan.block_inner, micro.tile.lanes) if kernel.lines else plan.block_inner
-    )
+    packed_terms = round_up(plan.block_inner, micro.tile.lanes if kernel.lines else 1)
 
     with fn.loop(0, fn.max(inner, 1), block_inner, opaque=True) as k:
         count = fn.min(block_inner, inner - k)
@@ -100,11 +98,8 @@ def _right_operand(
 ) -> PanelSource:
     """Returns the source of these `terms` of a panel, for a task of `rows` rows."""
     fn, sizes, format, lines = task.fn, task.sizes, kernel.format, kernel.lines
-    element, width, count = (
-        scalars.memory_type(format.dtype),
-        kernel.width,
-        terms.stop - terms.start,
-    )
+    element, width = scalars.memory_type(format.dtype), kernel.width
+    count = terms.stop - terms.start
     b = fn.at(task.pointers[kernel.b.buffer], sizes(kernel.b.offset), element)
     stride = sizes(kernel.b.stride)
     if lines is None:
@@ -120,9 +115,13 @@ def _right_operand(
     part = StridedPart(Matrix(at(terms.start, left), stride), count, columns, following)
     if not lines.are_columns:
         return rows_source(micro, lines, part, rows)
-    # The task's own rows must not decide this, since they depend on the number of threads.
-    is_short = sizes(kernel.row.extent) <= sizes(most_dot_rows(sizes.named("inner", inner)))
-    return columns_source(micro, lines, part, rows, is_short)
+    return columns_source(micro, lines, part, rows, _is_short(kernel, task))
+
+
+def _is_short(kernel: MatmulKernel, task: Task) -> Value:
+    """The task's own rows must not decide this, since they depend on the number of threads."""
+    sizes = task.sizes.inner()
+    return sizes(kernel.row.extent) <= sizes(most_dot_rows(sizes.named("inner", kernel.inner)))
 
 
 def _prefetch_epilogue(kernel: MatmulKernel, task: Task, rows: Span, left: Value) -> None:
@@ -150,7 +149,12 @@ def _prefetch_epilogue(kernel: MatmulKernel, task: Task, rows: Span, left: Value
 
 
 def _left_operand(
-    kernel: MatmulKernel, task: Task, block_rows: Size, rows: Span, panels: Value
+    kernel: MatmulKernel,
+    task: Task,
+    micro: MicroKernel,
+    block_rows: Size,
+    rows: Span,
+    panels: Value,
 ) -> Matrix:
     """Stages `rows` if they are not read in place. The result's pointer is that of row 0."""
     fn, sizes, element = task.fn, task.sizes, scalars.memory_type(kernel.staged.dtype)
@@ -163,4 +167,7 @@ def _left_operand(
     is_new = (task.previous < 0) | (task.previous / panels).ne(task.number / panels)
     with fn.when(is_new & (inner > 0)):
         emit_nest(task, sizes, kernel.a, {kernel.row: rows})
+        if kernel.lines and kernel.lines.taps > 1:
+            with fn.when(_is_short(kernel, task)):
+                StridedPacker(micro, kernel.lines).reorder(staged, (rows.stop - rows.start) * inner)
     return Matrix(task.pointers[kernel.staged], inner)

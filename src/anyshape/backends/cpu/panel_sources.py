@@ -18,7 +18,7 @@ from anyshape.backends.cpu.micro_kernel import MicroKernel
 from anyshape.backends.cpu.panel_readers import LINE_BYTES, Matrix, Prefetch
 from anyshape.backends.cpu.strided_panels import LINES_AHEAD, StridedPacker
 from anyshape.backends.cpu.transposition import transpose_square
-from anyshape.backends.llvm.ir import BIT, I64, U8, Operand, Value
+from anyshape.backends.llvm.ir import I64, U8, Operand, Value
 from anyshape.loops.kernels import Lines
 from anyshape.loops.weight_formats import Quantized
 from anyshape.target import TargetMachine
@@ -150,9 +150,7 @@ def columns_source(
         operands = tile.a, part.matrix, tile.c
         DotKernel(micro).call(tile.rows, inner, columns, *operands, tile.adds, ahead)
 
-    pack = partial(StridedPacker(micro, lines).call, *part)
-    if lines.taps > 1:
-        return PanelSource(micro.for_decoded, inner, pack, fn.constant(1, BIT), None, prefetcher)
+    pack = partial(StridedPacker(micro, lines).call, part.matrix, inner, columns)
     return PanelSource(micro.for_decoded, inner, pack, ~is_short, dots, prefetcher)
 
 
@@ -174,7 +172,7 @@ def rows_source(micro: MicroKernel, lines: Lines, part: StridedPart, rows: Value
         ahead = Prefetch(fn.at(start, stride * LINES_AHEAD, element), LINE_BYTES, step)
         micro.call(tile.rows, inner, tile.a, part.matrix, tile.c, tile.adds, ahead)
 
-    pack = partial(StridedPacker(micro, lines).call, *part)
+    pack = partial(StridedPacker(micro, lines).call, part.matrix, inner, columns)
     packs = (tiles > 1) | (columns < micro.tile.width)
     return PanelSource(micro.for_decoded, inner, pack, packs, in_place, prefetcher)
 

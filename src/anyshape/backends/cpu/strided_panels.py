@@ -34,14 +34,26 @@ class StridedPacker:
     micro: MicroKernel  # has the format of the matrix
     lines: Lines
 
-    def call(self, b: Matrix, inner: Value, columns: Value, following: Value, panel: Value) -> None:
-        """Writes `inner` terms of `columns` columns to `panel`, rounded up to whole vectors.
-
-        The part of the matrix that will be packed next starts at `following`.
-        """
+    def call(self, b: Matrix, inner: Value, columns: Value, panel: Value) -> None:
+        """Writes `inner` terms of `columns` columns to `panel`, rounded up to whole vectors."""
         name = f"pack_{self.lines}_{self.micro.format}_{self.micro.tile.width}"
         body = self._transpose if self.lines.are_columns else self._copy
-        inner.fn.call_routine(name, VOID, [*b, inner, columns, following, panel], body)
+        inner.fn.call_routine(name, VOID, [*b, inner, columns, panel], body)
+
+    def reorder(self, rows: Value, count: Value) -> None:
+        """Brings `count` elements of left `rows` into the order of the stored terms instead."""
+        name = f"reorder_{self.lines}_{self.micro.dot}"
+        rows.fn.call_routine(name, VOID, [rows, count], self._reorder)
+
+    def _reorder(self, fn: Function) -> None:
+        (rows, count), element, order = fn.parameters, self.micro.element, self.lines.positions
+        table, before = fn.address_of(fn.module.table(order)), fn.stack(element, len(order))
+        with fn.loop(0, count, len(order)) as first:
+            group = fn.at(rows, first, element)
+            fn.copy(before, group, fn.constant(len(order) * element.bytes, I64))
+            with fn.loop(0, len(order)) as n:
+                source = fn.at(before, fn.load(fn.at(table, n, I64), I64), element)
+                fn.store(fn.at(group, n, element), fn.load(source, element))
 
     def _load(self, start: Value, offset: Value | int, mask: Value | None) -> Value:
         fn, stored = start.fn, self.micro.format.dtype
@@ -49,7 +61,7 @@ class StridedPacker:
         return scalars.from_memory(fn.load(fn.at(start, offset, vector), vector, mask), stored)
 
     def _copy(self, fn: Function) -> None:
-        b, stride, inner, columns, _, panel = fn.parameters
+        b, stride, inner, columns, panel = fn.parameters
         tile, stored = self.micro.tile, scalars.memory_type(self.micro.format.dtype)
         for is_whole in fn.either(columns.eq(tile.width)):
             with fn.loop(0, inner) as k:
@@ -62,14 +74,14 @@ class StridedPacker:
                     fn.store(place, self._load(line, first, mask))
 
     def _transpose(self, fn: Function) -> None:
-        b, stride, inner, columns, following, panel = fn.parameters
+        b, stride, inner, columns, panel = fn.parameters
         tile, stored = self.micro.tile, scalars.memory_type(self.micro.format.dtype)
         with fn.loop(0, tile.width, tile.lanes) as first:
             # Lanes past the last column repeat it.
             numbers = [fn.min(first + n, columns - 1) for n in range(tile.lanes)]
             starts = [fn.at(b, number * stride, stored) for number in numbers]
-            beside = fn.at(b, (first + tile.lanes) * stride, stored)
-            ahead = fn.select(first + tile.lanes < columns, beside, following)
+            # The micro-kernel prefetches past this part, since it has work to do meanwhile.
+            ahead = fn.at(b, fn.min(first + tile.lanes, tile.width - tile.lanes) * stride, stored)
             for k, mask in vector_steps(inner, tile.lanes):
                 square = transposed([self._load(start, k, mask) for start in starts])
                 for n, (line, vector) in enumerate(zip(self._places(k), square, strict=True)):
