@@ -33,3 +33,18 @@ def check(module, *calls, tolerance=1e-4, compilations=1):
     assert model.stats.compilations == compilations
     assert not model.stats.fallbacks
     return model
+
+
+# Each way in takes a module and an example call.
+WAYS = {
+    "compile": anyshape.compile,
+    "accelerate": lambda module, _, **options: anyshape.accelerate(module, **options),
+    "backend": lambda module, _, **options: torch.compile(
+        module, backend="anyshape", options=options
+    ),
+}
+
+
+def eager(module, *args):
+    """The module's own result, even if it has been accelerated."""
+    return type(module).forward(module, *args)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from anyshape.api import Model, compile, load
     from anyshape.frontends.onnx import infer_shapes
     from anyshape.generation.decoder import Decoder, Decoding
+    from anyshape.pytorch.accelerate import accelerate
     from anyshape.rules import ShapeRule
     from anyshape.session import (
         ExecutionMode,
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Decoder", "Decoding",
     "Error", "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "InputError", "Model",
-    "ModelError", "RunOptions", "SessionOptions", "ShapeRule", "compile", "get_available_providers",
-    "infer_shapes", "kit", "load", "ops",
+    "ModelError", "RunOptions", "SessionOptions", "ShapeRule", "accelerate", "compile",
+    "get_available_providers", "infer_shapes", "kit", "load", "ops",
 ]  # fmt: skip
 
 # Imported on first use: onnx and LLVM take a while to load.
@@ -41,6 +42,7 @@ _HOMES = {
     "RunOptions": "session",
     "SessionOptions": "session",
     "ShapeRule": "rules",
+    "accelerate": "pytorch.accelerate",
     "compile": "api",
     "get_available_providers": "session",
     "infer_shapes": "frontends.onnx",

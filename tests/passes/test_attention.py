@@ -6,6 +6,7 @@ import torch
 from native import RUNNABLE, Native, host_program, program_of
 
 import anyshape
+from anyshape.api.variants import Variant
 from anyshape.loops import AttentionKernel
 from anyshape.primitives import interpret
 
@@ -108,7 +109,8 @@ def test_the_attention_of_pytorch_skips_keys_too():
 
     x = torch.randn(2, 3, 150, 16)
     model = anyshape.compile(Causal(), (x,), shapes={"x": ["b", 3, "s", 16]})
-    (kernel,) = attentions(host_program(model._source.to_module(shapes=model._options.shapes)))
+    (compiled,) = model._compiler.graphs[0]().models
+    (kernel,) = attentions(host_program(compiled._provider.module(Variant())))
     assert kernel.visible
     torch.testing.assert_close(model(x), Causal()(x))
 

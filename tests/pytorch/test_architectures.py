@@ -22,10 +22,11 @@ def text(batch, length):
 
 def test_bert_from_a_batch_of_one():
     module = hf.BertModel(hf.BertConfig(vocab_size=50, max_position_embeddings=40, **SMALL)).eval()
-    model = check(module, text(1, 7), text(3, 40), text(2, 2), text(1, 1))
+    model = check(module, text(1, 7), text(3, 40), text(2, 2))
+    assert_same(model(call := text(1, 1)), module(**call))  # transformers branches on this length
     assert type(model(text(2, 5))) is type(module(**text(2, 5)))
     assert "input_ids_1 <= 40" in model.constraints
-    with pytest.raises(anyshape.InputError, match="<= 40"):
+    with pytest.raises(anyshape.InputError, match=r"int64\[1, 41\].*modeling_bert"):
         model(text(1, 41))
 
 

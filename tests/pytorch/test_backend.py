@@ -45,7 +45,7 @@ def test_graph_breaks_and_sizes(dynamic, programs, native_calls):
     assert (len(native_calls), len(set(native_calls)), ours(caught)) == (6, programs, [])
 
 
-def test_parameters_are_never_stale_and_stop_causing_compilations(native_calls):
+def test_one_compilation_serves_every_instance_of_a_layer(native_calls):
     layers, x = [nn.Linear(4, 2), nn.Linear(4, 2)], randn(3, 4)
     compiled = torch.compile(lambda layer, x: layer(x), backend="anyshape")
     with torch.no_grad():
@@ -53,7 +53,7 @@ def test_parameters_are_never_stale_and_stop_causing_compilations(native_calls):
             for layer in layers:
                 (layer.weight.data if step % 2 else layer.weight).add_(1)
                 assert_same(compiled(layer, x), layer(x))
-    assert len(set(native_calls)) == 5
+    assert len(set(native_calls)) == 1
 
 
 def test_writes_and_aliases():
@@ -113,3 +113,8 @@ def test_an_unsupported_graph_runs_in_pytorch():
             assert_same(compiled(part), compute(part))
     (message,) = ours(caught)
     assert "(_to_copy) at test_backend.py" in message
+
+
+def test_an_unknown_option():
+    with pytest.raises(Exception, match="unknown option 'freeze'"):
+        torch.compile(lambda x: x + 1, backend="anyshape", options={"freeze": True})(randn(2))

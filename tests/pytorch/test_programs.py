@@ -40,7 +40,11 @@ def test_constraints_are_imported(from_file, tmp_path):
     for n in (1, 2, 10):
         x, y = randn(n, 4), randn(2 * n, 2)
         assert_same(model(x, y=y, factor=3), module(x, y, factor=3))
-    for n, m, factor, message in [(11, 22, 3, "<= 10"), (3, 7, 3, "is 7"), (3, 6, 4, "was 3")]:
+    for n, m, factor, message in [
+        (11, 22, 3, "<= 10"),
+        (3, 7, 3, r"== 2 \* x"),
+        (3, 6, 4, "factor == 3"),
+    ]:
         with pytest.raises(anyshape.InputError, match=message):
             model(randn(n, 4), randn(m, 2), factor=factor)
     assert model.stats.compilations == 1
@@ -96,15 +100,6 @@ assert "torch" not in sys.modules
     assert_same(torch.tensor(json.loads(printed)), layer(torch.tensor([[1.0, 2, 3, 4]])).detach())
 
 
-def test_a_saved_module_refuses_the_sizes_that_take_another_path(tmp_path):
-    module = Function(lambda x: x * 2 if x.shape[0] == 1 else x * 3)
-    anyshape.compile(module, randn(3, 4)).save(tmp_path / "m.anyshape")
-    loaded = anyshape.load(tmp_path / "m.anyshape")
-    np.testing.assert_array_equal(loaded(np.ones((2, 1), np.float32))["output"], [[3], [3]])
-    with pytest.raises(anyshape.InputError, match="!= 1"):
-        loaded(np.ones((1, 2), np.float32))
-
-
 def test_a_graph_of_version_one_is_understood_for_ever():
     """Never regenerate the file."""
     text = (Path(__file__).parent / "version_1.json").read_bytes()
@@ -118,3 +113,47 @@ def test_a_graph_of_version_one_is_understood_for_ever():
     newer = json.dumps({**json.loads(text), "version": 2}).encode()
     with pytest.raises(anyshape.ModelError, match="newer release"):
         restore(Archive("aten", newer, weights))
+
+
+def saved(module, example, folder):
+    anyshape.compile(module, example).save(folder / "m.anyshape")
+    return anyshape.load(folder / "m.anyshape")
+
+
+def test_a_saved_module_has_the_paths_for_sizes_of_zero_and_one(tmp_path):
+    def compute(x):
+        return x * (2 if x.shape[0] == 1 and x.shape[1] < 100 else 3) + x.numel() // x.shape[1]
+
+    loaded = saved(Function(compute), randn(3, 4), tmp_path)
+    for shape, compilations in (((5, 1), 0), ((1, 2), 1), ((1, 1), 1), ((0, 6), 1)):
+        x = randn(shape)
+        assert_same(torch.tensor(loaded(x.numpy())["output"]), compute(x))
+        assert loaded.stats.compilations == compilations
+    for shape in ((1, 200), (2, 0)):
+        with pytest.raises(anyshape.InputError, match="the trace holds only where"):
+            loaded(randn(shape).numpy())
+
+
+def test_a_saved_module_refuses_a_size_that_changes_a_rank(tmp_path):
+    loaded = saved(Function(lambda x: x.squeeze() + 1), randn(3, 4), tmp_path)
+    with pytest.raises(anyshape.InputError, match=">= 2"):
+        loaded(np.ones((1, 2), np.float32))
+
+
+def test_the_inputs_and_outputs_of_a_saved_module(tmp_path):
+    def step(self, x, out, unused, scale):
+        self.total = self.total + x.sum()
+        self.count += 1
+        out.add_(1)
+        return {"y": x * scale, "rows": x.shape[0], "same": (x, out, self.bias), "text": "a"}
+
+    module = Function(step, count=0, bias=nn.Parameter(torch.ones(2)))
+    module.register_buffer("total", torch.zeros(()))
+    with pytest.warns(UserWarning, match="changes Function.count"):
+        loaded = saved(module, (randn(1, 3), randn(2), randn(2), 3), tmp_path)
+    ones = np.ones((2, 1), np.float32)
+    got = loaded(args_0=ones, args_1=ones[0], args_2=ones[0], total=np.float32(5))
+    assert {name: y.tolist() for name, y in got.items()} == {
+        "y": [[3], [3]], "rows": 2, "same.0": [[1], [1]], "same.1": [2], "same.2": [1, 1],
+        "updated.args_1": [2], "updated.total": 7,
+    }  # fmt: skip

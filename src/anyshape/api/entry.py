@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from dataclasses import replace
 from typing import Any
 
 from anyshape.api.model import Model, provider_of
@@ -28,19 +27,23 @@ def compile(
     threads: int | None = None,
     shapes: ShapesOption | None = None,
     strict: bool = False,
+    frozen: bool = False,
 ) -> Model:
     """Compiles a model once, for every shape that it accepts.
 
     `source` is an ONNX model (a path, bytes, a `ModelProto` or "hf://owner/repo/file.onnx"), an
     `ExportedProgram` or its ".pt2" file, or an `nn.Module`, which alone needs `example_inputs`.
     `shapes` renames, fixes, bounds or frees the sizes of inputs. `strict` refuses a call in which
-    axes of one name differ.
+    axes of one name differ. A module's weights are read in place, unless `frozen`, which packs a
+    copy of them.
     """
     if _is_from_torch(source):
         _require_torch(source)
-        from anyshape.pytorch.model import compile_torch
+        from anyshape.pytorch.compiled_graph import TorchOptions
+        from anyshape.pytorch.model import Subject, TorchModel
 
-        return compile_torch(source, example_inputs, target, thread_count(threads), shapes, strict)
+        options = TorchOptions(frozen, thread_count(threads), target, shapes)
+        return TorchModel(Subject(source, example_inputs, options))
     return Model(source, target, thread_count(threads), shapes, strict)
 
 
@@ -63,10 +66,11 @@ def open_provider(source: str, target: str, options: Options) -> ProgramProvider
     if not _is_from_torch(source):
         return provider_of(source, target, options)
     _require_torch(source)
-    from anyshape.pytorch.capture.exported import read_exported, trace_of
+    from anyshape.pytorch.compiled_graph import TorchOptions
+    from anyshape.pytorch.model import Subject
 
-    trace = trace_of(read_exported(source))
-    return ProgramProvider(trace.source, replace(options, strict=True), backend_for(target))
+    subject = Subject(source, None, TorchOptions(target=target, shapes=options.shapes))
+    return subject.provider(is_saved=True)
 
 
 def _require_torch(source: Any) -> None:

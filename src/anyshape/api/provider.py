@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
-from anyshape.api.variants import Outline, TensorInfo, Variant, module_of_variant, tensor_info
+from anyshape.api.variants import (
+    Outline,
+    TensorInfo,
+    Variant,
+    module_of_variant,
+    outline_of,
+    tensor_info,
+)
 from anyshape.backends.base import Backend
 from anyshape.compiler import Observer, Options, compile_module, without_collections
 from anyshape.frontends.source import Source
@@ -76,23 +83,16 @@ class ProgramProvider:
             return self.compile(self.module(variant))
 
     def compile(self, module: Module) -> ProvidedProgram:
-        facts = module.graph.facts  # the passes go on to add to them
-        constraints = tuple(map(str, facts.constraints))
-        outputs = tuple(
-            tensor_info(name, value.dtype, [facts.simplify(size) for size in value.shape])
-            for name, value in zip(module.output_names, module.graph.outputs, strict=True)
-        )
-        launches = 0
+        outline = outline_of(module)  # before the passes add to its facts
 
         def observe(stage: str, result: Any) -> None:
-            nonlocal launches
+            nonlocal outline
             if stage == "host":
-                launches = result.launches
+                outline = replace(outline, kernels=result.launches)
             if self.observer:
                 self.observer(stage, result)
 
         image = compile_module(module, self.backend, self.options, observer=observe)
-        outline = Outline(module.input_names, outputs, constraints, launches)
         return ProvidedProgram(outline, image, "compiled")
 
     def check_unchanged(self) -> None:

@@ -59,6 +59,16 @@ def tensor_info(name: str, dtype: np.dtype[Any], shape: Sequence[Size]) -> Tenso
     )
 
 
+def outline_of(module: Module) -> Outline:
+    """Its kernels are not counted yet."""
+    facts = module.graph.facts
+    outputs = tuple(
+        tensor_info(name, value.dtype, [facts.simplify(size) for size in value.shape])
+        for name, value in zip(module.output_names, module.graph.outputs, strict=True)
+    )
+    return Outline(module.input_names, outputs, tuple(map(str, facts.constraints)), kernels=0)
+
+
 def module_of_variant(source: Source, options: Options, variant: Variant) -> Module:
     """Runs the front end for one variant. May raise `NeedsValuesError`."""
     types = source.signature(options.shapes) if variant.pinned else {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -39,3 +40,20 @@ def as_tensor(array: Array) -> torch.Tensor:
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch_dtype(array.dtype))
     return torch.from_numpy(array)
+
+
+def host_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
+    return {name: as_array(x.detach().cpu()) for name, x in tensors.items()}
+
+
+def version_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """Differs after every change that torch counts. It counts none in inference mode's tensors."""
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+
+def tensor_from(array: Array) -> torch.Tensor:
+    """The array is copied only if torch cannot view it, so that writes to the tensor reach it."""
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    is_plain = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    return as_tensor(np.require(array, None, ["A", "W"]) if is_plain else array.copy())

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Set
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from anyshape.dims import Facts, Size, eq
+from anyshape.dims import Facts
 from anyshape.errors import ModelError
 from anyshape.frontends.aten.program import VERSION, Program
 from anyshape.frontends.signature import DeclaredInput, Signature
@@ -15,8 +15,7 @@ from anyshape.frontends.source import Archive, ShapesOption
 from anyshape.runtime.dtypes import dtype_named
 
 if TYPE_CHECKING:
-    from anyshape.graph import Array, Module, TensorType, Value
-    from anyshape.primitives import GraphBuilder
+    from anyshape.graph import Array, Module, TensorType
 
 
 # The last input of a model with live parameters: an int64 vector of their addresses.
@@ -66,13 +65,13 @@ class AtenSource:
         pinned: Mapping[str, Array] | None = None,
         ones: Set[str] = frozenset(),
     ) -> Module:
-        from anyshape.frontends.aten.lowering import as_output, check_support, lower_graph
+        from anyshape.frontends.aten.lowering import check_support
+        from anyshape.frontends.aten.traces import lower_program
         from anyshape.graph import Module
         from anyshape.primitives import GraphBuilder
         from anyshape.primitives.sources import Parameter
 
-        graph = self._program["graph"]
-        check_support(graph)
+        check_support(self._program["graph"])
         signature = Signature(self._declared, shapes, general)
         facts = Facts(optimistic=not general)
         facts.reserved_names.update(signature.names)
@@ -80,32 +79,11 @@ class AtenSource:
         inputs = [b.input(declared, name) for name, declared in types.items()]
         signature.require_bounds(facts, list(types))
         arguments = inputs[: len(self._program["inputs"])]
-        self._require_what_was_traced(b, arguments)
         live = {name: Parameter(n, each) for n, (name, each) in enumerate(self._parameters.items())}
-        results = lower_graph(graph, {**self._weights, **live}, b, arguments)
-        finished = b.finish([as_output(b, x) for x in results])
+        finished = b.finish(lower_program(self._program, {**self._weights, **live}, b, arguments))
         signature.check_freed(facts)
         parameters = tuple(self._parameters.values())
         return Module(finished, tuple(types), tuple(types.values()), self.output_names, parameters)
-
-    def _require_what_was_traced(self, b: GraphBuilder, inputs: list[Value]) -> None:
-        """Turns the traced sizes and guards into requirements.
-
-        Unlike the names of axes in an ONNX file, they decided which nodes the graph has.
-        """
-        from anyshape.frontends.aten.guards import lower_guard
-        from anyshape.frontends.aten.operators.sizes import require
-
-        sizes: dict[str, Size] = {}
-        b.facts.origin = "the traced program"
-        for entry, x in zip(self._program["inputs"], inputs, strict=True):
-            for axis, (traced, size) in enumerate(zip(entry["shape"], x.shape, strict=True)):
-                wanted = traced if isinstance(traced, int) else sizes.setdefault(traced, size)
-                b.facts.require(eq(size, wanted), f"axis {axis} of {x.name!r} is {traced}")
-            if "holds" in entry:
-                sizes[entry["holds"]] = b.item(x)
-        for text in self._program["guards"]:
-            require(b.facts, lower_guard(b, text, sizes), f"the trace holds only where {text}")
 
 
 def restore(archive: Archive) -> AtenSource:

@@ -35,9 +35,15 @@ class Input(TypedDict):
     holds: NotRequired[str]
 
 
-class Program(TypedDict):
-    version: int
+class Trace(TypedDict):
+    """A graph, and the calls that it holds for."""
+
     inputs: list[Input]
     guards: list[str]
     graph: Graph
+
+
+class Program(Trace):
+    version: int
     outputs: list[str]
+    alternatives: NotRequired[list[Trace]]  # for calls that break the program's own guards

@@ -49,10 +49,10 @@ def traced_as_eager(trace: Callable[[], Result]) -> Result:
     for resize in _RESIZES:
         kernels |= {resize.default: None, resize.vec: functools.partial(_resize, resize.default)}
     try:
-        with _composite_kernels(kernels):
+        with composite_kernels(kernels):
             return trace()
     except UnfoldWrittenError:
-        with _composite_kernels({**kernels, aten.unfold.default: _unfold_by_strides}):
+        with composite_kernels({**kernels, aten.unfold.default: _unfold_by_strides}):
             return trace()
 
 
@@ -68,7 +68,7 @@ def run_aot_autograd(trace: Callable[[], Result]) -> Result:
 
 
 @contextlib.contextmanager
-def _composite_kernels(kernels: Mapping[Any, Any]) -> Iterator[None]:
+def composite_kernels(kernels: Mapping[Any, Any]) -> Iterator[None]:
     """Sets each operator's kernel in the Python dispatcher. None leaves it to eager mode's."""
     originals = {op: dict(op.py_kernels) for op in kernels}
     try:

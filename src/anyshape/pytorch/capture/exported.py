@@ -1,26 +1,20 @@
-"""Captures a user's `ExportedProgram`, to be called as it was exported."""
+"""Opens an `ExportedProgram` as a module that checks its constraints, with an example call."""
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Callable, Sequence
+import re
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
 
 from anyshape.errors import ModelError
-from anyshape.pytorch.capture.structure import (
-    Constant,
-    Convention,
-    Outcome,
-    Slot,
-    Tree,
-    from_spec,
-)
-from anyshape.pytorch.capture.tracer import tracer
-from anyshape.pytorch.capture.traces import Trace, capture
+from anyshape.pytorch.capture.layouts import hint
+from anyshape.pytorch.capture.structure import Arguments, tensors_in
 
 
 def read_exported(path: str | os.PathLike[str]) -> ExportedProgram:
@@ -30,41 +24,63 @@ def read_exported(path: str | os.PathLike[str]) -> ExportedProgram:
         raise ModelError(f"'{path}' cannot be read as an exported program: {error}") from error
 
 
-def trace_of(exported: ExportedProgram) -> Trace:
-    with tracer("the exported program"):
-        return capture(exported, _convention_of(exported))
+class ExportedModule(torch.nn.Module):
+    """Takes each argument by position or by name, however it was passed to `export`."""
+
+    def __init__(self, exported: ExportedProgram) -> None:
+        super().__init__()
+        traced = _traced_inputs(exported)
+        args, kwargs = pytree.tree_unflatten(
+            list(map(_example, traced)), exported.call_spec.in_spec
+        )
+        exported = copy.copy(exported)
+        exported.example_inputs = args, kwargs  # without them, the module would check nothing
+        # torch's tracer repeats in some guards that it took a free size not to be 0 or 1.
+        guards = exported._guards_code
+        free = [tie[1] for guard in guards if (tie := re.fullmatch(r"L\[[^ ]* == (.*)", guard))]
+        repeated = {f"{size} != {small}" for size in free for small in (0, 1)}
+        exported._guards_code = [guard for guard in guards if guard not in repeated]
+        self.program = exported.module()
+        signature = exported.module_call_graph[0].signature
+        given = list(signature.forward_arg_names or []) if signature else []
+        self.positional = [*given, *(f"args_{n}" for n in range(len(given), len(args)))][
+            : len(args)
+        ]
+        self.example: Arguments = dict(zip(self.positional, args, strict=True)) | kwargs
+        fakes = dict(zip(map(id, pytree.tree_leaves((args, kwargs))), traced, strict=True))
+        # The names that `torch.export.Dim` gave to each input's axes.
+        self.axis_names = {
+            path: list(map(_given_name, fakes[id(x)].shape))
+            for path, x in tensors_in(self.example).items()
+        }
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        count = len(self.positional)
+        named = dict(zip(list(self.example)[count:], args[count:], strict=False))
+        return self.program(*args[:count], **named, **kwargs)
 
 
-def parameters_of(exported: ExportedProgram) -> list[str]:
-    """The names of the positional arguments, then of the keyword arguments."""
-    positional, named = (exported.call_spec.in_spec.child(place) for place in (0, 1))
-    signature = exported.module_call_graph[0].signature
-    names = list(signature.forward_arg_names or []) if signature else []
-    names += [f"args_{place}" for place in range(len(names), positional.num_children)]
-    return [*names[: positional.num_children], *named.context]
+def _traced_inputs(exported: ExportedProgram) -> list[Any]:
+    nodes = exported.graph.find_nodes(op="placeholder")
+    return [
+        spec.arg.value if hasattr(spec.arg, "value") else node.meta["val"]
+        for spec, node in zip(exported.graph_signature.input_specs, nodes, strict=True)
+        if spec.kind == InputKind.USER_INPUT
+    ]
 
 
-def _convention_of(exported: ExportedProgram) -> Convention:
-    def leaves(specs: Sequence[Any], names: list[str]) -> Callable[[str], Tree]:
-        remaining = iter(specs)
+def _example(traced: Any) -> Any:
+    if isinstance(traced, torch.Tensor):
+        return torch.zeros(
+            list(map(_example, traced.shape)), dtype=traced.dtype, device=traced.device
+        )
+    return hint(traced) if isinstance(traced, torch.SymInt) else traced
 
-        def leaf(path: str) -> Tree:
-            argument = next(remaining).arg
-            if hasattr(argument, "value"):
-                return Constant(argument.value)
-            names.append(path)
-            return Slot(len(names) - 1, type(argument).__name__ == "TensorArgument")
 
-        return leaf
-
-    signature, (in_spec, out_spec) = exported.graph_signature, exported.call_spec
-    inputs: list[str] = []
-    outputs: list[str] = []
-    leaf = leaves([s for s in signature.input_specs if s.kind == InputKind.USER_INPUT], inputs)
-    specs = [*in_spec.child(0).children(), *in_spec.child(1).children()]
-    arguments = {
-        name: from_spec(spec, name, leaf)
-        for name, spec in zip(parameters_of(exported), specs, strict=True)
-    }
-    leaf = leaves([s for s in signature.output_specs if s.kind == OutputKind.USER_OUTPUT], outputs)
-    return Convention(arguments, inputs, Outcome(from_spec(out_spec, "", leaf)), outputs)
+def _given_name(size: int | torch.SymInt) -> str | None:
+    if isinstance(size, int):
+        return None
+    environment = size.node.shape_env
+    sources = environment.var_to_sources.get(size.node.expr, ())
+    names = (environment.source_name_to_debug_name.get(source.name, "") for source in sources)
+    return next((name for name in names if name.isidentifier()), None)

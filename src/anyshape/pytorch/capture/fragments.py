@@ -1,84 +1,115 @@
-"""Captures the FX graphs of `torch.compile`. torch checks their guards; arguments are flat."""
+"""Writes one graph of a call as an ATen program. Dynamo checks its guards; arguments are flat."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.aten.program import VERSION, Program
+from anyshape.graph import TensorType
 from anyshape.pytorch.capture.dimensions import Dimensions
-from anyshape.pytorch.capture.graphs import GraphWriter, memory_order
-from anyshape.pytorch.capture.structure import NUMBERS
+from anyshape.pytorch.capture.epilogue import Epilogue, write_epilogue
+from anyshape.pytorch.capture.functional import FunctionalGraph
+from anyshape.pytorch.capture.graphs import GraphWriter, dtype_name
+from anyshape.pytorch.capture.layouts import inverse, memory_order
+from anyshape.runtime.dtypes import dtype_named
 
-# Builds one result from the outputs that are not yet consumed.
-_Result = Callable[[Iterator[torch.Tensor]], Any]
+
+class Weight(NamedTuple):
+    """An argument that is dense once its axes are put in `order`, and then has this `type`."""
+
+    place: int
+    order: list[int]
+    type: TensorType
 
 
 @dataclass(frozen=True)
 class Fragment:
     program: Program
-    weights: dict[str, torch.Tensor]
-    places: list[int]  # the positions of the arguments that are the program's inputs
-    returned: list[_Result]
-
-    def results(self, outputs: Sequence[torch.Tensor]) -> list[Any]:
-        remaining = iter(outputs)
-        return [result(remaining) for result in self.returned]
+    inputs: dict[str, int]  # the position of each among the arguments
+    weights: dict[str, Weight]
+    constants: dict[str, torch.Tensor]
+    epilogue: Epilogue
 
 
-def capture_fragment(module: fx.GraphModule, constants: Mapping[int, torch.Tensor]) -> Fragment:
-    """`constants` are arguments, by position, to compile in."""
-    weights: dict[str, torch.Tensor] = {}
-    writer, dimensions, places = GraphWriter(module, weights), Dimensions(), []
+def capture_fragment(
+    graph: FunctionalGraph, names: Mapping[int, str], weight_places: Set[int]
+) -> Fragment:
+    """`names` are those of some arguments. Those at `weight_places` become weights if they can."""
+    constants: dict[str, torch.Tensor] = {}
+    writer, dimensions = GraphWriter(graph.module, constants), Dimensions()
+    inputs: dict[str, int] = {}
+    weights: dict[str, Weight] = {}
     axes: dict[Any, tuple[fx.Node, int]] = {}
-    placeholders = list(enumerate(module.graph.find_nodes(op="placeholder")))
     # Tensors first, so that an integer which is one of their sizes is known to be.
     for place, node in sorted(
-        placeholders, key=lambda p: not torch.is_tensor(p[1].meta.get("val"))
+        enumerate(graph.arguments), key=lambda pair: not torch.is_tensor(pair[1].meta.get("val"))
     ):
-        traced = node.meta.get("val")
-        if place in constants:
-            writer.weight(node, node.name, constants[place])
-        elif not isinstance(traced, torch.Tensor | torch.SymInt):
+        traced, name = node.meta.get("val"), names.get(place, node.name)
+        if not isinstance(traced, torch.Tensor | torch.SymInt):
             if node.users and not isinstance(traced, int | float):
                 raise UnsupportedError(f"an input of type {type(traced).__name__} is not supported")
             writer.alias(node, writer.encode(traced))
-        elif isinstance(traced, torch.SymInt) and traced.node.expr.is_number:
-            writer.alias(node, int(traced))
-        elif isinstance(traced, torch.SymInt) and traced.node.expr in axes:
-            owner, axis = axes[traced.node.expr]
-            writer.alias(node, writer.add("sym_size.int", [writer.encode(owner), axis], [None]))
-        elif node.users or torch.is_tensor(traced):
-            places.append(place)
-            dimensions.declare(node.name, traced)
-            writer.parameter(node, is_number=not torch.is_tensor(traced))
-            for axis, size in enumerate(getattr(traced, "shape", ())):
+        elif isinstance(traced, torch.SymInt):
+            if traced.node.expr.is_number:
+                writer.alias(node, int(traced))
+            elif traced.node.expr in axes:
+                owner, axis = axes[traced.node.expr]
+                writer.alias(node, writer.add("sym_size.int", [writer.encode(owner), axis], [None]))
+            else:
+                inputs[name] = place
+                dimensions.declare(name, traced)
+                writer.parameter(node, is_number=True)
+        elif place in weight_places and _is_dense(traced):
+            weights[name] = _write_weight(writer, node, place, name)
+        else:
+            inputs[name] = place
+            _write_input(writer, dimensions, node, name)
+            for axis, size in enumerate(traced.shape):
                 if isinstance(size, torch.SymInt):
                     axes.setdefault(size.node.expr, (node, axis))
-    returned = [_write_result(writer, result) for result in writer.write_calls()]
+    writer.write_calls()
+    epilogue = write_epilogue(graph, writer)
     outputs = [f"output.{place}" for place in range(len(writer.graph["results"]))]
     program = Program(
         version=VERSION, inputs=dimensions.inputs, guards=[], graph=writer.graph, outputs=outputs
     )
-    return Fragment(program, weights, places, returned)
+    return Fragment(program, inputs, weights, constants, epilogue)
 
 
-def _write_result(writer: GraphWriter, result: Any) -> _Result:
-    """A tensor gets the strides that PyTorch would give, on which a later `view` may rely."""
-    if not isinstance(result, fx.Node):
-        return lambda _: result
-    if not torch.is_tensor(traced := result.meta["val"]):
-        writer.graph["results"].append(writer.encode(result))
-        kind = NUMBERS.get(type(traced), type(traced))
-        return lambda outputs: kind(next(outputs).item())
-    order = memory_order(traced)
-    writer.graph["results"].append(writer.permuted(result, order))
-    if order == sorted(order):
-        return next
-    back = [order.index(axis) for axis in sorted(order)]
-    return lambda outputs: next(outputs).permute(back).detach()
+def _is_dense(x: torch.Tensor) -> bool:
+    """Whether its address is all that it takes to read it."""
+    if x.layout != torch.strided or x.is_complex() or x.is_neg():
+        return False
+    if not all(isinstance(number, int) for number in (*x.shape, *x.stride())):
+        return False
+    meta = torch.empty_strided(x.shape, x.stride(), device="meta")
+    return x.numel() > 0 and meta.permute(memory_order(x)).is_contiguous()
+
+
+def _write_weight(writer: GraphWriter, node: fx.Node, place: int, name: str) -> Weight:
+    traced, origin = node.meta["val"], f"weight '{name}'"
+    order, dtype = memory_order(traced), dtype_name(traced, origin)
+    value = writer.add("weight", [name], [dtype], origin)
+    if order != sorted(order):
+        value = writer.add("permute", [value, inverse(order)], [dtype], origin)
+    writer.alias(node, value)
+    return Weight(
+        place, order, TensorType(dtype_named(dtype), tuple(traced.shape[a] for a in order))
+    )
+
+
+def _write_input(writer: GraphWriter, dimensions: Dimensions, node: fx.Node, name: str) -> None:
+    """A complex tensor arrives as its real and imaginary parts."""
+    traced = node.meta["val"]
+    writer.parameter(node)
+    if traced.is_complex():
+        dtype = dtype_name(traced, f"input '{name}'", may_be_complex=True)
+        writer.alias(node, writer.add("view_as_complex", [writer.encode(node)], [dtype], name))
+        traced = traced.new_empty((*traced.shape, 2), dtype=traced.dtype.to_real())
+    dimensions.declare(name, traced)

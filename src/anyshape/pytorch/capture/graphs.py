@@ -34,8 +34,6 @@ from anyshape.pytorch.capture.sizes import SizeWriter
 
 # The namespace of the stand-ins that are traced in place of some ATen operators.
 STAND_INS = "anyshape_tracing"
-# The attribute under which the user's module is traced.
-WRAPPED = "wrapped_module"
 
 _DTYPES = frozenset(
     ["bool", "bfloat16", "float16", "float32", "float64"]
@@ -66,7 +64,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = (
     *(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__)),
     contextlib.__file__,
-    "<string>",
+    "<",  # generated code
 )
 
 
@@ -109,6 +107,10 @@ def live_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
         if is_root or node in needed:
             needed.update([node, *node.all_input_nodes])
     return (node for node in module.graph.nodes if node in needed and node.op == "call_function")
+
+
+def has_effects(module: fx.GraphModule) -> bool:
+    return any(map(_has_effect, live_nodes(module)))
 
 
 def draws_random_numbers(module: fx.GraphModule) -> bool:
@@ -193,6 +195,10 @@ class GraphWriter:
             self._references[node] = self.add(
                 "weight", [name], [dtype_name(tensor, origin)], origin
             )
+
+    def size(self, size: int | torch.SymInt) -> Any:
+        """Computes a size from those of the values so far."""
+        return self._sizes.computed(size, "an input")
 
     def alias(self, node: fx.Node, meaning: Any) -> None:
         self._references[node] = meaning
@@ -331,7 +337,7 @@ def _squeezed(x: torch.Tensor, dim: Sequence[int] | int | None = None) -> list[l
 
 def _describe(node: fx.Node, op: str) -> str:
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    path = re.sub(rf"^({WRAPPED}|L\[.*?\])\.?", "", paths[-1]) if paths else ""
+    path = re.sub(r"^(L\[.*?\]|function)(\.__self__)?\.?", "", paths[-1]) if paths else ""
     name = f"{path}/{node.name}" if path else node.name
     place = user_line(node.meta.get("stack_trace") or "")
     return f"node '{name}' ({op.removeprefix('prims::')}){place}"

@@ -1,0 +1,67 @@
+"""`anyshape.accelerate`, which compiles a module's `forward` in place."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from anyshape.errors import ModelError
+from anyshape.pytorch.capture.dynamo import traced
+from anyshape.pytorch.compiled_graph import TorchOptions
+from anyshape.pytorch.graph_compiler import GraphCompiler
+from anyshape.runtime.system.cores import thread_count
+
+ModuleType = TypeVar("ModuleType", bound=torch.nn.Module)
+
+
+def accelerate(
+    module: ModuleType, *, frozen: bool = False, threads: int | None = None
+) -> ModuleType:
+    """Makes a module run on anyshape from its next call on, and returns it.
+
+    Its weights are read in place, unless `frozen`, which packs a copy. It uses as many threads as
+    torch, unless `threads` is given.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise ModelError(f"accelerate takes an nn.Module, not {type(module).__name__}")
+    replaced = vars(module).get("forward")
+    if isinstance(replaced, _Forward):
+        replaced = replaced.replaced
+    options = TorchOptions(frozen, None if threads is None else thread_count(threads))
+    vars(module)["forward"] = _Forward(module, replaced, options)
+    return module
+
+
+class _Forward:
+    """Stands for a bound `forward`. `replaced` is what the instance had in place of its class's."""
+
+    def __init__(
+        self, module: torch.nn.Module, replaced: Callable[..., Any] | None, options: TorchOptions
+    ) -> None:
+        self._module, self.replaced, self._options = module, replaced, options
+        self.__wrapped__ = replaced or types.MethodType(type(module).forward, module)
+        self.__name__, self.__doc__ = "forward", inspect.getdoc(self.__wrapped__)
+        self.compiler = compiler = GraphCompiler(options)
+
+        def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+            compiler.note_break(graph)
+            return compiler(graph, inputs)
+
+        self._compiled = traced(self.__wrapped__, backend, before_eager=compiler.note_skipped)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or _is_traced():  # an outer trace takes in this module too
+            return self.__wrapped__(*args, **kwargs)
+        return self._compiled(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or unpickled module is accelerated too, and compiles for itself."""
+        return _Forward, (self._module, self.replaced, self._options)
+
+
+def _is_traced() -> bool:
+    return bool(torch._C._is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing())

@@ -1,0 +1,112 @@
+"""Lets one trace serve sizes of 1 as well as larger ones, where that is sound.
+
+torch normally takes every symbolic size to be at least 2. In its *size-oblivious* mode a size may
+be 1: a branch in Python gets its guard, and an operator takes the path that is meant to hold for
+any size, without one. That path does not hold where a size of 1 changes a rank, a stride that is
+read, or which tensors share memory. A graph with any of these is traced again in the normal mode.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch import fx
+from torch._guards import TracingContext
+from torch.fx.experimental import _config, symbolic_shapes
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.numbers import int_oo
+
+from anyshape.pytorch.capture.layouts import hint, storage_of
+
+_READS_LAYOUT = ("stride", "storage_offset", "is_contiguous", "dim_order", "resize", "set_")
+
+
+class SizeOneMattersError(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def included() -> Iterator[None]:
+    with (
+        _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        mock.patch.object(symbolic_shapes, "_guard_or", _decide),
+    ):
+        yield
+
+
+def _decide(condition: Any, default: bool, oblivious: Any = symbolic_shapes._guard_or) -> bool:
+    """An equation that holds in the example gets a guard, or the trace might not fit even that."""
+    node = condition.node if isinstance(condition, torch.SymBool) else None
+    if node and node.hint == (not default) and node.expr.has(sympy.Ne if default else sympy.Eq):
+        return bool(condition)
+    return bool(oblivious(condition, default))
+
+
+def check_graph(module: fx.GraphModule) -> None:
+    """Takes a graph as Dynamo gives it to a backend. May raise `SizeOneMattersError`."""
+    if not _config.backed_size_oblivious:
+        return
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    nodes = [node for graph in graphs for node in graph.nodes]
+    if any(map(_reads_rank_or_layout, nodes)) or _copy_matters(nodes):
+        raise SizeOneMattersError
+    # The symbols are positive in SymPy, so a branch on a size of 0 has had no guard.
+    environment: Any = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    for symbol in environment.var_to_sources:
+        if symbol.is_positive and symbol.is_integer:
+            environment.constrain_symbol_range(symbol, 1, int_oo)
+
+
+def _name(node: fx.Node) -> str:
+    if not node.op.startswith("call_"):
+        return ""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def _tensors(node: fx.Node) -> list[torch.Tensor]:
+    return [x for x in pytree.tree_leaves(node.meta.get("example_value")) if torch.is_tensor(x)]
+
+
+def _reads_rank_or_layout(node: fx.Node) -> bool:
+    if not (name := _name(node)).startswith("squeeze"):
+        return any(word in name for word in _READS_LAYOUT)
+    (x,) = _tensors(node.all_input_nodes[0])
+    asked = pytree.tree_leaves([node.args[1:], node.kwargs.get("dim", ())])
+    is_plain = name == "squeeze" and asked and x.ndim and all(type(a) is int for a in asked)
+    sizes = [x.shape[axis] for axis in asked] if is_plain else x.shape
+    return any(isinstance(size, torch.SymInt) and hint(size) != 1 for size in sizes)
+
+
+@functools.cache
+def _may_return_a_view(name: str) -> bool:
+    overloads = torch._C._jit_get_schemas_for_operator(f"aten::{name}") if name else ()
+    aliases = (result.alias_info for schema in overloads for result in schema.returns)
+    return any(alias and not alias.is_write for alias in aliases)
+
+
+def _copy_matters(nodes: list[fx.Node]) -> bool:
+    """Whether a write could tell a copy, such as `reshape` makes, from a view."""
+    groups: dict[Any, set[Any]] = {}  # the storages that might be one
+    for node in nodes:
+        if _may_return_a_view(_name(node)) and node.all_input_nodes:
+            pair = [*_tensors(node)[:1], *_tensors(node.all_input_nodes[0])[:1]]
+            if len(pair) == 2 and pair[0].dtype == pair[1].dtype:
+                joined = set().union(*(groups.get(s, {s}) for s in map(storage_of, pair)))
+                groups.update(dict.fromkeys(joined, joined))
+    written = {storage_of(x) for node in nodes for x in _tensors(node) if x._version}
+    exposed = {
+        storage_of(x)
+        for node in nodes
+        if node.op == "placeholder" or any(user.op == "output" for user in node.users)
+        for x in _tensors(node)
+    }
+    return any(
+        len(group) > 1 and (group & written or len(group & exposed) > 1)
+        for group in groups.values()
+    )

@@ -1,0 +1,231 @@
+"""Captures a whole call of a module as one ATen program, which needs no Python around it."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from anyshape.errors import UnsupportedError
+from anyshape.frontends.aten.program import VERSION, Program
+from anyshape.pytorch.capture.dimensions import Dimensions
+from anyshape.pytorch.capture.dynamo import traced
+from anyshape.pytorch.capture.functional import FunctionalGraph, compile_functional
+from anyshape.pytorch.capture.graphs import GraphWriter, dtype_name
+from anyshape.pytorch.capture.layouts import hint
+from anyshape.pytorch.capture.structure import Arguments, Parameters, leaves, replaced, tensors_in
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: Program
+    ranks: list[tuple[int, Any]]  # and dtypes, of the outputs
+    sizes: dict[str, list[Any]]  # of the caller's tensors, as the tracer has them
+    changed: list[str]  # the module's attributes that the call changes, and the program does not
+
+
+def trace_call(
+    module: torch.nn.Module,
+    parameters: Parameters,
+    example: Arguments,
+    weights: dict[str, torch.Tensor],
+) -> Trace:
+    """Adds to `weights`. Whatever the module's Python code changes is put back."""
+    given = tensors_in(example)
+    arguments = replaced(example, {})
+    recorder = _Recorder(given)
+    call = traced(module, recorder, free=set(map(id, given.values())))
+    buffers, (args, kwargs) = dict(module.named_buffers()), parameters.unbind(arguments)
+    attributes = [(part, dict(vars(part))) for part in module.modules()]
+    with torch.no_grad(), recorder.side_effects_undone():
+        result = call(*args, **kwargs)
+        passed: set[int] = set()
+        after = tensors_in(arguments, passed) | dict(module.named_buffers())
+        returned = list(leaves(result, "", passed))
+        changed = [
+            f"{type(part).__name__}.{name}"
+            for part, before in attributes
+            for name, value in vars(part).items()
+            if value is not before.get(name) and isinstance(value, torch.Tensor | int | float)
+        ]
+    assigned = {path: x for path, x in after.items() if id(x) in recorder.results}
+    state = {name: x for name, x in buffers.items() if name in assigned}
+    names = {id(x): name for name, x in (*module.named_parameters(), *buffers.items())}
+    program, ranks = _ProgramWriter(recorder, names, weights).write(
+        given | state, returned, assigned
+    )
+    sizes = {path: list(recorder.fake(x).shape) for path, x in given.items()}
+    return Trace(program, ranks, sizes, changed)
+
+
+class _Number(int):
+    """Stands for a number that the graph returns. Unlike a small int, it has an identity."""
+
+
+class _Recorder:
+    """A backend that keeps the graph. In place of running it, it returns stand-ins for its results.
+
+    Where those end up tells what each result is to the caller.
+    """
+
+    def __init__(self, given: Mapping[str, torch.Tensor]) -> None:
+        self.results: dict[int, int] = {}  # their positions, by the identities of the stand-ins
+        self.given, self._undo = given, contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def side_effects_undone(self) -> Iterator[None]:
+        with self._undo:
+            yield
+
+    def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        output = InstructionTranslator.current_tx().output
+        effects, tracked = (
+            output.side_effects,
+            {each.source: each.fake for each in output.tracked_fakes},
+        )
+        for holder in effects.keepalive:
+            if id(holder) in effects.id_to_variable and effects.is_modified(effects[holder]):
+                self._undo.callback(_restorer(holder))
+        self._fakes = {
+            identity: tracked[sources[0]]
+            for identity, sources in output.tracked_fakes_id_to_source.items()
+            if sources and sources[0] in tracked
+        }
+        self.inputs = inputs
+        compile_functional(module, inputs, self._keep)
+        if len(self.graph.arguments) != len(inputs):
+            raise UnsupportedError("its tensors share memory, or are of a subclass")
+        self._stand_ins = list(map(_stand_in, self.graph.results[len(self.graph.written) :]))
+        self.results = {
+            id(x): place for place, x in enumerate(self._stand_ins, len(self.graph.written))
+        }
+        return lambda *_: self._stand_ins
+
+    def _keep(self, graph: FunctionalGraph) -> fx.GraphModule:
+        self.graph = graph
+        return graph.module
+
+    def fake(self, x: torch.Tensor) -> Any:
+        """The tracer's tensor for `x`, or `x` itself if the module never looks at it."""
+        return self._fakes.get(id(x), x)
+
+
+def _stand_in(result: Any) -> Any:
+    fake = result.meta["val"] if isinstance(result, fx.Node) else result
+    if isinstance(fake, torch.Tensor):
+        sizes = [hint(size) or 0 for size in fake.shape]
+        return torch.zeros((), dtype=fake.dtype).expand(sizes)
+    return _Number()
+
+
+def _restorer(holder: Any) -> Callable[[], None]:
+    """Returns what puts back the present contents of a cell, a container or an object."""
+    if isinstance(holder, types.CellType):
+        with contextlib.suppress(ValueError):  # the cell is empty
+            contents = holder.cell_contents
+            return lambda: setattr(holder, "cell_contents", contents)
+    is_class = isinstance(holder, type)
+    items: Any = holder.copy() if isinstance(holder, dict | list | set) else None
+    attributes = dict(getattr(holder, "__dict__", {}))
+
+    def restore() -> None:
+        if isinstance(holder, list):
+            holder[:] = items
+        elif items is not None:
+            holder.clear()
+            holder.update(items)
+        kind: Any = type if is_class else object
+        for name in getattr(holder, "__dict__", {}).keys() - attributes.keys():
+            kind.__delattr__(holder, name)
+        for name, value in attributes.items():
+            if vars(holder).get(name, attributes) is not value:
+                kind.__setattr__(holder, name, value)
+
+    return restore
+
+
+class _ProgramWriter:
+    def __init__(
+        self, recorder: _Recorder, names: Mapping[int, str], weights: dict[str, torch.Tensor]
+    ) -> None:
+        self._recorder, self._names, self._weights = recorder, names, weights
+        self._graph = graph = recorder.graph
+        self._writer, self._dimensions = GraphWriter(graph.module, weights), Dimensions()
+        self._nodes = {
+            id(x): node for x, node in zip(recorder.inputs, graph.arguments, strict=True)
+        }
+
+    def write(
+        self,
+        inputs: dict[str, torch.Tensor],
+        returned: Sequence[tuple[str, Any]],
+        assigned: Mapping[str, Any],
+    ) -> tuple[Program, list[tuple[int, Any]]]:
+        graph, recorder, writer = self._graph, self._recorder, self._writer
+        results, paths = graph.results, {id(x): path for path, x in inputs.items()}
+        updates = {}
+        for place, update in zip(graph.written, results, strict=False):
+            x = recorder.inputs[place]
+            path = paths.get(id(x)) or self._names.get(id(x)) or f"state.{place}"
+            inputs[path], updates[path] = x, update
+        self._write_arguments(inputs)
+        writer.write_calls()
+        current = self._nodes | {id(inputs[path]): update for path, update in updates.items()}
+        current |= {identity: results[place] for identity, place in recorder.results.items()}
+        outputs: dict[str, Any] = {}
+        for path, x in returned:
+            name = f"output.{path}".rstrip(".") if path[:1] in "0123456789" else path
+            if isinstance(x, np.ndarray):
+                raise UnsupportedError(f"its result '{name}' is a NumPy array")
+            if isinstance(x, torch.Tensor | _Number):
+                outputs[name] = current[id(x)] if id(x) in current else self._constant(x)
+        updates |= {path: current[id(x)] for path, x in assigned.items()}
+        outputs |= {f"updated.{path}": update for path, update in updates.items()}
+        writer.graph["results"] = writer.encode(list(outputs.values()))
+        values = (x.meta["val"] if isinstance(x, fx.Node) else x for x in outputs.values())
+        ranks = [(x.ndim, x.dtype) if torch.is_tensor(x) else (0, type(x)) for x in values]
+        program = Program(
+            version=VERSION,
+            inputs=self._dimensions.inputs,
+            guards=self._dimensions.guards(),
+            graph=writer.graph,
+            outputs=list(outputs),
+        )
+        return program, ranks
+
+    def _write_arguments(self, inputs: Mapping[str, torch.Tensor]) -> None:
+        writer, arguments = self._writer, self._graph.arguments
+        for path, x in inputs.items():
+            if id(x) not in self._nodes:
+                self._nodes[id(x)] = self._placeholder(self._recorder.fake(x))
+            fake = self._recorder.fake(x)
+            self._dimensions.declare(path, fake, is_free=fake is x and path in self._recorder.given)
+            writer.parameter(self._nodes[id(x)])
+        declared = set(map(id, inputs.values()))
+        for node, x in zip(arguments, self._recorder.inputs, strict=True):
+            if not torch.is_tensor(x):
+                writer.alias(node, writer.size(node.meta["val"]))
+            elif id(x) not in declared:
+                writer.weight(node, self._name_of(x), x)
+
+    def _placeholder(self, fake: torch.Tensor) -> fx.Node:
+        node = fx.Graph().placeholder(f"unused{len(self._nodes)}")
+        node.meta["val"] = fake
+        return node
+
+    def _constant(self, x: Any) -> fx.Node:
+        """A tensor of the module that is returned as it is."""
+        name, node = self._name_of(x), self._placeholder(x)
+        self._weights[name] = x
+        self._writer.alias(node, self._writer.add("weight", [name], [dtype_name(x, name)], name))
+        return node
+
+    def _name_of(self, x: torch.Tensor) -> str:
+        return self._names.get(id(x), f"constant.{len(self._weights)}")

@@ -1,1 +1,0 @@
-"""Change detection: checks in each call that a module and its weights are as compiled."""
