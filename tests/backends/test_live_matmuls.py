@@ -8,6 +8,7 @@ from native import RUNNABLE, Native, weights
 from anyshape.dims import ceildiv
 from anyshape.frontends.layers.convolution import apply_filters
 from anyshape.frontends.layers.windows import Sliding, patches
+from anyshape.host.program import Launch
 from anyshape.loops import AttentionKernel, MatmulKernel
 from anyshape.loops.kernels import Lines
 from anyshape.primitives import build_loop
@@ -142,6 +143,13 @@ def test_filters_are_reordered_as_a_task_packs_them(target, channels, size, grou
     assert [lines.taps for lines in lines_of(native)] == [size * size]
     for h, w in (1, 1), (3, 4), (9, 9), (19, 22):
         native.check(h=h, w=w, tolerance=1e-4)
+
+
+def test_depthwise_filters_are_transposed_once_in_each_call():
+    native = Native(convolution(40, 3, groups=40), (1, "h", "w", 40))
+    first, _ = (step for step in native.program.main if isinstance(step, Launch))
+    assert [result.reason for result in first.results] == ["each row would gather it again"]
+    native.check(h=5, w=6)
 
 
 @pytest.mark.parametrize("channels, outputs", [(33, 35), (144, 130)])

@@ -7,9 +7,11 @@ import pytest
 from native import Native, program_of, weights
 
 import anyshape
-from anyshape import dims
+from anyshape import dims, kit
 from anyshape.host.memory_plan import Request, plan_places
 from anyshape.host.program import Compute, Launch
+from anyshape.ops import moe_gating_top_k
+from anyshape.primitives.control import Fallback
 from anyshape.runtime import executable
 
 
@@ -86,3 +88,16 @@ def test_an_interrupt_in_a_callback_stops_the_run():
     with interrupted, pytest.raises(KeyboardInterrupt):
         native.run(native.inputs(n=100_000))
     native.check(n=100_000)
+
+
+def test_kit_kernels_and_fallbacks_take_live_parameters():
+    def build(b, x):
+        logits = b.live(np.arange(12, dtype=np.float32).reshape(3, 4) % 5)
+        shares, chosen = kit.apply(b, moe_gating_top_k, logits, k=2)
+        negate = Fallback((logits.type,), (), "negate", lambda array: [-array])
+        return b.add(shares, x), chosen, *b.emit_control(negate, logits)
+
+    native = Native(build, (3, 2))
+    for _ in range(2):
+        native.check()
+        native.parameters[0] *= -1

@@ -20,7 +20,7 @@ from anyshape.fusion.materialization import Materialization
 from anyshape.fusion.patterns import Patterns
 from anyshape.fusion.recomputation import recomputed_values
 from anyshape.fusion.structural_keys import Lowered, structural_key
-from anyshape.graph import Graph, Module, Node, Value
+from anyshape.graph import Graph, Kind, Module, Node, Value
 from anyshape.loops import Buffer, Kernel
 from anyshape.loops.broadcasts import broadcast_scalars
 from anyshape.loops.terms import Checked, postorder, walk
@@ -35,6 +35,7 @@ from anyshape.primitives.views import (
     Broadcast,
     Concat,
     Copy,
+    Reshape,
     Transpose,
     View,
     Window,
@@ -99,6 +100,18 @@ def _shows_a_copy(value: Value) -> bool:
     while isinstance(value.op, View) and len(value.operands) == 1:
         value = value.operands[0]
     return isinstance(value.op, Copy)
+
+
+def _is_weight_read_across(value: Value) -> bool:
+    """Whether `value` views a live weight against its layout, as depthwise filters do."""
+    if value.kind != Kind.PARAMETER:
+        return False
+    while isinstance(value.op, Reshape | Cast):
+        value = value.operands[0]
+    if not isinstance(value.op, Transpose):
+        return False
+    moved = [axis for axis, size in zip(value.op.order, value.shape, strict=True) if size != 1]
+    return bool(moved) and moved[-1] != max(moved)
 
 
 def _is_free_to_repeat(value: Value) -> bool:
@@ -236,6 +249,10 @@ class _Fuser:
             and not _shows_a_copy(value)
         ):
             return "it is the same in every call"
+        if _is_weight_read_across(value) and all(
+            isinstance(user.op, Broadcast) for user in self.users[value]
+        ):
+            return "each row would gather it again"
         if computes and len(kernels) > 1 and value not in self.masks:
             return "several kernels need it"
         if computes and reread and not isinstance(op, Concat | Gather):

@@ -32,7 +32,7 @@ def cheap_masks(attentions: Iterable[Attention]) -> set[Value]:
 
 
 def _is_square(x: Value) -> bool:
-    return x.rank > 1 and 1 not in x.shape[-2:] and not x.is_static
+    return x.rank > 1 and 1 not in x.shape[-2:] and not x.is_weight
 
 
 def _cost(x: Value) -> int | None:

@@ -113,7 +113,7 @@ def _picked(node: Node, facts: Facts) -> _Part | None:
 def _parts_behind(node: Node, part: _Part) -> list[_Part | None] | None:
     """The part of each operand from which `part` of the result follows, by the same operation."""
     op, result, axis = node.op, node.results[0], part.axis
-    if result.is_static or not node.operands:
+    if result.is_weight or not node.operands:
         return None
     source = node.operands[0]
     if (

@@ -28,9 +28,11 @@ class Cell:
     clip: float | None = None
     resets_last: bool = False  # a GRU applies its reset gate after the matmul
     couples_gates: bool = False  # an LSTM's forget gate is one minus its input gate
+    # Where each gate is in the weights. Any other order needs a step that takes all gates at once.
+    order: tuple[int, ...] = (0, 1, 2, 3)
 
     def gate(self, x: Formula, index: int) -> Formula:
-        return x.slice(-1, index * self.hidden, self.hidden)
+        return x.slice(-1, self.order[index] * self.hidden, self.hidden)
 
     def recur(self, h: Formula, first: int, count: int) -> Formula:
         """Returns the hidden state's contribution to `count` gates, from gate `first` on."""

@@ -79,10 +79,8 @@ def _direction(
     hidden = dims.floordiv(width, len(order))
     projection = parameters.pop() if len(parameters) % 2 else None
     parameters += [] if has_biases else [b.full([width], 0, x.dtype)] * 2
-    weights, recurrence, bias, carried_bias = (
-        b.concat([b.slice(p, 0, gate * hidden, hidden) for gate in order], 0) for p in parameters
-    )
-    cell = Cell(hidden, recurrence, carried_bias, None, activations, resets_last=True)
+    weights, recurrence, bias, carried_bias = parameters
+    cell = Cell(hidden, recurrence, carried_bias, None, activations, resets_last=True, order=order)
 
     def advance(gates: Formula, states: Sequence[Formula]) -> list[Formula]:
         h, *rest = step(cell, gates, states)
