@@ -49,7 +49,7 @@ _HOMES = {
     "load": "api",
 }
 
-import_hook.after_import("onnxruntime", peer_options.note_calls)
+import_hook.after_import(peer_options.PEER, peer_options.note_calls)
 
 
 def __getattr__(name: str) -> Any:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from anyshape.api.variants import Variant
 from anyshape.backends.triton.ascend.export import FILES, write_folder
 from anyshape.compiler import compile_module
-from anyshape.errors import Error, UnsupportedError
+from anyshape.errors import Error, InputError, UnsupportedError
 from anyshape.frontends.source import NeedsValuesError
-from anyshape.primitives import interpret
+from anyshape.primitives import BrokenAssumptionError, interpret
 from anyshape.runtime.arguments import as_input
 
 if TYPE_CHECKING:
@@ -31,7 +31,10 @@ def export(provider: ProgramProvider, folder: Path, feed: Mapping[str, Any]) -> 
         ) from None
     declared = {info.name: info for info in provider.interface.declared}
     inputs = [as_input(name, feed[name], *declared[name][1:]) for name in module.input_names]
-    expected = interpret(module, inputs)
+    try:
+        expected = interpret(module, inputs)
+    except BrokenAssumptionError as error:
+        raise InputError(f"the self-check's inputs need a program of their own: {error}") from None
     image = compile_module(module, provider.backend, provider.options)
     # The folder is touched only once all of it has been made.
     with tempfile.TemporaryDirectory() as draft:

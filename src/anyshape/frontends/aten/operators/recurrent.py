@@ -9,6 +9,7 @@ from anyshape.dims import eq
 from anyshape.frontends.aten.calls import Call, lowers
 from anyshape.frontends.layers import functions
 from anyshape.frontends.layers.formula import Formula
+from anyshape.frontends.layers.linear import linear
 from anyshape.frontends.layers.recurrent import (
     Activation,
     Cell,
@@ -90,5 +91,5 @@ def _direction(
 
     for state in first:
         c.facts.require(eq(state.shape[0], x.shape[1]), "there must be a state for each sequence")
-    inputs = b.add(b.matmul(x, b.transpose(weights, (1, 0))), bias)
+    inputs = linear(b, x, b.transpose(weights, (1, 0)), bias)
     return run_steps(b, advance, inputs, first, None, reverse)
