@@ -75,7 +75,8 @@ def traced(
     context.callback = convert_in_our_modes
     call: Callable[..., Any] = context(root)
     # The compiled graphs are globals of the root frame, which Dynamo itself never lets go of.
-    weakref.finalize(call, root.__globals__.clear).atexit = False
+    scope = root.__globals__
+    weakref.finalize(call, lambda: scope.update(dict.fromkeys(scope))).atexit = False
     return call
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.base import AttributeMutationNew
 
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.aten.program import VERSION, Program
@@ -91,7 +92,9 @@ class _Recorder:
             {each.source: each.fake for each in output.tracked_fakes},
         )
         for holder in effects.keepalive:
-            if id(holder) in effects.id_to_variable and effects.is_modified(effects[holder]):
+            variable = effects.id_to_variable.get(id(holder))
+            is_new = variable is None or isinstance(variable.mutation_type, AttributeMutationNew)
+            if not is_new and effects.is_modified(variable):
                 self._undo.callback(_restorer(holder))
         self._fakes = {
             identity: tracked[sources[0]]

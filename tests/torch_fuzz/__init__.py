@@ -1,0 +1,1 @@
+"""A differential fuzzer of PyTorch programs, against eager mode."""

@@ -1,0 +1,5 @@
+import sys
+
+from torch_fuzz.runner import main
+
+sys.exit(main())

@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+from torch_fuzz.programs import generate
+from torch_fuzz.runner import AGREED, verdict, way_of
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_program_agrees_with_eager_mode(seed):
+    assert verdict(generate(seed), way_of(seed)).startswith(AGREED)
+
+
+def test_results_that_are_copies_of_views_are_noticed(monkeypatch):
+    def copying(module, _):
+        return lambda *call: tuple(map(torch.clone, module(*call)))
+
+    monkeypatch.setattr("torch_fuzz.runner.WAYS", {"copying": copying})
+    assert any("a write to its results" in verdict(generate(n), "copying") for n in range(9))
