@@ -92,7 +92,7 @@ def _rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | Non
         return None
     tiles = batch * dims.ceildiv(height - 2, scheme.step) * dims.ceildiv(width - 2, scheme.step)
     fewest = _FEWEST_TILES if filters.is_static else _FEWEST_LIVE_TILES[scheme]
-    is_small = channels * outputs <= _ALWAYS_WORTH_READING
+    is_small = filters.is_static and channels * outputs <= _ALWAYS_WORTH_READING
     is_worth = 1 if is_small else dims.le(fewest, tiles).truth
     # Live filters are measured in every call, so not where the answer is of no use.
     measured = b.reshape(filters, (9, channels, outputs))
