@@ -69,3 +69,27 @@ def test_a_size_stays_symbolic_through_a_clip_with_one_bound():
 def test_mean_variance_normalization_far_from_zero():
     model = model_of("MeanVarianceNormalization", [fed("n", "m")], axes=[1])
     compare(model, [{"x0": 1000 + np.float32([[0.25, 0.5, 0.75], [0, 0.125, 1]])}], 1e-3)
+
+
+def test_a_label_encoder_finds_nan_among_its_keys():
+    labels = {"keys_floats": [1.0, np.nan], "values_int64s": [5, 7], "default_int64": -1}
+    model = model_of("LabelEncoder", [fed("n")], domain="ai.onnx.ml", **labels)
+    model.opset_import[-1].version = 4
+    assert anyshape.compile(model)(np.float32([1, np.nan, 3]))["y0"].tolist() == [5, 7, -1]
+
+
+def test_a_tree_sums_fractions_for_integer_features():
+    leaf = dict.fromkeys("treeids nodeids featureids truenodeids falsenodeids".split(), (0,))
+    model = model_of(
+        "TreeEnsembleRegressor",
+        [fed("n", 1, dtype=np.int64)],
+        domain="ai.onnx.ml",
+        **{f"nodes_{name}": ids for name, ids in leaf.items()},
+        **{f"target_{name}": [0] for name in ("treeids", "nodeids", "ids")},
+        nodes_modes=["LEAF"],
+        nodes_values=[0.0],
+        target_weights=[1.5],
+        n_targets=1,
+    )
+    model.opset_import[-1].version = 3
+    assert anyshape.compile(model)(np.array([[4]]))["y0"].tolist() == [[1.5]]

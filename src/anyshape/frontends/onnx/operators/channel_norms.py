@@ -44,8 +44,9 @@ def _moments(b: GraphBuilder, x: Formula, *axes: int) -> tuple[Formula, Formula]
 def mean_variance_normalization(n: NodeContext) -> Value:
     """ONNX's own body takes the variance as a difference of squares, which cancels."""
     x = Formula(n.b, n[0]).to(widened(n[0].dtype))
-    mean, variance = _moments(n.b, x, *n.integers("axes", [0, 2, 3]))
-    return ((x - mean) / (variance.apply("sqrt") + 1e-9)).to(n[0].dtype).value
+    mean, variance = _moments(n.b, x, *(n.integers("axes", [0, 2, 3]) or range(n[0].rank)))
+    deviation = variance.apply("sqrt") + n.real("epsilon", 1e-9)
+    return ((x - mean) / deviation).to(n[0].dtype).value
 
 
 @converter("BatchNormalization", since=7, limits="training mode only from opset 14")
