@@ -104,7 +104,7 @@ def plan_matmul(
 
 def most_dot_rows(inner: Size) -> Size:
     """Up to this many rows, summing the lanes of dot products costs less than transposing."""
-    return minimum(maximum(floordiv(inner, 8), 4), _MOST_DOT_ROWS)
+    return minimum(maximum(floordiv(inner, 5), 4), _MOST_DOT_ROWS)
 
 
 class AttentionPlan(NamedTuple):
