@@ -19,6 +19,7 @@ from anyshape.backends.llvm.ir import I64, U8, VOID, Function, Operand, Value
 
 _FEWEST_STREAMS = 4  # or a single row would wait for the latency of its additions
 _FIXED_POINT = 256
+_COLUMNS_TO_NEXT_PAGES = 8
 
 
 class Share(NamedTuple):
@@ -67,6 +68,9 @@ class DotKernel:
             turn = number * (tile.width // group) + column / group
             piece = turn / tiles * group * b_stride + turn % tiles * (inner / tiles)
             distance = fn.at(following, piece, b_element).to(I64) - rights[0].to(I64)
+            for right in rights:  # a touch further ahead has the page translated in time
+                further = fn.at(right, b_stride * _COLUMNS_TO_NEXT_PAGES, b_element)
+                fn.prefetch(fn.at(further, distance, U8), level=2)
             sums = [[fn.variable(0, vector) for _ in rights] for _ in lefts]
             for k, mask in vector_steps(inner, tile.lanes):
                 loaded = [
