@@ -49,7 +49,8 @@ def judge(sample, way):
             return WRONG, difference
     if left := [str(w.message) for w in caught if "anyshape leaves" in str(w.message)]:
         return EAGER, left[0]
-    if breaks := [*counters["graph_break"], *counters["unimplemented"]]:
+    # `anyshape.compile` warns of its own breaks, and Dynamo also counts the attempts that it drops.
+    if way == "backend" and (breaks := [*counters["graph_break"], *counters["unimplemented"]]):
         return BROKEN, breaks[0]
     if difference:
         return EXACTER, difference
