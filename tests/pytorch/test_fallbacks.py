@@ -100,7 +100,8 @@ def test_sizes_that_depend_on_data():
 
 def test_errors_reach_the_caller():
     def compute(a):
-        return torch.linalg.cholesky(a) + 1
+        torch.linalg.cholesky(a)  # only the error matters
+        return a + 1
 
     good = torch.eye(3)
     for run in (
@@ -115,6 +116,7 @@ def test_errors_reach_the_caller():
 
 def test_random_operators_draw_what_eager_mode_draws():
     def compute(x):
+        torch.rand(3)  # unread, but it moves the generator
         twice = torch.rand(2) - torch.rand(2)
         return twice, torch.randn_like(x.T), torch.randint(9, x.shape), x.sigmoid().bernoulli()
 

@@ -14,6 +14,7 @@ from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from anyshape.errors import UnsupportedError
@@ -61,6 +62,8 @@ def run_aot_autograd(trace: Callable[[], Result]) -> Result:
     with (
         # The tokens that order effects stay inside the graph, and are not among its arguments.
         functorch_config.patch(unlift_effect_tokens=True),
+        # An unread draw is no dead code: it moves the generator.
+        inductor_config.patch(fallback_random=True),
         # Dynamo lets a tensor stand for an integer, as in `narrow`.
         mock.patch.object(TracingContext.get().fake_mode, "allow_scalar_outputs", True),
     ):

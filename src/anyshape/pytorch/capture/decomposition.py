@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,19 +20,17 @@ aten = torch.ops.aten
 _NOT_DECOMPOSED = frozenset(["as_strided_copy", "as_strided_scatter"])
 
 
-def decompositions(preferred: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
-    return {**_usable(preferred or {}), **_default_table()}
-
-
 @functools.cache
-def _default_table() -> dict[Any, Any]:
+def decompositions() -> dict[Any, Any]:
     """A random operator is left whole, since its decomposition would draw other numbers."""
-    table = {op: rule for op, rule in _usable(decomposition_table).items() if not is_random(op)}
-    for op, rule in table.items():
-        if op.overloadpacket in (aten.linspace, aten.logspace):
-            table[op] = _floats_only(rule)
-    table[aten.unfold_backward.default] = refuse_unfold_backward
-    return table
+    table = {
+        op: _floats_only(rule) if op.overloadpacket in (aten.linspace, aten.logspace) else rule
+        for op, rule in decomposition_table.items()
+        if isinstance(op, torch._ops.OpOverload)
+        and not (is_supported(operator_name(op)) or is_random(op))
+        and op._schema.name.removeprefix("aten::") not in _NOT_DECOMPOSED
+    }
+    return table | {aten.unfold_backward.default: refuse_unfold_backward}
 
 
 def _floats_only(rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,13 +41,3 @@ def _floats_only(rule: Callable[..., Any]) -> Callable[..., Any]:
         return rule(*args, dtype=dtype, **kwargs) if is_float else NotImplemented
 
     return decompose
-
-
-def _usable(table: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {
-        op: function
-        for op, function in table.items()
-        if isinstance(op, torch._ops.OpOverload)
-        and not is_supported(operator_name(op))
-        and op._schema.name.removeprefix("aten::") not in _NOT_DECOMPOSED
-    }

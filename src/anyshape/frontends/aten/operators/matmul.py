@@ -66,7 +66,7 @@ def trilinear(c: Call, x: Value, y: Value, z: Value, *axes: Any) -> Value:
         "".join(ascii_lowercase[a] for a in range(rank) if a not in c.b.axes(absent, rank))
         for absent in axes[:4]
     )
-    return einsum(c.b, f"{','.join(inputs)}->{output}", [x, y, z])
+    return einsum(c.b, f"{','.join(inputs)}->{output}", [c.wide(factor) for factor in (x, y, z)])
 
 
 @lowers("einsum")
