@@ -40,8 +40,8 @@ def refuse_unfold_backward(*_: Any) -> None:
     raise UnfoldWrittenError("unfold_backward is not supported")
 
 
-def traced_as_eager(trace: Callable[[], Result]) -> Result:
-    """Calls `trace`, which functionalizes a graph and applies `decompositions()`.
+def run_aot_autograd(trace: Callable[[], Result]) -> Result:
+    """Calls `trace`, which runs AOTAutograd with `decompositions()` in a Dynamo backend.
 
     While it traces, torch replaces some composite operators by Python versions. Those for
     interpolation round coordinates differently, and that for dropout draws other numbers.
@@ -49,17 +49,8 @@ def traced_as_eager(trace: Callable[[], Result]) -> Result:
     kernels: dict[Any, Any] = {aten.dropout.default: None, aten.bernoulli_.float: _bernoulli}
     for resize in _RESIZES:
         kernels |= {resize.default: None, resize.vec: functools.partial(_resize, resize.default)}
-    try:
-        with composite_kernels(kernels):
-            return trace()
-    except UnfoldWrittenError:
-        with composite_kernels({**kernels, aten.unfold.default: _unfold_by_strides}):
-            return trace()
-
-
-def run_aot_autograd(trace: Callable[[], Result]) -> Result:
-    """`traced_as_eager`, for a call of AOTAutograd in a Dynamo backend."""
     with (
+        composite_kernels(kernels),
         # The tokens that order effects stay inside the graph, and are not among its arguments.
         functorch_config.patch(unlift_effect_tokens=True),
         # An unread draw is no dead code: it moves the generator.
@@ -67,7 +58,11 @@ def run_aot_autograd(trace: Callable[[], Result]) -> Result:
         # Dynamo lets a tensor stand for an integer, as in `narrow`.
         mock.patch.object(TracingContext.get().fake_mode, "allow_scalar_outputs", True),
     ):
-        return traced_as_eager(trace)
+        try:
+            return trace()
+        except UnfoldWrittenError:
+            with composite_kernels({aten.unfold.default: _unfold_by_strides}):
+                return trace()
 
 
 @contextlib.contextmanager

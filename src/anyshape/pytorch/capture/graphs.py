@@ -28,8 +28,7 @@ from anyshape.pytorch.capture.fallbacks import (
     is_random,
     may_fall_back,
 )
-from anyshape.pytorch.capture.layouts import hint as hint
-from anyshape.pytorch.capture.layouts import memory_order as memory_order
+from anyshape.pytorch.capture.layouts import hint
 from anyshape.pytorch.capture.sizes import SizeWriter
 
 # The namespace of the stand-ins that are traced in place of some ATen operators.
