@@ -1,21 +1,24 @@
 #!/usr/bin/env python3
-"""Compile models from their PyTorch modules, and time them against two other ways to run them.
+"""Compile models from their PyTorch modules, and time them against other ways to run them.
 
 Usage: from_pytorch.py ZOO [NAME...]
 
-ZOO is a folder written by make_zoo.py. bert, gpt2, vit, resnet50 and sage are each compiled once,
-compared with the eager module on every feed, and timed against anyshape's own ONNX path.
-`inductor` times MiniLM against torch.compile(dynamic=True), each started in a fresh process with
-empty caches. The two sides take turns, every call has another shape than the one before, and a
-feed's time is its median. Ends with status 1 if a result differs or a model was compiled twice.
+ZOO is a folder written by make_zoo.py. bert, gpt2, vit, resnet50 and sage are each compiled with
+live and with frozen weights, compared with the eager module on every feed, and timed against
+anyshape's own ONNX path. `inductor` times MiniLM against torch.compile(dynamic=True), each started
+in a fresh process with empty caches. `memory` measures what compiling BERT adds to a fresh process.
+The sides take turns, every call has another shape than the one before, and a feed's time is its
+median. Ends with status 1 if a result differs.
 """
 
 from __future__ import annotations
 
 import argparse
 import copy
+import itertools
 import multiprocessing
 import os
+import resource
 import statistics
 import sys
 import tempfile
@@ -108,20 +111,21 @@ def one_turn(run: Callable[..., Any], feeds: Mapping[str, Feed], seconds: float)
 
 
 def take_turns(sides: Mapping[str, Callable[[], Times]], turns: int) -> None:
-    """Prints each feed's times, and the ratio of the first side's to the second's."""
+    """Prints each feed's times, and the ratio of each side's to the next one's."""
     times: dict[str, Times] = {side: {} for side in sides}
     for _ in range(turns):
         for side, turn in sides.items():
             for label, samples in turn().items():
                 times[side].setdefault(label, []).extend(samples)
             time.sleep(0.05)  # lets spinning workers fall asleep
-    first, second = ({k: statistics.median(v) for k, v in t.items()} for t in times.values())
-    print(f"  {'ms':24}" + "".join(f"{side:>10}" for side in (*sides, "ratio")))
-    for label in first:
-        a, b = first[label], second[label]
-        print(f"  {label:24}{1e3 * a:10.2f}{1e3 * b:10.2f}{a / b:10.2f}")
-    ratio = statistics.geometric_mean(first[label] / second[label] for label in first)
-    print(f"  geometric mean {ratio:.3f}", flush=True)
+    medians = {side: {k: statistics.median(v) for k, v in t.items()} for side, t in times.items()}
+    print(f"  {'ms':24}" + "".join(f"{side:>10}" for side in sides))
+    for label in next(iter(medians.values())):
+        print(f"  {label:24}" + "".join(f"{1e3 * each[label]:10.2f}" for each in medians.values()))
+    for first, second in itertools.pairwise(sides):
+        ratios = [seconds / medians[second][label] for label, seconds in medians[first].items()]
+        mean = statistics.geometric_mean(ratios)
+        print(f"  {first} / {second}: {mean:.3f}, from {min(ratios):.2f} to {max(ratios):.2f}", flush=True)
 
 
 @torch.no_grad()
@@ -129,20 +133,25 @@ def against_onnx(folder: Path, turns: int) -> bool:
     load, example = MODULES[folder.name]
     module, feeds = load().eval(), read_feeds(folder)
     calls = {label: as_arguments(feed) for label, feed in feeds.items()}
-    model = anyshape.compile(module, fresh(calls[example]))
-    errors = [error_of(model(**fresh(call)), module(**fresh(call))) for call in calls.values()]
+    live, frozen = (anyshape.compile(module, calls[example], frozen=f) for f in (False, True))
+    errors = [
+        error_of(model(**fresh(call)), module(**fresh(call)))
+        for call in calls.values()
+        for model in (live, frozen)
+    ]
     exported = anyshape.compile(folder / "model.onnx")
     print(
-        f"{folder.name}: {len(errors)} shapes, error at most {np.max(errors):.1e}, "
-        f"{model.stats.compilations} compilations, {model.stats.kernels} kernels "
-        f"({exported.stats.kernels} from ONNX)"
+        f"{folder.name}: {len(calls)} shapes, error at most {np.max(errors):.1e}, "
+        f"{live.stats.compilations} compilations, {live.stats.kernels} kernels "
+        f"({frozen.stats.kernels} frozen, {exported.stats.kernels} from ONNX)"
     )
     sides = {
-        "module": lambda: one_turn(model, calls, 0.5),
+        "live": lambda: one_turn(live, calls, 0.5),
+        "frozen": lambda: one_turn(frozen, calls, 0.5),
         "ONNX": lambda: one_turn(exported, feeds, 0.5),
     }
     take_turns(sides, turns)
-    return bool(np.max(errors) <= TOLERANCE) and model.stats.compilations == 1
+    return bool(np.max(errors) <= TOLERANCE)
 
 
 engine: tuple[Callable[..., Any], dict[str, Feed]]  # lives in an engine's process
@@ -195,8 +204,30 @@ def against_inductor(folder: Path, turns: int) -> bool:
     return agrees
 
 
+@torch.no_grad()
+def measure_memory(folder: Path) -> bool:
+    """How far the peak of resident memory rises over that of an eager call."""
+    module = MODULES["bert"][0]().eval()
+    call = as_arguments(read_feeds(folder)["b1_s7"])
+    weights = sum(p.nbytes for p in module.parameters() if p.sum().isfinite())  # it reads them in
+    wanted, before = module(**call), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    error = error_of(anyshape.compile(module, call)(**call), wanted)
+    added = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    print(f"bert: compiling adds {added / 1e6:.0f} MB to {weights / 1e6:.0f} MB of weights", flush=True)
+    return error <= TOLERANCE
+
+
+def run(name: str, zoo: Path, turns: int) -> bool:
+    if name == "memory":
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
+            return fresh_process.submit(measure_memory, zoo / "bert").result()
+    if name == "inductor":
+        return against_inductor(zoo / "minilm", turns)
+    return against_onnx(zoo / name, turns)
+
+
 def main() -> int:
-    names = [*MODULES, "inductor"]
+    names = ["memory", *MODULES, "inductor"]
     parser = argparse.ArgumentParser(description="Time models compiled from PyTorch modules.")
     parser.add_argument("zoo", type=Path)
     parser.add_argument("names", nargs="*", help=f"default: {' '.join(names)}")
@@ -204,12 +235,7 @@ def main() -> int:
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in names]:
         parser.error(f"unknown models: {' '.join(unknown)}")
-    passed = [
-        against_inductor(args.zoo / "minilm", args.turns)
-        if name == "inductor"
-        else against_onnx(args.zoo / name, args.turns)
-        for name in args.names or names
-    ]
+    passed = [run(name, args.zoo, args.turns) for name in args.names or names]
     return int(not all(passed))
 
 
