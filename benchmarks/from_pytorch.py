@@ -125,7 +125,10 @@ def take_turns(sides: Mapping[str, Callable[[], Times]], turns: int) -> None:
     for first, second in itertools.pairwise(sides):
         ratios = [seconds / medians[second][label] for label, seconds in medians[first].items()]
         mean = statistics.geometric_mean(ratios)
-        print(f"  {first} / {second}: {mean:.3f}, from {min(ratios):.2f} to {max(ratios):.2f}", flush=True)
+        print(
+            f"  {first} / {second}: {mean:.3f}, from {min(ratios):.2f} to {max(ratios):.2f}",
+            flush=True,
+        )
 
 
 @torch.no_grad()
@@ -213,7 +216,10 @@ def measure_memory(folder: Path) -> bool:
     wanted, before = module(**call), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     error = error_of(anyshape.compile(module, call)(**call), wanted)
     added = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-    print(f"bert: compiling adds {added / 1e6:.0f} MB to {weights / 1e6:.0f} MB of weights", flush=True)
+    print(
+        f"bert: compiling adds {added / 1e6:.0f} MB to {weights / 1e6:.0f} MB of weights",
+        flush=True,
+    )
     return error <= TOLERANCE
 
 

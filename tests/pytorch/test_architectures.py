@@ -47,3 +47,13 @@ def test_decoding_with_a_cache():
         assert result.past_key_values is cache and cache.get_seq_length() == step + 1
         assert_same(result.logits[:, -1], module(ids[:, : step + 1]).logits[:, -1])
     assert model.stats.compilations == 2  # without a cache, and with one
+
+
+@pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}])
+def test_the_fused_encoder_layer_of_torch_is_native(options):
+    def call(batch, length):
+        padding = ~text(batch, length)["attention_mask"].bool()
+        return {"src": torch.randn(batch, length, 16), "src_key_padding_mask": padding}
+
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 24, batch_first=True, **options).eval()
+    check(layer, call(3, 5), call(2, 9))

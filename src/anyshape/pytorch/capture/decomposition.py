@@ -11,6 +11,7 @@ from torch._decomp import decomposition_table
 
 from anyshape.frontends.aten.lowering import is_supported
 from anyshape.pytorch.capture.corrections import refuse_unfold_backward
+from anyshape.pytorch.capture.encoder_layer import encoder_layer
 from anyshape.pytorch.capture.fallbacks import is_random
 from anyshape.pytorch.capture.graphs import operator_name
 
@@ -30,7 +31,10 @@ def decompositions() -> dict[Any, Any]:
         and not (is_supported(operator_name(op)) or is_random(op))
         and op._schema.name.removeprefix("aten::") not in _NOT_DECOMPOSED
     }
-    return table | {aten.unfold_backward.default: refuse_unfold_backward}
+    return table | {
+        aten.unfold_backward.default: refuse_unfold_backward,
+        aten._transformer_encoder_layer_fwd.default: encoder_layer,
+    }
 
 
 def _floats_only(rule: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloorDiv, Min
 from torch.utils._sympy.printers import PythonPrinter
 
 from anyshape.errors import UnsupportedError
@@ -68,7 +68,7 @@ class Dimensions:
             for expression, name in self._names.items()
             if not expression.is_symbol
         ]
-        conditions += [environment.replace(guard.expr) for guard in environment.guards]
+        conditions += [_as_bound(environment.replace(guard.expr)) for guard in environment.guards]
         parts = [
             part for each in conditions for part in sympy.And.make_args(each) if part.free_symbols
         ]
@@ -88,6 +88,17 @@ class Dimensions:
                     value = FloorDiv(sympy.Symbol(name, integer=True) - rest, slope)
                     symbols[symbol] = f"({_Printer(symbols).doprint(value)})"
         return symbols
+
+
+def _as_bound(condition: Any) -> Any:
+    """A slice of a table of 512 positions gives `min(512, n) == n`, which is `n <= 512`."""
+    if isinstance(condition, sympy.Or):
+        return sympy.Or(*map(_as_bound, condition.args))
+    if isinstance(condition, sympy.Eq):
+        for size, other in (condition.args, condition.args[::-1]):
+            if isinstance(other, Min) and size in other.args:
+                return sympy.And(*(size <= bound for bound in other.args))
+    return condition
 
 
 class _Printer(PythonPrinter):
