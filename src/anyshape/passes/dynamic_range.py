@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from anyshape.dims import Size, floordiv, terms_of
 from anyshape.graph import Value
 from anyshape.primitives import GraphBuilder
@@ -40,7 +42,9 @@ def has_narrow_range(b: GraphBuilder, image: Value, filters: Value) -> Size:
 
 
 def _largest_weights(b: GraphBuilder, filters: Value) -> Value:
-    """Reads the filters as models store them, a few outputs at a time: live ones must stream."""
+    """Live filters are read as models store them, a few outputs at a time, so that they stream."""
+    if filters.is_static:  # NumPy is done sooner than three kernels are compiled
+        return b.constant(np.abs(b.evaluate(filters)).max((0, 2), initial=_LEAST_WEIGHT))
     taps, channels, outputs = filters.shape
     group = math.gcd(_STREAMS, *(factor for _, factor in terms_of(outputs)))
     shape = floordiv(outputs, group), group, channels * taps
