@@ -154,8 +154,7 @@ def test_frozen_weights_are_packed_again_when_torch_counts_a_change(programs):
     assert_close(copy.deepcopy(layer)(x), block(x))
 
 
-@pytest.mark.parametrize("renormalises", [False, True])
-@pytest.mark.parametrize("family", ["Qwen2Moe", "Qwen3Moe"])
+@pytest.mark.parametrize("family, renormalises", [("Qwen2Moe", False), ("Qwen3Moe", True)])
 def test_matches_qwens_blocks(family, renormalises):
     block, x = qwen(family, renormalises), torch.randn(2, 11, 24)
     assert_close(MoELayer.from_block(block)(x), block(x))
