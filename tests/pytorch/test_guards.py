@@ -5,6 +5,7 @@ import types
 import pytest
 import torch
 from torch import nn, randn
+from torch.autograd import forward_ad
 from torch_modules import Function, assert_same, eager
 
 TEMPERATURE = 1.0
@@ -42,6 +43,25 @@ def test_python_state(way, monkeypatch):
         change()
         assert_same(model(x), eager(module, x))
         assert not torch.equal(model(x), before)
+
+
+def test_a_hook_on_all_modules(way):
+    def hook(layer, _, y):
+        return y + isinstance(layer, nn.Tanh)
+
+    module, x = Function(lambda self, x: self.layer(x), layer=nn.Tanh()), randn(3)
+    model = way(module, x)
+    model(x)
+    with nn.modules.module.register_module_forward_hook(hook):
+        assert_same(model(x), x.tanh() + 1)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_tangent_is_never_dropped(way):
+    model, x = way(Function(lambda x: x * 2), randn(3)), randn(3)
+    model(x)
+    with forward_ad.dual_level(), pytest.raises(Exception, match="forward-mode"):
+        model(forward_ad.make_dual(x, x))
 
 
 def test_a_hook_keeps_real_features(way):

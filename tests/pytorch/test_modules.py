@@ -279,3 +279,9 @@ def test_a_dropped_model_frees_its_module():
     for _ in range(3):
         gc.collect()
     assert (weight(), graph()) == (None, None)
+
+
+def test_each_value_of_a_plain_size_is_traced_with_a_warning():
+    calls = [(randn(n),) for n in range(2, 10)]
+    with pytest.warns(UserWarning, match="traced a module 8 times"):
+        check(lambda x: x * sum(n for n in range(x.shape[0])), *calls, compilations=8)

@@ -82,7 +82,7 @@ def generate(seed):
         line = f"t{len(lines)} = {line}" if defines else line
         tried = run([*lines, line], calls)
         # A statement that eager mode refuses for one of the later calls may cost that call.
-        if None in tried[:2] or (None in tried and (len(calls) < 4 or rng.random() < 0.7)):
+        if None in tried[:2] or (None in tried and (len(calls) < 3 or rng.random() < 0.8)):
             continue
         calls = [call for call, scope in zip(calls, tried, strict=True) if scope]
         scopes, names = list(filter(None, tried)), names + [f"t{len(lines)}"] * defines
@@ -96,11 +96,12 @@ def draw_calls(rng):
     axes = [range(rank), rng.choice([range(rank), range(rank - 1, rank), range(rank)[::-1]])]
     usual = rng.choices(["dense", "transposed", "offset", "gaps"], [6, 2, 1, 1], k=2)
     counts = rng.choices(range(4), k=4) if rng.random() < 0.3 else [rng.randint(1, 3)] * 4
-    small = [[], [], [1], [rng.choice([0, 0, 1])] * rng.randint(1, 2)]
+    small = [[], [], *(rng.choices([0, 1, 1], k=rng.choice([1, 1, 2])) for _ in range(2))]
+    small = small if rng.random() < 0.2 else small[:3]
     if rng.random() < 0.15:
         rng.shuffle(small)
     calls = []
-    for count, few in zip(counts, small, strict=True):
+    for count, few in zip(counts, small, strict=False):
         sizes = [*few, *rng.choices([2, 2, 3, 4, 5, 6, 9], k=rank)][:rank]
         rng.shuffle(sizes)
         layouts = usual if rng.random() < 0.9 else [rng.choice(["dense", "transposed"]), "offset"]

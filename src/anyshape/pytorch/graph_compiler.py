@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.exc import TorchDynamoException
+from torch.autograd import forward_ad
 
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.pytorch import gradients
@@ -43,6 +44,8 @@ class GraphCompiler:
         guard_everything()
         trains = any(gradients.needs_gradients(module))
         try:
+            if forward_ad._current_level >= 0:
+                raise UnsupportedError("forward-mode differentiation is not supported")
             if not trains:
                 return self._compile(module, inputs, is_repeated=False)
             with torch.no_grad():
@@ -107,5 +110,5 @@ class GraphCompiler:
 
     def _warn(self, message: str) -> None:
         if not self._has_warned:
-            self._has_warned = True
             warnings.warn(message, stacklevel=1)
+            self._has_warned = True

@@ -8,6 +8,7 @@ import itertools
 import re
 import traceback
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Set
 from typing import Any
@@ -35,6 +36,7 @@ _CONFIG = {
     "accumulated_recompile_limit": 1024,
     "suppress_errors": False,
 }
+_MANY_TRACES = 8
 _serial_numbers = itertools.count()
 
 
@@ -59,7 +61,7 @@ def traced(
         size_one.check_graph(module)
         return backend(module, inputs)
 
-    root = _root_frame(function, before_eager)
+    root, traces = _root_frame(function, before_eager), itertools.count(1)
     context: Any = torch._dynamo.optimize(checked, nopython=is_whole)
     convert = context.callback
 
@@ -67,6 +69,12 @@ def traced(
     def convert_in_our_modes(frame: Any, *state: Any) -> Any:
         if frame.f_code is root.__code__:
             before_trace(frame.f_locals)
+            if next(traces) == _MANY_TRACES:
+                warnings.warn(
+                    f"anyshape has traced a module {_MANY_TRACES} times, and compiles each trace. "
+                    "TORCH_LOGS=recompiles shows why",
+                    stacklevel=1,
+                )
         with forks.held_off(), convert_frame.compile_lock, config.patch(settings), _modes(free):
             with contextlib.suppress(exc.TorchDynamoException), size_one.included():
                 return convert(frame, *state)

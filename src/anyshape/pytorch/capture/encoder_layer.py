@@ -18,7 +18,9 @@ def encoder_layer(
     mask: Tensor | None = None, mask_type: int | None = None,
 ) -> Tensor:  # fmt: skip
     def attention(x: Tensor) -> Tensor:
-        projected = F.linear(x, qkv_weight, qkv_bias).unflatten(-1, (3, heads, width // heads))
+        projected = torch.unflatten(
+            F.linear(x, qkv_weight, qkv_bias), -1, (3, heads, width // heads)
+        )
         queries, keys, values = projected.permute(2, 0, 3, 1, 4)
         scores = (queries * (width // heads) ** -0.5) @ keys.mT
         if mask is not None:  # the operator takes any number but 0 to mean masked

@@ -7,7 +7,10 @@ from typing import Any
 
 from torch._dynamo import config
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
 from torch._guards import TracingContext
+from torch.autograd import forward_ad
+from torch.nn.modules import module as modules
 
 
 def guard_everything() -> None:
@@ -21,6 +24,20 @@ def guard_everything() -> None:
         if guard.create_fn in (GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH)
     ]
     install_guard(*(source.make_guard(_sign_of_zero) for source in constants))
+    install_guard(GlobalStateSource().make_guard(_global_state))
+
+
+def _global_state(builder: Any, guard: Any) -> None:
+    """Hooks on all modules, and forward-mode differentiation."""
+
+    def state() -> tuple[int, ...]:
+        hooks = modules._global_forward_hooks, modules._global_forward_pre_hooks
+        return *map(len, hooks), forward_ad._current_level
+
+    traced = state()
+    builder.guard_manager.root.add_lambda_guard(
+        lambda _: state() == traced, ["global hooks or the dual level changed"], guard.user_stack
+    )
 
 
 def _sign_of_zero(builder: Any, guard: Any) -> None:

@@ -86,15 +86,17 @@ class _Recorder:
             yield
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        output = InstructionTranslator.current_tx().output
+        output: Any = InstructionTranslator.current_tx().output
         effects, tracked = (
             output.side_effects,
             {each.source: each.fake for each in output.tracked_fakes},
         )
         for holder in effects.keepalive:
             variable = effects.id_to_variable.get(id(holder))
-            is_new = variable is None or isinstance(variable.mutation_type, AttributeMutationNew)
-            if not is_new and effects.is_modified(variable):
+            is_old = variable is not None and not isinstance(
+                variable.mutation_type, AttributeMutationNew
+            )
+            if is_old and effects.is_modified(variable):
                 self._undo.callback(_restorer(holder))
         self._fakes = {
             identity: tracked[sources[0]]
