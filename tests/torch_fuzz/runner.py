@@ -2,10 +2,12 @@
 
 import argparse
 import dataclasses
+import gc
 import warnings
 from collections import Counter
 
 import torch
+from torch._dynamo import guards
 from torch_modules import WAYS
 
 from torch_fuzz.programs import generate, run
@@ -72,6 +74,9 @@ def main():
     parser.add_argument("--seeds", type=seeds, default="0:100", help="as 0:5000 or 7,31")
     parser.add_argument("--reduce", action="store_true", help="cut each failing program down")
     options, counts = parser.parse_args(), Counter()
+    # Dynamo flushes the CPU's caches after each trace, only to log how long its guards take.
+    guards.profile_guard_manager = lambda *_: 0
+    gc.freeze()
     for seed in options.seeds:
         program, way = generate(seed), way_of(seed)
         outcome = verdict(program, way)

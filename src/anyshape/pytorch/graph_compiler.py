@@ -34,7 +34,7 @@ class GraphCompiler:
     """A backend for one compiled function. What it leaves to PyTorch gets one warning."""
 
     def __init__(self, options: TorchOptions, refuses: bool = False) -> None:
-        """With `refuses`, a graph that does not compile raises `ModelError` instead."""
+        """With `refuses`, a graph that torch captures and anyshape cannot compile raises."""
         self.options, self._refuses = options, refuses
         self.names: Mapping[int, str] = {}  # of the call's tensors, by their identities
         self.graphs: list[weakref.ref[CompiledGraph]] = []  # Dynamo never frees a backend
@@ -101,12 +101,9 @@ class GraphCompiler:
         return checked if placement.matters else native
 
     def _leave(self, error: Exception) -> None:
-        if not self._refuses:
-            self._warn(f"anyshape leaves a graph to PyTorch: {error}")
-        elif isinstance(error, ModelError):
+        if self._refuses and isinstance(error, ModelError):
             raise error
-        else:
-            raise UnsupportedError(f"torch cannot make the graph functional: {error}") from error
+        self._warn(f"anyshape leaves a graph to PyTorch: {error}")
 
     def _warn(self, message: str) -> None:
         if not self._has_warned:
