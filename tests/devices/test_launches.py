@@ -214,17 +214,16 @@ def test_an_interrupt_beside_a_bad_index_is_raised_and_leaves_nothing_behind(sta
     assert_close(stand_in.numpy(model(stand_in.tensor(np.array([1, 2])))["a"]), WEIGHTS[1:3])
 
 
-def test_a_written_input_may_not_overlap_another(gpu):
+def test_a_written_input_may_overlap_another(gpu):
     class Accumulate(torch.nn.Module):
         def forward(self, x, total):
-            return total.add_(x) * 2
+            return total.add_(x.sum()) + x
 
     memory = torch.ones(12, device=gpu.device)
     model = anyshape.compile(Accumulate(), (memory[:4].clone(), memory[:4].clone()), target="cuda")
-    refused = pytest.raises(anyshape.InputError, match="cannot share memory")
-    with mock.patch.object(torch.Tensor, "is_cpu", False), refused:
-        model(memory[:4], memory[3:7])
-    assert gpu.numpy(model(memory[:4], memory[4:8])).tolist() == [4] * 4
+    assert gpu.numpy(model(memory[4:8], memory[8:])).tolist() == [6] * 4
+    with pytest.warns(UserWarning, match="share memory"):
+        assert gpu.numpy(model(memory[:4], memory[3:7])).tolist() == [6, 6, 6, 10]
 
 
 def test_a_call_can_be_captured(stand_in):
@@ -268,10 +267,9 @@ def test_a_torch_module(gpu):
         assert_close(gpu.numpy(model(x)), gpu.numpy(module(x)), 1e-4)
 
 
-def test_a_torch_module_itself_never_sees_a_bad_index(gpu):
+def test_a_bad_index_in_a_torch_module(gpu):
     module = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.Flatten(0, 1)).to(gpu.device)
     model = anyshape.compile(module, gpu.tensor(np.zeros((2, 3), np.int64)), target="cuda")
-    # The first call with a size of 1 is compared with the module.
     for bad in (5, -1):
         with pytest.raises(anyshape.InputError, match=f"^node .* index {bad} is out of range"):
             model(gpu.tensor(np.array([[0, bad]])))
@@ -281,7 +279,7 @@ def test_a_torch_module_itself_never_sees_a_bad_index(gpu):
 def test_a_module_that_looks_up_tokens_is_replayed(stand_in):
     layers = [torch.nn.Linear(4, 4) for _ in range(3)]
     module, ids = torch.nn.Sequential(torch.nn.Embedding(5, 4), *layers), torch.tensor([4, 0, 2])
-    model = anyshape.compile(module, ids, target="cuda")
+    model = anyshape.compile(module, ids, target="cuda", frozen=True)
     for _ in range(3):
         result = model(ids)
     assert "cuGraphLaunch" in stand_in.driver.calls

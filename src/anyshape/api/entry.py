@@ -40,7 +40,8 @@ def compile(
     if _is_from_torch(source):
         _require_torch(source)
         from anyshape.pytorch.compiled_graph import TorchOptions
-        from anyshape.pytorch.model import Subject, TorchModel
+        from anyshape.pytorch.model import TorchModel
+        from anyshape.pytorch.subject import Subject
 
         options = TorchOptions(frozen, thread_count(threads), target, shapes)
         return TorchModel(Subject(source, example_inputs, options))
@@ -67,7 +68,7 @@ def open_provider(source: str, target: str, options: Options) -> ProgramProvider
         return provider_of(source, target, options)
     _require_torch(source)
     from anyshape.pytorch.compiled_graph import TorchOptions
-    from anyshape.pytorch.model import Subject
+    from anyshape.pytorch.subject import Subject
 
     subject = Subject(source, None, TorchOptions(target=target, shapes=options.shapes))
     return subject.provider(is_saved=True)

@@ -5,20 +5,18 @@ from __future__ import annotations
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.exc import TorchDynamoException
 from torch.autograd import forward_ad
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.pytorch import gradients
-from anyshape.pytorch.capture.functional import (
-    FunctionalGraph,
-    compile_functional,
-)
+from anyshape.pytorch.capture.functional import FunctionalGraph, compile_functional
 from anyshape.pytorch.capture.graphs import draws_random_numbers, user_line
 from anyshape.pytorch.capture.guards import guard_everything
 from anyshape.pytorch.compiled_graph import CompiledGraph, TorchOptions
@@ -36,7 +34,7 @@ class GraphCompiler:
     def __init__(self, options: TorchOptions, refuses: bool = False) -> None:
         """With `refuses`, a graph that torch captures and anyshape cannot compile raises."""
         self.options, self._refuses = options, refuses
-        self.names: Mapping[int, str] = {}  # of the call's tensors, by their identities
+        self.names: Any = WeakTensorKeyDictionary()  # the paths of the caller's tensors
         self.graphs: list[weakref.ref[CompiledGraph]] = []  # Dynamo never frees a backend
         self._has_warned = False
 
@@ -80,7 +78,7 @@ class GraphCompiler:
                 raise UnsupportedError("a backward pass could not repeat it")
             # torch merges arguments that overlap, and takes tensor subclasses apart.
             places = enumerate(inputs) if len(inputs) == len(graph.arguments) else ()
-            names = {place: self.names[id(x)] for place, x in places if id(x) in self.names}
+            names = {p: self.names[x] for p, x in places if torch.is_tensor(x) and x in self.names}
             compiled = CompiledGraph(graph, names, self.options, self._leave)
             self.graphs.append(weakref.ref(compiled))
             placements.append(Placement(module, inputs, graph))

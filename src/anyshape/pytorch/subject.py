@@ -1,0 +1,75 @@
+"""What `compile` is given from PyTorch, as a module with an example call."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+
+from anyshape.api.provider import ProgramProvider
+from anyshape.backends.selection import backend_for
+from anyshape.compiler import Options
+from anyshape.errors import ModelError
+from anyshape.frontends.signature import DeclaredInput, Signature
+from anyshape.pytorch.capture.exported import ExportedModule, read_exported
+from anyshape.pytorch.capture.structure import (
+    Arguments,
+    Parameters,
+    leaves,
+    replaced,
+    tensors_in,
+)
+from anyshape.pytorch.compiled_graph import TorchOptions
+from anyshape.pytorch.saving import standalone_source
+from anyshape.pytorch.tensors import tensor_from
+
+TorchSource = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
+
+
+class Subject:
+    """A module with its example call, whatever it was given as."""
+
+    def __init__(self, source: TorchSource, example: Any, options: TorchOptions) -> None:
+        if isinstance(source, str | os.PathLike):
+            source = read_exported(source)
+        if isinstance(source, ExportedProgram):
+            self.module: torch.nn.Module = ExportedModule(source)
+            example, self.name = self.module.example, "the exported program"
+            self.parameters = Parameters(list(example))
+        elif example is None:
+            raise ModelError("a module needs example_inputs: a tensor, a tuple, or a dict by name")
+        else:
+            self.module, self.name = source, type(source).__name__
+            self.parameters = Parameters.of(source.forward)
+        if not isinstance(example, Mapping):
+            example = self.parameters.bind(
+                example if isinstance(example, tuple | list) else [example]
+            )
+        self.example, self.options = replaced(with_tensors(dict(example)), {}), options
+        anything = {
+            path: DeclaredInput(np.dtype(bool), (None,) * x.ndim)
+            for path, x in tensors_in(self.example).items()
+        }
+        Signature(anything, options.shapes, general=False)  # it checks the option
+
+    def provider(self, is_saved: bool) -> ProgramProvider:
+        """For the flat model that `save` writes, with the weights as they are now."""
+        source = standalone_source(self.module, self.parameters, self.example, is_saved)
+        shapes = dict(self.options.shapes or {})
+        if isinstance(self.module, ExportedModule):
+            shapes = self.module.axis_names | shapes
+        options = Options.of(shapes, strict=True)
+        return ProgramProvider(lambda: source, options, backend_for(self.options.target or "cpu"))
+
+
+def with_tensors(arguments: Arguments) -> Arguments:
+    """NumPy arrays stand for tensors."""
+    for name, value in list(arguments.items()):
+        if type(value) is not torch.Tensor:
+            arrays = {id(x): tensor_from(x) for _, x in leaves(value) if isinstance(x, np.ndarray)}
+            arguments[name] = replaced(value, arrays) if arrays else value
+    return arguments
