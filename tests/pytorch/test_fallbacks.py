@@ -89,7 +89,7 @@ def test_traced_shapes_are_only_assumed():
 
 def test_sizes_that_depend_on_data():
     def compute(x):
-        tokens, counts = x.unique_consecutive(return_counts=True)
+        tokens, counts = x.unique_consecutive(return_counts=True, dim=-1)
         return tokens * counts
 
     model = exported(compute, torch.tensor([1, 1, 2]))

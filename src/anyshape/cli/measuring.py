@@ -47,7 +47,7 @@ def compilation_report(model: Model, seconds: float) -> dict[str, Any]:
 def compilation_summary(model: Model, seconds: float) -> str:
     stats = model.stats
     times = "once" if stats.compilations == 1 else f"{stats.compilations} times"
-    fallbacks = f"; NumPy runs {printable(', '.join(stats.fallbacks))}" if stats.fallbacks else ""
+    fallbacks = f"; Python runs {printable(', '.join(stats.fallbacks))}" if stats.fallbacks else ""
     how = {"loaded": "Loaded", "cached": f"Compiled {times}, from the cache,"}
     start = how.get(stats.origin, f"Compiled {times},")
     return f"{start} in {seconds:.2f} s. Kernels: {stats.kernels}{fallbacks}."

@@ -15,6 +15,7 @@ from torch._decomp.decompositions import upsample_compute_output_size
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
+from torch._subclasses.fake_impls import op_implementations_dict
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from anyshape.errors import UnsupportedError
@@ -104,8 +105,8 @@ def _unfold_by_strides(x: torch.Tensor, dim: int, size: int, step: int) -> torch
 
 
 @functools.cache
-def correct_symbolic_numbers() -> None:
-    """Makes `round(n, -1)` and `//` on floats mean for a symbolic number what they do in Python.
+def correct_dynamo() -> None:
+    """Corrects `round(n, -1)` and `//` on symbolic numbers, and the rank of `unique_consecutive`.
 
     Dynamo decides branches with them before it calls a backend, so this lasts for the process.
     """
@@ -113,6 +114,18 @@ def correct_symbolic_numbers() -> None:
     for kind in (torch.SymInt, torch.SymFloat):
         for name, is_reflected in (("__floordiv__", False), ("__rfloordiv__", True)):
             setattr(kind, name, _floor_division(getattr(kind, name), is_reflected))
+    unique = aten.unique_consecutive.default
+    op_implementations_dict[unique] = _with_axis_from_zero(op_implementations_dict[unique])
+
+
+def _with_axis_from_zero(shape_function: Any) -> Any:
+    """torch's gives a result too many axes if `dim` is negative."""
+
+    def corrected(mode: Any, op: Any, x: torch.Tensor, *options: Any) -> Any:
+        axis = [dim if dim is None else dim % max(x.ndim, 1) for dim in options[2:]]
+        return shape_function(mode, op, x, *options[:2], *axis)
+
+    return corrected
 
 
 def _rounded(size: Any, ndigits: int | None = None) -> Any:

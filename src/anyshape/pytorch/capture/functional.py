@@ -16,10 +16,10 @@ from torch._guards import TracingContext
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from anyshape.errors import UnsupportedError
-from anyshape.pytorch.capture.corrections import correct_symbolic_numbers, run_aot_autograd
+from anyshape.pytorch.capture.corrections import correct_dynamo, run_aot_autograd
 from anyshape.pytorch.capture.decomposition import decompositions
 
-correct_symbolic_numbers()
+correct_dynamo()
 
 
 @dataclass(frozen=True)
