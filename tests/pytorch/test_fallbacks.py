@@ -68,6 +68,10 @@ def test_complex_operands_and_results():
     assert {"sqrt", "pow"} <= agree(compute, (randn(3, 3),), (randn(5, 5),))
 
 
+def test_a_complex_result_may_be_empty():
+    agree(lambda a: torch.linalg.eigvals(a), (randn(2, 3, 3),), (randn(0, 3, 3),))
+
+
 def test_a_custom_operator_takes_sizes_and_numbers():
     def compute(x):
         n = x.shape[0]

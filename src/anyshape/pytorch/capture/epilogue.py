@@ -41,6 +41,11 @@ def _is_view(node: fx.Node) -> bool:
     return is_operator and (target.is_view or target is torch.ops.aten._unsafe_view.default)
 
 
+def _as_complex(pairs: torch.Tensor) -> torch.Tensor:
+    """NumPy gives an empty array strides of 0, which `view_as_complex` refuses."""
+    return torch.view_as_complex(pairs if pairs.numel() else pairs.new_empty(pairs.shape))
+
+
 class _EpilogueWriter:
     def __init__(self, graph: FunctionalGraph, writer: GraphWriter) -> None:
         self._graph, self._writer, self._code = graph, writer, fx.Graph()
@@ -124,7 +129,7 @@ class _EpilogueWriter:
         if traced.is_complex():
             parts = dtype_name(torch.empty(0, dtype=traced.dtype.to_real()), node.name)
             value = self._new_output(self._writer.add("view_as_real", [stored], [parts], node.name))
-            value = self._code.call_function(torch.view_as_complex, (value,))
+            value = self._code.call_function(_as_complex, (value,))
         else:
             value = self._new_output(stored)
             if order == sorted(order):
