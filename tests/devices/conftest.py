@@ -45,7 +45,7 @@ class StoodInGpu(RealGpu):
         self.driver, self.stream = stand_in.StandIn(), 0
         patch.setattr(driver, "open_library", lambda: self.driver)
         patch.setattr(cubins, "compile_routines", stand_in.source_cubins)
-        patch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+        patch.setattr(torch.Tensor, "is_cuda", property(lambda _: True), raising=False)
         patch.setattr(arrays, "Torch", self._library())
         for module in (torch_operator, layer):
             patch.setattr(module, "torch_on", lambda _: self.arrays)

@@ -56,17 +56,19 @@ def test_index_fill_counts_from_the_end():
     check(lambda x, i: x.index_fill(1, i, 0.5), (randn(3, 7), torch.tensor([-1, 2, -7])))
 
 
-def test_exported_sizes_of_0_and_1():
+@pytest.mark.filterwarnings("ignore:anyshape leaves")
+def test_sizes_of_0_and_1_that_cannot_be_traced_again(tmp_path):
     def compile_exported(function):
         free = (({0: torch.export.Dim.DYNAMIC},),)
         program = torch.export.export(Function(function), (randn(4),), dynamic_shapes=free)
         return anyshape.compile(program)
 
     assert compile_exported(torch.median)(randn(0)).isnan()
-    model = compile_exported(lambda x: x.nonzero().squeeze())
-    assert model(torch.tensor([1.0, 0, 1])).tolist() == [0, 2]
+    anyshape.compile(Function(lambda x: x.nonzero().squeeze()), randn(4)).save(tmp_path / "m")
+    model = anyshape.load(tmp_path / "m")
+    assert model([1.0, 0, 1])["output"].tolist() == [0, 2]
     with pytest.raises(anyshape.InputError, match="squeeze"):
-        model(torch.tensor([1.0, 0, 0]))
+        model([1.0, 0, 0])
 
 
 def test_activations_and_reductions():

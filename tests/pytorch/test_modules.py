@@ -285,3 +285,11 @@ def test_each_value_of_a_plain_size_is_traced_with_a_warning():
     calls = [(randn(n),) for n in range(2, 10)]
     with pytest.warns(UserWarning, match="traced a module 8 times"):
         check(lambda x: x * sum(n for n in range(x.shape[0])), *calls, compilations=8)
+
+
+def test_a_rank_that_depends_on_data():
+    module = Function(lambda x: (x > 0).nonzero().squeeze() * 2)
+    with pytest.warns(UserWarning, match="leaves the code"):
+        model = anyshape.compile(module, torch.ones(3))
+    for values in ([1.0, 1.0, 0.0], [0.0, 1.0, 0.0], [0.0] * 4):
+        assert_same(model(torch.tensor(values)), module(torch.tensor(values)))

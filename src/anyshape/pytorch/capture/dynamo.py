@@ -30,8 +30,8 @@ from anyshape.runtime.system import forks
 
 _CONFIG = {
     "allow_rnn": True,
-    "capture_dynamic_output_shape_ops": True,
-    "capture_scalar_outputs": True,
+    "capture_dynamic_output_shape_ops": False,
+    "capture_scalar_outputs": False,
     "recompile_limit": 64,
     "accumulated_recompile_limit": 1024,
     "suppress_errors": False,
@@ -58,7 +58,7 @@ def traced(
     settings = _CONFIG | {"specialize_int": is_whole, "specialize_float": is_whole}
 
     def checked(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        size_one.check_graph(module)
+        size_one.check_graph(module, may_break=not is_whole)
         return backend(module, inputs)
 
     root, traces = _root_frame(function, before_eager), itertools.count(1)
@@ -76,8 +76,12 @@ def traced(
                     stacklevel=1,
                 )
         with forks.held_off(), convert_frame.compile_lock, config.patch(settings), _modes(free):
-            with contextlib.suppress(exc.TorchDynamoException), size_one.included():
-                return convert(frame, *state)
+            # Each attempt is less general than the one before, and the last is torch's default.
+            with config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
+                with contextlib.suppress(exc.TorchDynamoException), size_one.included():
+                    return convert(frame, *state)
+                with contextlib.suppress(exc.TorchDynamoException):
+                    return convert(frame, *state)
             return convert(frame, *state)
 
     context.callback = convert_in_our_modes

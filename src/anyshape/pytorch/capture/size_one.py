@@ -4,6 +4,7 @@ torch normally takes every symbolic size to be at least 2. In its *size-obliviou
 be 1: a branch in Python gets its guard, and an operator takes the path that is meant to hold for
 any size, without one. That path does not hold where a size of 1 changes a rank, a stride that is
 read, or which tensors share memory. A graph with any of these is traced again in the normal mode.
+Where data decides such a rank, only a graph break gives the size a guard.
 """
 
 from __future__ import annotations
@@ -48,12 +49,14 @@ def _decide(condition: Any, default: bool, oblivious: Any = symbolic_shapes._gua
     return bool(oblivious(condition, default))
 
 
-def check_graph(module: fx.GraphModule) -> None:
+def check_graph(module: fx.GraphModule, may_break: bool) -> None:
     """Takes a graph as Dynamo gives it to a backend. May raise `SizeOneMattersError`."""
-    if not _config.backed_size_oblivious:
-        return
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     nodes = [node for graph in graphs for node in graph.nodes]
+    if may_break and any(hint(size) is None for n in nodes for size in _squeezed_symbols(n)):
+        raise SizeOneMattersError
+    if not _config.backed_size_oblivious:
+        return
     if any(map(_reads_rank_or_layout, nodes)) or _copy_matters(nodes):
         raise SizeOneMattersError
     # The symbols are positive in SymPy, so a branch on a size of 0 has had no guard.
@@ -74,13 +77,18 @@ def _tensors(node: fx.Node) -> list[torch.Tensor]:
 
 
 def _reads_rank_or_layout(node: fx.Node) -> bool:
+    is_query = any(word in _name(node) for word in _READS_LAYOUT)
+    return is_query or any(hint(size) != 1 for size in _squeezed_symbols(node))
+
+
+def _squeezed_symbols(node: fx.Node) -> list[torch.SymInt]:
     if not (name := _name(node)).startswith("squeeze"):
-        return any(word in name for word in _READS_LAYOUT)
+        return []
     (x,) = _tensors(node.all_input_nodes[0])
     asked = pytree.tree_leaves([node.args[1:], node.kwargs.get("dim", ())])
     is_plain = name == "squeeze" and asked and x.ndim and all(type(a) is int for a in asked)
     sizes = [x.shape[axis] for axis in asked] if is_plain else x.shape
-    return any(isinstance(size, torch.SymInt) and hint(size) != 1 for size in sizes)
+    return [size for size in sizes if isinstance(size, torch.SymInt)]
 
 
 @functools.cache
