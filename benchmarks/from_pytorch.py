@@ -209,15 +209,21 @@ def against_inductor(folder: Path, turns: int) -> bool:
 
 @torch.no_grad()
 def measure_memory(folder: Path) -> bool:
-    """How far the peak of resident memory rises over that of an eager call."""
+    """How far the peak of resident memory rises: for a first, tiny module, and then for BERT."""
+
+    def peak() -> float:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+
     module = MODULES["bert"][0]().eval()
     call = as_arguments(read_feeds(folder)["b1_s7"])
     weights = sum(p.nbytes for p in module.parameters() if p.sum().isfinite())  # it reads them in
-    wanted, before = module(**call), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    wanted, eager = module(**call), peak()
+    anyshape.compile(torch.nn.Linear(8, 8), torch.ones(2, 8))
+    loaded = peak()
     error = error_of(anyshape.compile(module, call)(**call), wanted)
-    added = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     print(
-        f"bert: compiling adds {added / 1e6:.0f} MB to {weights / 1e6:.0f} MB of weights",
+        f"bert: {weights / 1e6:.0f} MB of weights; the compiler itself takes "
+        f"{loaded - eager:.0f} MB, and compiling adds {peak() - loaded:.0f} MB",
         flush=True,
     )
     return error <= TOLERANCE

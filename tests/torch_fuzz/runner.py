@@ -12,7 +12,7 @@ from torch_modules import WAYS
 
 from torch_fuzz.programs import generate, run
 
-AGREED, PARTLY_EAGER = "agreed", "agreed, with a part left to PyTorch"
+AGREED, PARTLY_EAGER, CRASHED = "agreed", "agreed, with a part left to PyTorch", "crashed"
 
 
 def observe(model, module, call):
@@ -36,11 +36,24 @@ def verdict(program, way):
         for call in program.calls:
             wanted = observe(twin, twin, call)
             try:
-                model = WAYS[way](module, call.arguments()) if model is None else model
-                torch.testing.assert_close(observe(model, module, call), wanted, rtol=0, atol=0)
+                model = way(module, call.arguments()) if model is None else model
+                got = observe(model, module, call)
             except Exception as error:
-                return f"{call}: {type(error).__name__}: {' '.join(str(error).split())[:400]}"
+                return f"{CRASHED} in {call}: {error!r:.400}"
+            try:
+                torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+            except AssertionError as error:
+                return f"wrong in {call}: {' '.join(str(error).split())}"
     return PARTLY_EAGER if any("anyshape leaves" in str(w.message) for w in caught) else AGREED
+
+
+def crashes_in_torch(program, outcome):
+    """Whether `torch.compile` raises the same error with torch's own backend."""
+    return outcome.startswith(CRASHED) and verdict(program, aot_eager) == outcome
+
+
+def aot_eager(module, _):
+    return torch.compile(module, backend="aot_eager")
 
 
 def reduced(program, way):
@@ -62,7 +75,7 @@ def is_valid(program):
 
 
 def way_of(seed):
-    return list(WAYS)[seed % len(WAYS)]
+    return list(WAYS.values())[seed % len(WAYS)]
 
 
 def seeds(text):
@@ -80,9 +93,15 @@ def main():
     for seed in options.seeds:
         program, way = generate(seed), way_of(seed)
         outcome = verdict(program, way)
-        if not outcome.startswith(AGREED):
+        if crashes_in_torch(program, outcome):
+            outcome = "crashed in torch's own tracer"
+        elif not outcome.startswith(AGREED):
             program = reduced(program, way) if options.reduce else program
-            print(f"seed {seed}, through {way}:\n{program.source}", *program.calls, sep="\n")
+            print(
+                f"seed {seed}, through {list(WAYS)[seed % len(WAYS)]}:\n{program.source}",
+                *program.calls,
+                sep="\n",
+            )
             print(verdict(program, way) if options.reduce else outcome, end="\n\n", flush=True)
             outcome = "failed"
         counts[outcome] += 1

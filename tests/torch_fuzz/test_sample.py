@@ -10,9 +10,8 @@ def test_a_program_agrees_with_eager_mode(seed):
     assert verdict(generate(seed), way_of(seed)).startswith(AGREED)
 
 
-def test_results_that_are_copies_of_views_are_noticed(monkeypatch):
+def test_results_that_are_copies_of_views_are_noticed():
     def copying(module, _):
         return lambda *call: tuple(map(torch.clone, module(*call)))
 
-    monkeypatch.setattr("torch_fuzz.runner.WAYS", {"copying": copying})
-    assert any("a write to its results" in verdict(generate(n), "copying") for n in range(9))
+    assert any("a write to its results" in verdict(generate(n), copying) for n in range(9))

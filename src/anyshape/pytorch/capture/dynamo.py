@@ -16,11 +16,10 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo import config, convert_frame, exc
+from torch._dynamo import config, convert_frame
 from torch._dynamo.variables import builder
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from anyshape.compiler import without_collections
 from anyshape.errors import Error
 from anyshape.pytorch.capture import size_one
 from anyshape.pytorch.capture.functional import plain_operators
@@ -78,9 +77,9 @@ def traced(
         with forks.held_off(), convert_frame.compile_lock, config.patch(settings), _modes(free):
             # Each attempt is less general than the one before, and the last is torch's default.
             with config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
-                with contextlib.suppress(exc.TorchDynamoException), size_one.included():
+                with contextlib.suppress(Exception), size_one.included():
                     return convert(frame, *state)
-                with contextlib.suppress(exc.TorchDynamoException):
+                with contextlib.suppress(Exception):
                     return convert(frame, *state)
             return convert(frame, *state)
 
@@ -123,7 +122,6 @@ def _modes(free: Set[int] | None) -> Iterator[None]:
         return chosen
 
     with (
-        without_collections(),
         mock.patch.object(builder, "_automatic_dynamic", with_free_sizes),
         plain_operators(),
         rnns_kept_whole(),
