@@ -28,14 +28,15 @@ def test_a_layer_inside_its_model():
     assert compilations(layer) == 1
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
 @torch.no_grad()
 def test_a_copy_has_its_own_weights(clone):
     layer, x = anyshape.accelerate(nn.Linear(4, 2)), randn(3, 4)
     before, other = layer(x), clone(layer)
-    other.weight.zero_()
+    other._parameters = {"weight": torch.zeros(2, 4), "bias": other.bias}
     assert_same((layer(x), other(x)), (before, other.bias.expand(3, 2)))
-    assert compilations(other) == 1
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -52,3 +52,11 @@ def test_a_written_input_that_overlaps_another(way):
 def test_complex_inputs_and_results(way):
     module, x = Function(lambda x: (x * x).t()), randn(3, 4, dtype=torch.complex64)
     assert_same(way(module, x)(x.conj()), (x.conj() ** 2).t())
+
+
+def test_the_gaps_of_a_result_hold_no_old_memory(way):
+    x = randn(4, 500)
+    model = way(Function(lambda x: (x * 2)[:, 0]), x)
+    for _ in range(3):
+        torch.full([4, 500], 1234.0)
+        assert 1234 not in model(x).as_strided([2000], [1])

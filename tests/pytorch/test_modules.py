@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import types
 import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -248,14 +249,16 @@ def test_compiling_and_describing_have_no_effect():
         self.count += 1
         self.total += x.sum()
         seen.append(x)
+        self.recent.append(x)
         kept["x"] = x.add_(1)
         return x * self.count
 
-    module, x, seen, kept = Function(step, count=0), torch.zeros(1, 3), [], {}
+    module, x, seen, kept = Function(step, count=0, recent=deque()), torch.zeros(1, 3), [], {}
     module.register_buffer("total", torch.zeros(()))
     model = anyshape.compile(module, (x, seen))
     assert [info.name for info in model.inputs] == ["args_0", "total"]
     assert (CALLS, module.count, module.total, x.sum(), seen, kept) == (0, 0, 0, 0, [], {})
+    assert not module.recent
     for count in (1, 2):
         assert_same(model(x, []), torch.full([1, 3], 1.0 * count * count))
     assert (CALLS, module.count, module.total) == (2, 2, 3) and kept["x"] is x
@@ -274,7 +277,7 @@ def test_a_dropped_model_frees_its_module():
     layer = nn.Linear(4, 4)
     model, weight = anyshape.compile(layer, randn(3, 4), frozen=True), weakref.ref(layer.weight)
     (graph,) = model._compiler.graphs
-    model(randn(2, 4))
+    assert model(randn(2, 4)).shape == (2, *model.outputs[0].shape[1:])
     del layer, model
     for _ in range(3):
         gc.collect()
@@ -293,3 +296,26 @@ def test_a_rank_that_depends_on_data():
         model = anyshape.compile(module, torch.ones(3))
     for values in ([1.0, 1.0, 0.0], [0.0, 1.0, 0.0], [0.0] * 4):
         assert_same(model(torch.tensor(values)), module(torch.tensor(values)))
+
+
+def test_a_container_of_arrays_is_changed():
+    def step(x, state):
+        state["inner"]["h"] = state["inner"]["h"] + x
+        return state["scale"] * x
+
+    inner, scale = {"h": np.zeros(2, np.float32)}, np.ones(2, np.float32)
+    state = {"inner": inner, "scale": scale}
+    model = anyshape.compile(Function(step), (torch.ones(2), state))
+    for _ in range(2):
+        model(torch.ones(2), state)
+    assert inner["h"].tolist() == [2, 2] and state["inner"] is inner and state["scale"] is scale
+
+
+def test_an_earlier_input_that_the_module_keeps():
+    def step(x):
+        before, kept["x"] = kept.get("x", 0), x
+        return x - before
+
+    kept, x = {}, torch.ones(3)
+    model = anyshape.compile(Function(step), x)
+    assert_same((model(x), model(x * 5)), (x, x * 4))

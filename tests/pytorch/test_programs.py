@@ -157,3 +157,29 @@ def test_the_inputs_and_outputs_of_a_saved_module(tmp_path):
         "y": [[3], [3]], "rows": 2, "same.0": [[1], [1]], "same.1": [2], "same.2": [1, 1],
         "updated.args_1": [2], "updated.total": 7,
     }  # fmt: skip
+
+
+def test_an_example_that_uses_one_tensor_twice(tmp_path):
+    x = randn(2)
+    loaded = saved(Function(lambda a, b: a - 2 * b[0] + b[1]), (x, [x, x]), tmp_path)
+    assert loaded([10.0], [1.0], [100.0])["output"].tolist() == [108]
+
+
+def test_a_buffer_that_is_assigned_an_input(tmp_path):
+    def step(self, x):
+        before, self.last = self.last, x
+        return x - before
+
+    module = Function(step, unused=None)
+    module.register_buffer("last", torch.zeros(1))
+    got = saved(module, randn(3), tmp_path)([5.0, 6.0], [1.0])
+    assert (got["output"].tolist(), got["updated.last"].tolist()) == ([4, 5], [5, 6])
+
+
+def test_a_dynamic_integer_is_an_input_of_the_saved_program(tmp_path):
+    module = Function(lambda x, n: x * n if n > 2 else x)
+    program = export(module, (randn(2), 5), dynamic_shapes=((None, Dim.DYNAMIC),))
+    loaded = saved(program, None, tmp_path)
+    assert loaded([1.0, 2.0], 7)["output"].tolist() == [7, 14]
+    with pytest.raises(anyshape.InputError, match="holds only where"):
+        loaded([1.0, 2.0], 2)

@@ -32,7 +32,8 @@ def accelerate(
     if isinstance(replaced, _Forward):
         replaced = replaced.replaced
     options = TorchOptions(frozen, None if threads is None else thread_count(threads))
-    vars(module)["forward"] = _Forward(module, replaced, options)
+    forward = _Forward(module, replaced, options)
+    vars(module).update(forward=forward, __getstate__=forward.state)
     return module
 
 
@@ -42,7 +43,7 @@ class _Forward:
     def __init__(
         self, module: torch.nn.Module, replaced: Callable[..., Any] | None, options: TorchOptions
     ) -> None:
-        self._module, self.replaced, self._options = module, replaced, options
+        self._module, self.replaced = module, replaced
         self.__wrapped__ = replaced or types.MethodType(type(module).forward, module)
         self.__name__, self.__doc__ = "forward", inspect.getdoc(self.__wrapped__)
         self.compiler = compiler = GraphCompiler(options)
@@ -58,9 +59,12 @@ class _Forward:
             return self.__wrapped__(*args, **kwargs)
         return self._compiled(*args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copied or unpickled module is accelerated too, and compiles for itself."""
-        return _Forward, (self._module, self.replaced, self._options)
+    def state(self) -> dict[str, Any]:
+        """A copy or a pickle is the plain module, or it would run this one's `forward`."""
+        kind: Any = type(self._module)
+        state = dict(kind.__getstate__(self._module))
+        del state["forward"], state["__getstate__"]
+        return state | ({"forward": self.replaced} if self.replaced else {})
 
 
 def _is_traced() -> bool:

@@ -14,6 +14,7 @@ from anyshape.api.saved import save
 from anyshape.api.variants import Outline, TensorInfo, Variant, outline_of
 from anyshape.backends.selection import backend_for
 from anyshape.errors import InputError, ModelError
+from anyshape.pytorch.arrays import tensors_for_arrays, with_tensors
 from anyshape.pytorch.capture.dynamo import explain, own_error
 from anyshape.pytorch.capture.structure import (
     Arguments,
@@ -21,7 +22,7 @@ from anyshape.pytorch.capture.structure import (
 )
 from anyshape.pytorch.graph_compiler import GraphCompiler
 from anyshape.pytorch.rehearsal import Rehearsal
-from anyshape.pytorch.subject import Subject, with_tensors
+from anyshape.pytorch.subject import Subject
 from anyshape.runtime.system import forks
 
 
@@ -76,7 +77,13 @@ class TorchModel(Model):
             save(self._subject.provider(is_saved=True), path)
 
     def __call__(self, /, *given: Any, **named: Any) -> Any:
-        arguments = with_tensors(self._bind(given, named) if given else named)
+        arguments = self._bind(given, named) if given else named
+        if not (tensors := tensors_for_arrays(arguments)):
+            return self._call_with(arguments)
+        with with_tensors(arguments, tensors) as converted:
+            return self._call_with(converted)
+
+    def _call_with(self, arguments: Arguments) -> Any:
         args, kwargs = self._subject.parameters.unbind(arguments)
         is_inference = not torch.is_grad_enabled() or not any(
             x.requires_grad for x in tensors_in(arguments).values()

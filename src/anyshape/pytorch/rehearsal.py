@@ -76,6 +76,7 @@ class Rehearsal:
     def _before_trace(self, scope: dict[str, Any]) -> None:
         if self._goal is _Goal.LOOK_UP:
             raise _Stop(is_traced=False)
+        self._compiler.names.clear()
         for path, x in tensors_in(self._parameters.bind(scope["args"]) | scope["kwargs"]).items():
             self._compiler.names[x] = path
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.exc import TorchDynamoException
+from torch.utils import _pytree as pytree
 
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.aten.archive import AtenSource
@@ -19,6 +20,7 @@ from anyshape.pytorch.capture.structure import (
     Parameters,
     blank,
     enlargements,
+    leaves,
     replaced,
     tensors_in,
 )
@@ -36,7 +38,7 @@ def standalone_source(
     If it `is_saved`, with alternatives for the sizes of 0 and 1 that its guards exclude.
     """
     traces = _Traces(module, parameters)
-    example = replaced(example, {id(x): blank(x, x.shape) for x in tensors_in(example).values()})
+    example = pytree.tree_map(_blanked, example)  # leaf by leaf, so that no two inputs are one
     main, arguments = traces.most_general(example)
     if is_saved and main.changed:
         warnings.warn(
@@ -51,6 +53,10 @@ def standalone_source(
             for p in (trace.program for trace in others)
         ]
     return AtenSource(program, host_arrays(traces.weights))
+
+
+def _blanked(value: Any) -> Any:
+    return replaced(value, {id(x): blank(x, x.shape) for x in tensors_in(value).values()})
 
 
 class _Traces:
@@ -101,9 +107,11 @@ def _interface(trace: Trace) -> Any:
 
 def _holds(trace: Trace, arguments: Arguments) -> bool:
     """The guards are evaluated, since they come from torch and never from a file."""
-    sizes: dict[str, int] = {}
-    for entry, x in zip(trace.program["inputs"], tensors_in(arguments).values(), strict=False):
-        for size, actual in zip(entry["shape"], x.shape, strict=True):
+    given, inputs = dict(leaves(arguments)), trace.program["inputs"]
+    sizes = {entry["holds"]: int(given[entry["name"]]) for entry in inputs if "holds" in entry}
+    for entry in inputs:
+        shape = getattr(given.get(entry["name"]), "shape", ())
+        for size, actual in zip(entry["shape"], shape, strict=False):
             if actual != (size if isinstance(size, int) else sizes.setdefault(size, actual)):
                 return False
     scope = {"math": math, "torch": torch}

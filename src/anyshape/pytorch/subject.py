@@ -15,17 +15,15 @@ from anyshape.backends.selection import backend_for
 from anyshape.compiler import Options
 from anyshape.errors import ModelError
 from anyshape.frontends.signature import DeclaredInput, Signature
+from anyshape.pytorch.arrays import tensors_for_arrays
 from anyshape.pytorch.capture.exported import ExportedModule, read_exported
 from anyshape.pytorch.capture.structure import (
-    Arguments,
     Parameters,
-    leaves,
     replaced,
     tensors_in,
 )
 from anyshape.pytorch.compiled_graph import TorchOptions
 from anyshape.pytorch.saving import standalone_source
-from anyshape.pytorch.tensors import tensor_from
 
 TorchSource = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
 
@@ -49,7 +47,10 @@ class Subject:
             example = self.parameters.bind(
                 example if isinstance(example, tuple | list) else [example]
             )
-        self.example, self.options = replaced(with_tensors(dict(example)), {}), options
+        self.example, self.options = (
+            replaced(dict(example), tensors_for_arrays(dict(example))),
+            options,
+        )
         anything = {
             path: DeclaredInput(np.dtype(bool), (None,) * x.ndim)
             for path, x in tensors_in(self.example).items()
@@ -64,12 +65,3 @@ class Subject:
             shapes = self.module.axis_names | shapes
         options = Options.of(shapes, strict=True)
         return ProgramProvider(lambda: source, options, backend_for(self.options.target or "cpu"))
-
-
-def with_tensors(arguments: Arguments) -> Arguments:
-    """NumPy arrays stand for tensors."""
-    for name, value in list(arguments.items()):
-        if type(value) is not torch.Tensor:
-            arrays = {id(x): tensor_from(x) for _, x in leaves(value) if isinstance(x, np.ndarray)}
-            arguments[name] = replaced(value, arrays) if arrays else value
-    return arguments

@@ -49,11 +49,3 @@ def host_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
 def version_of(tensor: torch.Tensor) -> tuple[int, int]:
     """Differs after every change that torch counts. It counts none in inference mode's tensors."""
     return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
-
-
-def tensor_from(array: Array) -> torch.Tensor:
-    """The array is copied only if torch cannot view it, so that writes to the tensor reach it."""
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
-    is_plain = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-    return as_tensor(np.require(array, None, ["A", "W"]) if is_plain else array.copy())

@@ -23,6 +23,7 @@ class Dimensions:
     def __init__(self) -> None:
         self.inputs: list[Input] = []
         self._taken: set[str] = set()
+        self._ties: list[str] = []  # integers that equal a size or a number
         self._names: dict[Any, str] = {}  # by sympy expression
         self._environment: Any = None
 
@@ -36,7 +37,11 @@ class Dimensions:
             dtype = dtype_name(traced, f"input '{name}'")
             self.inputs.append(Input(name=name, dtype=dtype, shape=shape))
             return
-        self.inputs.append(Input(name=name, dtype="int64", shape=[], holds=self._new_name(name)))
+        size = self._size(traced, name) if isinstance(traced, torch.SymInt) else None
+        own = size if size == name else self._new_name(name)
+        self.inputs.append(Input(name=name, dtype="int64", shape=[], holds=str(own)))
+        if size not in (None, own):
+            self._ties.append(f"{own} == {size}")
 
     def _size(self, size: int | torch.SymInt, wanted: str) -> int | str:
         if isinstance(size, int) or size.node.expr.is_number:
@@ -56,7 +61,7 @@ class Dimensions:
     def guards(self) -> list[str]:
         """All that the trace takes for granted about the sizes, as Python expressions."""
         if (environment := self._environment) is None:
-            return []
+            return self._ties
         symbols = self._solved()
         conditions = []
         for symbol in environment.var_to_sources:
@@ -75,7 +80,7 @@ class Dimensions:
         known = {*symbols, *map(sympy.Symbol, self._names.values())}
         if unknown := [part for part in parts if not part.free_symbols <= known]:
             raise UnsupportedError(f"the trace needs {unknown[0]}, which is not about its inputs")
-        return list(dict.fromkeys(map(_Printer(symbols).doprint, parts)))
+        return list(dict.fromkeys([*self._ties, *map(_Printer(symbols).doprint, parts)]))
 
     def _solved(self) -> dict[Any, str]:
         """How to compute each symbol, also one that is only seen in a size such as `2*n + 1`."""

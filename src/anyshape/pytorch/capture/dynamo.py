@@ -34,6 +34,7 @@ _CONFIG = {
     "recompile_limit": 64,
     "accumulated_recompile_limit": 1024,
     "suppress_errors": False,
+    "use_numpy_random_stream": True,
 }
 _MANY_TRACES = 8
 _serial_numbers = itertools.count()
@@ -62,6 +63,8 @@ def traced(
 
     root, traces = _root_frame(function, before_eager), itertools.count(1)
     context: Any = torch._dynamo.optimize(checked, nopython=is_whole)
+    if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE is set
+        return root  # type: ignore[no-any-return]
     convert = context.callback
 
     @functools.wraps(convert)

@@ -99,7 +99,8 @@ class _EpilogueWriter:
         blank = self._code.call_function(
             torch.empty_permuted, (sizes, memory_order(traced)), options
         )
-        return self._code.call_method("copy_", (self._replay(blank, chain), result))
+        zeros = self._code.call_method("zero_", (blank,))  # a pickle holds the gaps too
+        return self._code.call_method("copy_", (self._replay(zeros, chain), result))
 
     def _replay(self, value: fx.Node, chain: list[fx.Node]) -> fx.Node:
         for view in chain:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx.experimental.sym_node import DynamicInt
 from torch.utils import _pytree as pytree
 
 from anyshape.errors import ModelError
@@ -72,9 +73,9 @@ def _traced_inputs(exported: ExportedProgram) -> list[Any]:
 def _example(traced: Any) -> Any:
     if isinstance(traced, torch.Tensor):
         return torch.zeros(
-            list(map(_example, traced.shape)), dtype=traced.dtype, device=traced.device
+            [hint(size) or 0 for size in traced.shape], dtype=traced.dtype, device=traced.device
         )
-    return hint(traced) if isinstance(traced, torch.SymInt) else traced
+    return DynamicInt(hint(traced) or 0) if isinstance(traced, torch.SymInt) else traced
 
 
 def _given_name(size: int | torch.SymInt) -> str | None:

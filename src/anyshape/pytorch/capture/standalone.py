@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import fx
+from torch._dynamo.source import DynamicScalarSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import AttributeMutationNew
+from torch.fx.experimental.sym_node import DynamicInt
 
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.aten.program import VERSION, Program
@@ -20,6 +21,7 @@ from anyshape.pytorch.capture.dimensions import Dimensions
 from anyshape.pytorch.capture.dynamo import traced
 from anyshape.pytorch.capture.functional import FunctionalGraph, compile_functional
 from anyshape.pytorch.capture.graphs import GraphWriter, dtype_name
+from anyshape.pytorch.capture.holders import contents_of, refill
 from anyshape.pytorch.capture.layouts import hint
 from anyshape.pytorch.capture.structure import Arguments, Parameters, leaves, replaced, tensors_in
 
@@ -39,30 +41,32 @@ def trace_call(
     weights: dict[str, torch.Tensor],
 ) -> Trace:
     """Adds to `weights`. Whatever the module's Python code changes is put back."""
-    given = tensors_in(example)
-    arguments = replaced(example, {})
-    recorder = _Recorder(given)
-    call = traced(module, recorder, free=set(map(id, given.values())))
-    buffers, (args, kwargs) = dict(module.named_buffers()), parameters.unbind(arguments)
+    given = {path: x for path, x in leaves(example) if isinstance(x, torch.Tensor | DynamicInt)}
+    if len(set(map(id, given.values()))) < len(given):
+        raise UnsupportedError("an object of the example holds one tensor twice")
+    arguments, buffers = replaced(example, {}), dict(module.named_buffers(remove_duplicate=False))
+    args, kwargs = parameters.unbind(arguments)
     attributes = [(part, dict(vars(part))) for part in module.modules()]
-    with torch.no_grad(), recorder.side_effects_undone():
-        result = call(*args, **kwargs)
-        passed: set[int] = set()
-        after = tensors_in(arguments, passed) | dict(module.named_buffers())
-        returned = list(leaves(result, "", passed))
-        changed = [
-            f"{type(part).__name__}.{name}"
-            for part, before in attributes
-            for name, value in vars(part).items()
-            if value is not before.get(name) and isinstance(value, torch.Tensor | int | float)
-        ]
-    assigned = {path: x for path, x in after.items() if id(x) in recorder.results}
-    state = {name: x for name, x in buffers.items() if name in assigned}
-    names = {id(x): name for name, x in (*module.named_parameters(), *buffers.items())}
-    program, ranks = _ProgramWriter(recorder, names, weights).write(
-        given | state, returned, assigned
-    )
-    sizes = {path: list(recorder.fake(x).shape) for path, x in given.items()}
+    with contextlib.closing(_Recorder(given)) as recorder:
+        with torch.no_grad(), recorder.undo:
+            result = traced(module, recorder, free=set(map(id, given.values())))(*args, **kwargs)
+            passed: set[int] = set()
+            after = tensors_in(arguments, passed) | dict(
+                module.named_buffers(remove_duplicate=False)
+            )
+            returned = list(leaves(result, "", passed))
+            changed = [
+                f"{type(part).__name__}.{name}"
+                for part, before in attributes
+                for name, value in vars(part).items()
+                if value is not before.get(name) and isinstance(value, torch.Tensor | int | float)
+            ]
+        assigned = {path: x for path, x in after.items() if x is not (given | buffers).get(path)}
+        state = {name: x for name, x in buffers.items() if name in assigned}
+        names = {id(x): name for name, x in (*module.named_parameters(), *buffers.items())}
+        writer = _ProgramWriter(recorder, names, weights)
+        program, ranks = writer.write(given | state, returned, assigned)
+        sizes = {path: list(recorder.fake(x).shape) for path, x in tensors_in(example).items()}
     return Trace(program, ranks, sizes, changed)
 
 
@@ -76,14 +80,13 @@ class _Recorder:
     Where those end up tells what each result is to the caller.
     """
 
-    def __init__(self, given: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, given: Mapping[str, Any]) -> None:
         self.results: dict[int, int] = {}  # their positions, by the identities of the stand-ins
-        self.given, self._undo = given, contextlib.ExitStack()
+        self.given, self.undo = given, contextlib.ExitStack()
 
-    @contextlib.contextmanager
-    def side_effects_undone(self) -> Iterator[None]:
-        with self._undo:
-            yield
+    def close(self) -> None:
+        """Dynamo never frees a backend."""
+        vars(self).clear()
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         output: Any = InstructionTranslator.current_tx().output
@@ -97,12 +100,16 @@ class _Recorder:
                 variable.mutation_type, AttributeMutationNew
             )
             if is_old and effects.is_modified(variable):
-                self._undo.callback(_restorer(holder))
+                self.undo.callback(refill, holder, contents_of(holder))
         self._fakes = {
             identity: tracked[sources[0]]
             for identity, sources in output.tracked_fakes_id_to_source.items()
             if sources and sources[0] in tracked
         }
+        for source, fake in tracked.items():
+            if isinstance(source, DynamicScalarSource):
+                number = eval(source.base.name, {"L": output.local_scope, "G": output.global_scope})
+                self._fakes[id(number)] = fake
         self.inputs = inputs
         compile_functional(module, inputs, self._keep)
         if len(self.graph.arguments) != len(inputs):
@@ -117,7 +124,7 @@ class _Recorder:
         self.graph = graph
         return graph.module
 
-    def fake(self, x: torch.Tensor) -> Any:
+    def fake(self, x: Any) -> Any:
         """The tracer's tensor for `x`, or `x` itself if the module never looks at it."""
         return self._fakes.get(id(x), x)
 
@@ -128,32 +135,6 @@ def _stand_in(result: Any) -> Any:
         sizes = [hint(size) or 0 for size in fake.shape]
         return torch.zeros((), dtype=fake.dtype).expand(sizes)
     return _Number()
-
-
-def _restorer(holder: Any) -> Callable[[], None]:
-    """Returns what puts back the present contents of a cell, a container or an object."""
-    if isinstance(holder, types.CellType):
-        with contextlib.suppress(ValueError):  # the cell is empty
-            contents = holder.cell_contents
-            return lambda: setattr(holder, "cell_contents", contents)
-    is_class = isinstance(holder, type)
-    items: Any = holder.copy() if isinstance(holder, dict | list | set) else None
-    attributes = dict(getattr(holder, "__dict__", {}))
-
-    def restore() -> None:
-        if isinstance(holder, list):
-            holder[:] = items
-        elif items is not None:
-            holder.clear()
-            holder.update(items)
-        kind: Any = type if is_class else object
-        for name in getattr(holder, "__dict__", {}).keys() - attributes.keys():
-            kind.__delattr__(holder, name)
-        for name, value in attributes.items():
-            if vars(holder).get(name, attributes) is not value:
-                kind.__setattr__(holder, name, value)
-
-    return restore
 
 
 class _ProgramWriter:
@@ -169,7 +150,7 @@ class _ProgramWriter:
 
     def write(
         self,
-        inputs: dict[str, torch.Tensor],
+        inputs: dict[str, Any],
         returned: Sequence[tuple[str, Any]],
         assigned: Mapping[str, Any],
     ) -> tuple[Program, list[tuple[int, Any]]]:
@@ -189,9 +170,9 @@ class _ProgramWriter:
             name = f"output.{path}".rstrip(".") if path[:1] in "0123456789" else path
             if isinstance(x, np.ndarray):
                 raise UnsupportedError(f"its result '{name}' is a NumPy array")
-            if isinstance(x, torch.Tensor | _Number):
-                outputs[name] = current[id(x)] if id(x) in current else self._constant(x)
-        updates |= {path: current[id(x)] for path, x in assigned.items()}
+            if isinstance(x, torch.Tensor | _Number | DynamicInt):
+                outputs[name] = current.get(id(x)) or self._constant(x)
+        updates |= {path: current.get(id(x)) or self._constant(x) for path, x in assigned.items()}
         outputs |= {f"updated.{path}": update for path, update in updates.items()}
         writer.graph["results"] = writer.encode(list(outputs.values()))
         values = (x.meta["val"] if isinstance(x, fx.Node) else x for x in outputs.values())
@@ -212,7 +193,7 @@ class _ProgramWriter:
                 self._nodes[id(x)] = self._placeholder(self._recorder.fake(x))
             fake = self._recorder.fake(x)
             self._dimensions.declare(path, fake, is_free=fake is x and path in self._recorder.given)
-            writer.parameter(self._nodes[id(x)])
+            writer.parameter(self._nodes[id(x)], is_number=not torch.is_tensor(x))
         declared = set(map(id, inputs.values()))
         for node, x in zip(arguments, self._recorder.inputs, strict=True):
             if not torch.is_tensor(x):

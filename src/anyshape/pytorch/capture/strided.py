@@ -15,7 +15,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from anyshape.errors import UnsupportedError
-from anyshape.pytorch.capture.layouts import memory_order
+from anyshape.pytorch.capture.layouts import inverse, memory_order
 from anyshape.pytorch.capture.sizes import SizeWriter
 
 if TYPE_CHECKING:
@@ -40,9 +40,8 @@ def write(writer: GraphWriter, sizes: SizeWriter, op: str, args: list[Any], orig
     window = [writer.permuted(storage, order), *writer.encode([*source, shape, strides]), start]
     if not source:
         return writer.add("as_strided", window, [*dtypes], origin)
-    back = [order.index(axis) for axis in sorted(order)]
     return writer.add(
-        "permute", [writer.add(op, window, [*dtypes], origin), back], [*dtypes], origin
+        "permute", [writer.add(op, window, [*dtypes], origin), inverse(order)], [*dtypes], origin
     )
 
 

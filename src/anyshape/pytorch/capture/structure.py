@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import collections
 import copy
-import copyreg
 import enum
 import inspect
 import types
@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from anyshape.pytorch.capture.holders import attributes_of
 
 Arguments = dict[str, Any]  # by the names of the parameters
 
@@ -65,13 +67,11 @@ def leaves(value: Any, path: str = "", seen: set[int] | None = None) -> Iterator
 def _children(value: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(value, _ATOMS):
         return None
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list | collections.deque):
         return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
     if isinstance(value, dict):
         return value.items()
-    slots = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
-    attributes = {name: getattr(value, name) for name in slots if hasattr(value, name)}
-    return (getattr(value, "__dict__", {}) | attributes).items() or None
+    return attributes_of(value).items() or None
 
 
 def tensors_in(value: Any, seen: set[int] | None = None) -> dict[str, torch.Tensor]:
