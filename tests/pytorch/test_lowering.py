@@ -307,3 +307,14 @@ def test_unsupported_operators_are_named_with_their_lines():
     line = Unlucky.forward.__code__.co_firstlineno + 1
     with pytest.raises(anyshape.ModelError, match=rf"\(as_strided\) at test_lowering.py:{line}"):
         anyshape.compile(torch.export.export(Unlucky(), (randn(9)[::2],)))
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "dilation"), [(3, 2, 1), (2, 3, 1), (3, 1, 2), (3, 4, 6)]
+)
+def test_an_infinite_pixel_stays_in_its_transposed_windows(size, stride, dilation):
+    layer = torch.nn.ConvTranspose2d(4, 6, size, stride, dilation=dilation, groups=2).eval()
+    x = randn(2, 4, 5, 6)
+    x[0, 1, 2, 3] = torch.inf
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # which multiplies by gaps
+        check(layer, (x,))

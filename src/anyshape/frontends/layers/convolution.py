@@ -5,7 +5,10 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from anyshape import dims
 from anyshape.dims import Size, eq, le, product
@@ -74,7 +77,7 @@ def convolve_transposed(
     dilations: Sequence[int],
     crops: Sequence[tuple[Size, Size]],
 ) -> Value:
-    """A transposed convolution, as an ordinary one with more channels for each stride phase.
+    """A transposed convolution, as ordinary ones with more channels for each stride phase.
 
     With stride `s`, `y[q*s + p]` is the sum of `x[q - j] * w[j*s + p]` over `j`. So no zeros are
     put between the inputs, and nothing is scattered. The result is channels-last; each of `crops`
@@ -89,18 +92,30 @@ def convolve_transposed(
     filters = b.reshape(weights, (groups, inputs, outputs, *kernel))
     for axis in reversed(range(rank)):
         filters = _split_phases(b, filters, 3 + axis, strides[axis], dilations[axis])
-    tap_axes, phase_axes = range(3, filters.rank, 2), range(4, filters.rank, 2)
-    taps = [filters.shape[axis] for axis in tap_axes]
-    filters = b.transpose(filters, (0, *tap_axes, 1, *phase_axes, 2))
-    filters = b.reshape(filters, (groups, *taps, inputs, product(strides) * outputs))
-    windows = [
-        Sliding(length, size, before=size - 1, after=size - 1)
-        for length, size in zip(lengths, taps, strict=True)
-    ]
-    phases = _contract(b, patches(b, channels_last(b, x), windows), filters)
+    image, batch, reach = channels_last(b, x), x.shape[0], filters.shape[3::2]
+    counts = [length + taps - 1 for length, taps in zip(lengths, reach, strict=True)]
 
-    batch, *counts = phases.shape[:-2]
-    phases = b.reshape(phases, (batch, *counts, groups, *strides, outputs))
+    def convolve(runs: Sequence[_Phases]) -> Value:
+        """Gives `[batch, counts..., groups, phases..., outputs]`. `runs` are of the first axes."""
+        if (axis := len(runs)) < rank:
+            choices = _phase_runs(kernel[axis], strides[axis], dilations[axis])
+            return b.concat([convolve([*runs, run]) for run in choices], rank + 2 + axis)
+        shape = batch, *counts, groups, *(run.width for run in runs), outputs
+        if any(run.taps == 0 for run in runs):
+            return b.full(shape, 0, widened(x.dtype))
+        own, windows = filters, []
+        for axis, (run, length, taps) in enumerate(zip(runs, lengths, reach, strict=True)):
+            own = b.slice(own, 4 + 2 * axis, run.first, run.width)
+            own = b.flip(
+                b.slice(own, 3 + 2 * axis, run.first_tap, run.taps, run.step), 3 + 2 * axis
+            )
+            before, after = run.first_tap + (run.taps - 1) * run.step, taps - 1 - run.first_tap
+            windows.append(Sliding(length, run.taps, dilation=run.step, before=before, after=after))
+        own = b.transpose(own, (0, *range(3, own.rank, 2), 1, *range(4, own.rank, 2), 2))
+        own = b.reshape(own, (*own.shape[: rank + 2], product(own.shape[rank + 2 :])))
+        return b.reshape(_contract(b, patches(b, image, windows), own), shape)
+
+    phases = convolve([])
     interleaved = [place for axis in range(1, rank + 1) for place in (axis, rank + 1 + axis)]
     phases = b.transpose(phases, (0, *interleaved, rank + 1, -1))
     full = [count * stride for count, stride in zip(counts, strides, strict=True)]
@@ -110,15 +125,39 @@ def convolve_transposed(
     return y
 
 
+class _Phases(NamedTuple):
+    """Neighbouring phases along one axis that have the same taps, which are `step` apart."""
+
+    first: int
+    width: int
+    first_tap: int
+    taps: Size
+    step: int
+
+
+def _phase_runs(size: Size, stride: int, dilation: int) -> list[_Phases]:
+    """Leaves out the taps that are gaps: their zeros would turn an infinite pixel into NaN."""
+    if not isinstance(size, int):
+        return [_Phases(0, stride, 0, dims.ceildiv((size - 1) * dilation + 1, stride), 1)]
+    places = range(0, size * dilation, dilation)
+    taps = [[at // stride for at in places if at % stride == phase] for phase in range(stride)]
+    runs, first = [], 0
+    for own, alike in itertools.groupby(taps):
+        count, step = len(list(alike)), dilation // math.gcd(dilation, stride)
+        runs.append(_Phases(first, count, min(own, default=0), len(own), step))
+        first += count
+    return runs
+
+
 def _split_phases(b: GraphBuilder, filters: Value, axis: int, stride: int, dilation: int) -> Value:
-    """Splits a kernel axis into two: the taps in reverse, and the phases."""
+    """Splits a kernel axis into two: the taps, and the phases. Zeros fill the gaps."""
     shape, size = filters.shape, filters.shape[axis]
     span = (size - 1) * dilation + 1
     spread = b.pad(b.unsqueeze(filters, [axis + 1]), axis + 1, 0, dilation - 1)
     dilated = b.slice(b.reshape(spread, replaced(shape, axis, size * dilation)), axis, 0, span)
     taps = dims.ceildiv(span, stride)
     whole = b.pad(dilated, axis, 0, taps * stride - span)
-    return b.flip(b.reshape(whole, replaced(shape, axis, taps, stride)), axis)
+    return b.reshape(whole, replaced(shape, axis, taps, stride))
 
 
 def _crop(b: GraphBuilder, x: Value, axis: int, start: Size, count: Size) -> Value:
