@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo import config, convert_frame
+from torch._dynamo import config, convert_frame, exc
 from torch._dynamo.variables import builder
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
@@ -77,14 +77,8 @@ def traced(
                     "TORCH_LOGS=recompiles shows why",
                     stacklevel=1,
                 )
-        with forks.held_off(), convert_frame.compile_lock, config.patch(settings), _modes(free):
-            # Each attempt is less general than the one before, and the last is torch's default.
-            with config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
-                with contextlib.suppress(Exception), size_one.included():
-                    return convert(frame, *state)
-                with contextlib.suppress(Exception):
-                    return convert(frame, *state)
-            return convert(frame, *state)
+        with forks.held_off(), convert_frame.compile_lock, config.patch(settings):
+            return _most_general(lambda: convert(frame, *state), free)
 
     context.callback = convert_in_our_modes
     call: Callable[..., Any] = context(root)
@@ -92,6 +86,25 @@ def traced(
     scope = root.__globals__
     weakref.finalize(call, lambda: scope.update(dict.fromkeys(scope))).atexit = False
     return call
+
+
+def _most_general(trace: Callable[[], Any], free: Set[int] | None) -> Any:
+    """Each attempt asks less of Dynamo than the one before."""
+    with (
+        _modes(free),
+        config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True),
+    ):
+        with contextlib.suppress(Exception), size_one.included():
+            return trace()
+        try:
+            return trace()
+        except Exception as error:
+            if free is not None or own_error(error) or isinstance(error, exc.TorchRuntimeError):
+                raise
+    with contextlib.suppress(Exception), _modes(free):  # it breaks where data decides a size
+        return trace()
+    with _modes(free=set()), config.patch(automatic_dynamic_shapes=False):
+        return trace()  # torch cannot write the guards for some inputs that are views
 
 
 def _root_frame(function: Callable[..., Any], before_eager: Callable[[], None]) -> Any:
