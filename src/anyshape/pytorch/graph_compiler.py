@@ -16,6 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.pytorch import gradients
+from anyshape.pytorch.capture.aliasing import check_written_gaps
 from anyshape.pytorch.capture.functional import FunctionalGraph, compile_functional
 from anyshape.pytorch.capture.graphs import draws_random_numbers, user_line
 from anyshape.pytorch.capture.guards import guard_everything
@@ -84,6 +85,7 @@ class GraphCompiler:
             placements.append(Placement(module, inputs, graph))
             return compiled
 
+        check_written_gaps(module)
         placements: list[Placement] = []
         native: Callable[..., Any] = compile_functional(module, inputs, compile_graph)
         placement = placements.pop()

@@ -10,7 +10,6 @@ Where data decides such a rank, only a graph break gives the size a guard.
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -23,9 +22,8 @@ from torch.fx.experimental import _config, symbolic_shapes
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.numbers import int_oo
 
-from anyshape.pytorch.capture.layouts import hint, storage_of
-
-_READS_LAYOUT = ("stride", "storage_offset", "is_contiguous", "dim_order", "resize", "set_")
+from anyshape.pytorch.capture.aliasing import copy_matters, name_of, reads_layout, tensors_of
+from anyshape.pytorch.capture.layouts import hint
 
 
 class SizeOneMattersError(Exception):
@@ -57,7 +55,7 @@ def check_graph(module: fx.GraphModule, may_break: bool) -> None:
         raise SizeOneMattersError
     if not _config.backed_size_oblivious:
         return
-    if any(map(_reads_rank_or_layout, nodes)) or _copy_matters(nodes):
+    if any(map(_reads_rank_or_layout, nodes)) or copy_matters(nodes):
         raise SizeOneMattersError
     # The symbols are positive in SymPy, so a branch on a size of 0 has had no guard.
     environment: Any = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
@@ -66,55 +64,15 @@ def check_graph(module: fx.GraphModule, may_break: bool) -> None:
             environment.constrain_symbol_range(symbol, 1, int_oo)
 
 
-def _name(node: fx.Node) -> str:
-    if not node.op.startswith("call_"):
-        return ""
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-
-
-def _tensors(node: fx.Node) -> list[torch.Tensor]:
-    return [x for x in pytree.tree_leaves(node.meta.get("example_value")) if torch.is_tensor(x)]
-
-
 def _reads_rank_or_layout(node: fx.Node) -> bool:
-    is_query = any(word in _name(node) for word in _READS_LAYOUT)
-    return is_query or any(hint(size) != 1 for size in _squeezed_symbols(node))
+    return reads_layout(node) or any(hint(size) != 1 for size in _squeezed_symbols(node))
 
 
 def _squeezed_symbols(node: fx.Node) -> list[torch.SymInt]:
-    if not (name := _name(node)).startswith("squeeze"):
+    if not (name := name_of(node)).startswith("squeeze"):
         return []
-    (x,) = _tensors(node.all_input_nodes[0])
+    (x,) = tensors_of(node.all_input_nodes[0])
     asked = pytree.tree_leaves([node.args[1:], node.kwargs.get("dim", ())])
     is_plain = name == "squeeze" and asked and x.ndim and all(type(a) is int for a in asked)
     sizes = [x.shape[axis] for axis in asked] if is_plain else x.shape
     return [size for size in sizes if isinstance(size, torch.SymInt)]
-
-
-@functools.cache
-def _may_return_a_view(name: str) -> bool:
-    overloads = torch._C._jit_get_schemas_for_operator(f"aten::{name}") if name else ()
-    aliases = (result.alias_info for schema in overloads for result in schema.returns)
-    return any(alias and not alias.is_write for alias in aliases)
-
-
-def _copy_matters(nodes: list[fx.Node]) -> bool:
-    """Whether a write could tell a copy, such as `reshape` makes, from a view."""
-    groups: dict[Any, set[Any]] = {}  # the storages that might be one
-    for node in nodes:
-        if _may_return_a_view(_name(node)) and node.all_input_nodes:
-            pair = [*_tensors(node)[:1], *_tensors(node.all_input_nodes[0])[:1]]
-            if len(pair) == 2 and pair[0].dtype == pair[1].dtype:
-                joined = set().union(*(groups.get(s, {s}) for s in map(storage_of, pair)))
-                groups.update(dict.fromkeys(joined, joined))
-    written = {storage_of(x) for node in nodes for x in _tensors(node) if x._version}
-    exposed = {
-        storage_of(x)
-        for node in nodes
-        if node.op == "placeholder" or any(user.op == "output" for user in node.users)
-        for x in _tensors(node)
-    }
-    return any(
-        len(group) > 1 and (group & written or len(group & exposed) > 1)
-        for group in groups.values()
-    )
