@@ -1,5 +1,7 @@
 """Results have the strides and share the memory that they do in eager mode."""
 
+import warnings
+
 import pytest
 import torch
 from torch import randn
@@ -25,6 +27,7 @@ def layout(tensors):
     ids=["input", "written", "shared", "gaps", "reshaped"],
 )
 def test_views_stay_views(way, compute):
+    warnings.filterwarnings("ignore", "anyshape leaves the code")  # Dynamo breaks at `unsqueeze_`
     model = way(Function(compute), randn(3, 4))
     for rows, columns in ((3, 4), (5, 6), (2, 9)):
         whole = randn(rows + 1, columns)

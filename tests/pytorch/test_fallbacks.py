@@ -85,7 +85,7 @@ def test_traced_shapes_are_only_assumed():
         return first_rows(x, 2, 0.5, False) * 2
 
     model = exported(compute, randn(5, 2))
-    for rows, compilations in ((5, 1), (9, 1), (1, 2), (0, 2)):
+    for rows, compilations in ((5, 1), (9, 1), (1, 2), (0, 3)):  # 0 has a trace of its own
         x = randn(rows, 2)
         assert_same(model(x), compute(x))
         assert model.stats.compilations == compilations

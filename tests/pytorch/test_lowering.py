@@ -110,7 +110,7 @@ def test_bits_of_sizes():
         return *(x + k for k in numbers), F.pad(x, (0, -m & 7)), x.new_ones((n + 3) & -4)
 
     check(compute, (randn(5, 6),), (randn(10, 7),))
-    check(lambda x: x * 2 if x.shape[0] & 1 else x, (randn(5),), (randn(6),), compilations=2)
+    check(lambda x: x * 2 if x.shape[0] & 1 else -x, (randn(5),), (randn(6),), compilations=2)
 
 
 def test_options_computed_from_sizes():
@@ -259,7 +259,8 @@ def test_attention():
         mask[0] = False  # such a row gives zeros
         return randn(batch, 4, queries, 8), randn(batch, 2, keys, 8), mask
 
-    model = check(compute, call(2, 3, 5), call(3, 17, 9), call(1, 1, 6))
+    # torch's decomposition of matmul branches on a batch of 1.
+    model = check(compute, call(2, 3, 5), call(3, 17, 9), call(1, 1, 6), compilations=2)
     q, k, mask = call(2, 3, 5)
     assert model(q * torch.nan, k, mask | True)[0].isnan().all()
 
@@ -306,7 +307,7 @@ def test_unsupported_operators_are_named_with_their_lines():
 
     line = Unlucky.forward.__code__.co_firstlineno + 1
     with pytest.raises(anyshape.ModelError, match=rf"\(as_strided\) at test_lowering.py:{line}"):
-        anyshape.compile(torch.export.export(Unlucky(), (randn(9)[::2],)))
+        anyshape.compile(Unlucky(), randn(9)[::2])
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from serving.models import OUTER, compiled, outer_feed
 
 import anyshape
 from anyshape.dims import expr
-from anyshape.runtime import loader, memory, pool, retention
-from anyshape.runtime.system import available_memory, cgroups
+from anyshape.runtime import loader, memory, retention
+from anyshape.runtime.system import available_memory, cgroups, cores
 
 LARGE = 600
 
@@ -129,7 +129,7 @@ def test_the_limits_of_any_cgroup_around_the_process_hold(tmp_path, monkeypatch,
     monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(available_memory, "_PROC", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    assert pool.default_threads() == 3
+    assert cores.default_threads() == 3
     model = compiled(OUTER, threads=1)
     with pytest.raises(anyshape.InputError, match="more than can be allocated"):
         model(outer_feed(5000))

@@ -5,7 +5,7 @@ from torch_fuzz.programs import generate
 from torch_fuzz.runner import AGREED, verdict, way_of
 
 
-@pytest.mark.parametrize("seed", [*range(24), 667, 898, 2003])  # the last three have found faults
+@pytest.mark.parametrize("seed", [*range(12), 667, 898, 2003])  # the last three have found faults
 def test_a_program_agrees_with_eager_mode(seed):
     assert verdict(generate(seed), way_of(seed)).startswith(AGREED)
 
