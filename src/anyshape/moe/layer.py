@@ -16,7 +16,7 @@ from anyshape.kit.torch_operator import is_watched
 from anyshape.moe.blocks import DOWN, GATE_UP, ROUTER, SHARED, routing_of, stack_experts
 from anyshape.moe.program import Routing, compile_for_gpu, compile_frozen, compile_live
 from anyshape.ops.experts.definition import NO_GRADIENT
-from anyshape.pytorch.tensors import as_array
+from anyshape.pytorch.tensors import as_array, span_bytes
 from anyshape.runtime.cuda.arrays import torch_on
 from anyshape.runtime.dtypes import numpy_dtype
 from anyshape.runtime.system.cores import default_threads
@@ -256,8 +256,7 @@ def _is_in_memory(weight: Tensor) -> bool:
     """Subclasses keep their numbers elsewhere, and sharding frees a weight's storage."""
     if type(weight) is not Tensor or weight.layout != torch.strided:
         return False
-    last = sum((size - 1) * step for size, step in zip(weight.shape, weight.stride(), strict=True))
-    needed = (weight.storage_offset() + last + 1) * weight.element_size()
+    needed = weight.storage_offset() * weight.element_size() + span_bytes(weight)
     return bool(needed <= weight.untyped_storage().nbytes())
 
 

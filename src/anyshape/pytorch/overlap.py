@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from anyshape.pytorch.capture.functional import FunctionalGraph
+from anyshape.pytorch.tensors import span_bytes
 
 
 class Placement:
@@ -41,7 +42,7 @@ class Placement:
 
     def _overlaps(self, arguments: Sequence[Any]) -> list[Any]:
         spans = {
-            place: _span(x)
+            place: (x.data_ptr(), x.data_ptr() + span_bytes(x))
             for place, x in enumerate(arguments if self._written else ())
             if isinstance(x, torch.Tensor) and x.numel()
         }
@@ -52,15 +53,6 @@ class Placement:
             for other, (start, end) in spans.items()
             if other != place and start < spans[place][1] and spans[place][0] < end
         ]
-
-
-def _span(x: torch.Tensor) -> tuple[int, int]:
-    """The addresses of its first byte, and of the one after its last."""
-    start = x.data_ptr()
-    if x.is_contiguous():
-        return start, start + x.nbytes
-    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-    return start, start + (last + 1) * x.element_size()
 
 
 def _layout(x: torch.Tensor) -> tuple[Any, ...]:

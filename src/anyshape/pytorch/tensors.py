@@ -49,3 +49,11 @@ def host_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
 def version_of(tensor: torch.Tensor) -> tuple[int, int]:
     """Differs after every change that torch counts. It counts none in inference mode's tensors."""
     return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+
+def span_bytes(tensor: torch.Tensor) -> int:
+    """The bytes from its first element to the end of its last. It must have an element."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()

@@ -88,13 +88,9 @@ def dtype_name(tensor: torch.Tensor, owner: str, may_be_complex: bool = False) -
     return name
 
 
-def is_users(filename: str) -> bool:
-    return not filename.startswith(_LIBRARIES)
-
-
 def user_line(trace: str) -> str:
     """The innermost frame outside torch and this package, as " at model.py:12"."""
-    frames = [frame for frame in _FRAME.findall(trace) if is_users(frame[0])]
+    frames = [frame for frame in _FRAME.findall(trace) if not frame[0].startswith(_LIBRARIES)]
     return f" at {os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else ""
 
 
