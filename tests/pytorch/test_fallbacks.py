@@ -151,3 +151,15 @@ def test_a_saved_model_needs_torch_and_says_so(tmp_path):
 def test_a_file_can_only_name_functional_operators(name):
     with pytest.raises(anyshape.ModelError, match=r"has no operator|cannot run as a fallback"):
         TorchCall(name, {}, {}, [], "node 'x'")
+
+
+def test_margin_losses_of_scores_that_are_not_finite():
+    def compute(x, labels):
+        return (
+            F.multi_margin_loss(x, labels[:, 0], reduction="none"),
+            F.multilabel_margin_loss(x, labels, reduction="none"),
+        )
+
+    x = torch.tensor([[1, torch.inf, 0], [-torch.inf, 2, 1], [torch.nan, 1, 0], [0.5, 0, 1]])
+    labels = torch.tensor([[1, -1, 0], [1, 2, -1], [1, -1, 0], [0, -1, 0]])
+    assert_same(anyshape.compile(Function(compute), (x, labels))(x, labels), compute(x, labels))

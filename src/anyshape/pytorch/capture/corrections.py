@@ -48,6 +48,11 @@ def run_aot_autograd(trace: Callable[[], Result]) -> Result:
     interpolation round coordinates differently, and that for dropout draws other numbers.
     """
     kernels: dict[Any, Any] = {aten.dropout.default: None, aten.bernoulli_.float: _bernoulli}
+    # The Python versions of the margin losses add a term that is NaN, which eager mode skips.
+    kernels |= {
+        aten.multi_margin_loss.default: None,
+        aten.multilabel_margin_loss_forward.default: None,
+    }
     for resize in _RESIZES:
         kernels |= {resize.default: None, resize.vec: functools.partial(_resize, resize.default)}
     with (

@@ -17,8 +17,16 @@ from anyshape.pytorch.capture.graphs import operator_name
 
 aten = torch.ops.aten
 
-# These are written by `strided`, which needs their arguments as they are.
-_NOT_DECOMPOSED = frozenset(["as_strided_copy", "as_strided_scatter"])
+_NOT_DECOMPOSED = frozenset(
+    [
+        # These are written by `strided`, which needs their arguments as they are.
+        "as_strided_copy",
+        "as_strided_scatter",
+        # Eager mode skips a term that is NaN, where their decompositions add it.
+        "multi_margin_loss",
+        "multilabel_margin_loss_forward",
+    ]
+)
 
 
 @functools.cache
