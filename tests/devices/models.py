@@ -137,3 +137,17 @@ def scatter_mean_gradient():
         "(float[m, h] gradient, int32[n] index, float[m] count) => (y)",
         "y = anyshape.scatter_mean_grad<dim = 0>(gradient, index, count)",
     )
+
+
+def quotients():
+    return parsed("""
+        g (float[n] x) => (int64[m] quotient, int64[m] rest)
+        <int64 first = {-64}, int64 one = {1}, int64 sixteen = {16}, int64 eight = {8},
+         int64 period = {24}> {
+            count = Size(x)
+            end = Mul(count, sixteen)
+            counted = Range(first, end, one)
+            quotient = Div(counted, eight)
+            rest = Mod(counted, period)
+        }
+    """)

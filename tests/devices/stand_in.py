@@ -21,7 +21,7 @@ from anyshape.runtime.cuda.abi import Cubin
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, CAPTURE_UNSUPPORTED = 1, 2, 201, 900
 SCRATCH_POINTERS, SHARED_BYTES = 2, 64 * 1024  # as Triton's kernels have
 _P, _ATTRIBUTES = c_uint64, {16: 4, 75: 9, 76: 0, 97: 227 * 1024}
-_CONTEXT = 0xC0
+_CONTEXT, _RELAXED_CAPTURE = 0xC0, 2
 
 
 class NodeParameters(ctypes.Structure):
@@ -45,7 +45,7 @@ def source_cubins(routines, device):
         code = json.dumps([routine.source, routine.signature, threads]).encode()
         shared_bytes = SHARED_BYTES * ("tl.dot" in routine.source)
         count = len(routine.signature) + SCRATCH_POINTERS
-        return Cubin(routine.name, code, threads, shared_bytes, count)
+        return Cubin(routine.name, code, threads, shared_bytes, count, 12)
 
     return list(map(cubin, routines))
 
@@ -86,7 +86,8 @@ class StandIn:
             self.calls.append(name)
             try:
                 assert self.contexts or not needs_context, "no context is current"
-                assert capturable or not self.captures, "a stream is being captured"
+                is_relaxed = capturable == "if relaxed" and self._mode == _RELAXED_CAPTURE
+                assert capturable is True or is_relaxed or not self.captures, "it voids a capture"
                 return self.failing.pop(name, 0) or method(self, *arguments) or 0
             except Exception:
                 self.faults.append(f"{name}: {traceback.format_exc()}")
@@ -197,9 +198,14 @@ class StandIn:
     def cuCtxPopCurrent_v2(self, result):
         _put(result, self.contexts.pop())
 
-    @call(capturable=False)
-    def cuCtxSynchronize(self):
-        self.drain()
+    @property
+    def _mode(self):
+        return getattr(self._local, "mode", 0)
+
+    @call(_P, needs_context=False)
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        before, self._local.mode = self._mode, c_int.from_address(mode).value
+        _put(mode, before, c_int)
 
     @call(_P, c_char_p)
     def cuModuleLoadData(self, result, image):
@@ -211,8 +217,9 @@ class StandIn:
         assert f"def {name.decode()}(" in kernel["source"]
         self._new(result, kernel | {"name": name.decode(), "module": module, "shared_bytes": 49152})
 
-    @call(_P)
+    @call(_P, capturable="if relaxed")
     def cuModuleUnload(self, module):
+        self.drain()
         del self.objects[module]
 
     @call(_P, c_int, c_int)
@@ -230,8 +237,9 @@ class StandIn:
         self.adopt(block)
         return _put(result, block.ctypes.data)
 
-    @call(_P, capturable=False)
+    @call(_P, capturable="if relaxed")
     def cuMemFree_v2(self, address):
+        self.drain()
         del self.blocks[address]
 
     @call(_P, c_size_t, c_uint, capturable=False)
@@ -243,8 +251,9 @@ class StandIn:
     def cuMemHostGetDevicePointer_v2(self, result, address, flags):
         _put(result, address)
 
-    @call(_P, capturable=False)
+    @call(_P, capturable="if relaxed")
     def cuMemFreeHost(self, address):
+        self.drain()
         del self.blocks[address]
 
     @call(_P, _P, c_size_t, _P, capturable=False)

@@ -1,6 +1,7 @@
 """The way from a call to the driver: streams, graphs, memory and failures."""
 
 import gc
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -231,13 +232,106 @@ def test_a_call_can_be_captured(stand_in):
     garbage, work = compiled(CHAIN), []
     stand_in.driver.captures[0x30] = work
     result = model(x)["y"]
-    del garbage  # its memory cannot be freed now
+    del garbage
     gc.collect()
     del stand_in.driver.captures[0x30]
     x[0] = 2
     for each in work:
         each()
     assert_close(stand_in.numpy(result), WEIGHTS[[2, 1]])
+
+
+def test_freeing_a_model_leaves_another_threads_capture_alone(stand_in):
+    garbage = [compiled(CHAIN)]
+    garbage[0](rows(2))
+    stand_in.driver.captures[0x30] = []
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(lambda: (garbage.clear(), gc.collect())).result()
+    stand_in.driver.captures.clear()
+    assert not stand_in.driver.blocks and not stand_in.driver.faults
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("threads", [0, 1], ids=["same thread", "another thread"])
+def test_freeing_a_model_leaves_a_real_capture_alone(real_gpu, threads):
+    garbage, x = [compiled(CHAIN)], real_gpu.tensor(rows(2))
+    for _ in range(4):
+        garbage[0](rows(2))
+
+    def free():
+        garbage.clear()
+        gc.collect()
+
+    with ThreadPoolExecutor(1) as thread, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = x + 1
+        thread.submit(free).result() if threads else free()
+        y = y * 2
+    graph.replay()
+    assert_close(real_gpu.numpy(y), (rows(2) + 1) * 2)
+
+
+@pytest.mark.gpu
+def test_a_model_may_be_freed_before_its_kernels_have_run(real_gpu):
+    model, x = compiled(CHAIN), real_gpu.tensor(rows(6))
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        model(x)
+        torch.cuda._sleep(1_000_000_000)
+        results = [model(x) for _ in range(4)]
+        del model
+        gc.collect()
+        assert stream.query()
+        for result in results:
+            check_chain(real_gpu, result, rows(6))
+
+
+def test_kernels_that_need_a_newer_driver_say_so(stand_in):
+    driver.driver().cuda = 11
+    with pytest.raises(anyshape.Error, match=r"built for CUDA 12, but the .* is for CUDA 11"):
+        compiled(CHAIN)
+
+
+@pytest.mark.parametrize(("divisor", "waits"), [("two", False), ("x", True)])
+def test_only_a_divisor_that_may_be_zero_makes_a_call_wait(stand_in, divisor, waits):
+    for type in ("int32", "int64"):
+        signature = f"g ({type}[n] x) => ({type}[n] y) <{type} two = {{2}}>"
+        model, x = compiled(f"{signature} {{ y = Div(x, {divisor}) }}"), np.array([-7, 9], type)
+        result, calls = calls_during(stand_in, lambda: model(stand_in.tensor(x)))  # noqa: B023
+        assert ("cuStreamSynchronize" in calls) == waits
+        assert stand_in.numpy(result["y"]).tolist() == ([1, 1] if waits else [-3, 4])
+
+
+def test_negative_dividends_that_count_upwards(gpu):
+    model = anyshape.compile(models.quotients(), target="cuda")
+    got = model(np.zeros(64, np.float32))
+    counted = np.arange(-64, 16 * 64)
+    assert_close(got["quotient"], np.trunc(counted / 8).astype(np.int64))
+    assert_close(got["rest"], counted % 24)
+
+
+class Interfaced:
+    def __init__(self, array, **more):
+        self.array = array
+        self.__cuda_array_interface__ = getattr(array, "__cuda_array_interface__", {}) | more
+
+
+def test_an_array_interface_is_read_after_its_stream(stand_in, monkeypatch):
+    model, x = compiled(CHAIN), stand_in.tensor(rows(3))
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(arrays.Torch, "from_interface", lambda _, given: given.array)
+    stand_in.driver._enqueue(0x40, lambda: x.add_(5))
+    check_chain(stand_in, model(Interfaced(x, stream=0x40)), rows(3, 5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_cupy", [False, True])
+def test_the_cuda_array_interface(real_gpu, monkeypatch, has_cupy):
+    pytest.importorskip("cupy") if has_cupy else monkeypatch.setitem(sys.modules, "cupy", None)
+    model, x = compiled(CHAIN), real_gpu.tensor(rows(3))
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        x += 5
+    result = model(Interfaced(x, stream=stream.cuda_stream, version=3))["y"]
+    check_chain(real_gpu, {"y": torch.as_tensor(result)}, rows(3, 5))
 
 
 def test_a_size_from_data_cannot_be_captured(stand_in):

@@ -12,6 +12,7 @@ from anyshape.dims import Facts, Shape, ne, remainder, without_remainders
 from anyshape.graph import Array, DType, TensorType
 from anyshape.graph.dtypes import BOOL, INT32, INT64, is_computable, is_float, is_integer, widened
 from anyshape.loops.functions import FUNCTIONS, conversion_type
+from anyshape.loops.terms import Index, Literal
 from anyshape.primitives.base import (
     DataError,
     Fusible,
@@ -75,10 +76,17 @@ class Elementwise(Pointwise):
     def lower(self, site: Site, index: Shape) -> Term:
         terms = site.terms
         operands = [site.read(position, index) for position in range(len(site.operands))]
-        if self.function in _DIVISIONS and is_integer(site.result.dtype):
+        is_division = self.function in _DIVISIONS and is_integer(site.result.dtype)
+        if is_division and not _is_nonzero(operands[1], terms.facts):
             nonzero = terms.apply("ne", operands[1], terms.literal(0, site.result.dtype))
             operands[1] = site.checked(operands[1], nonzero, 1, _ZERO_DIVISOR)
         return terms.apply(self.function, *operands)
+
+
+def _is_nonzero(term: Term, facts: Facts) -> bool:
+    if isinstance(term, Index):
+        return facts.proves(ne(term.size, 0))
+    return isinstance(term, Literal) and term.value != 0
 
 
 def as_sizes(array: Array) -> Array:

@@ -83,7 +83,16 @@ class Value(Arithmetic):
         return self.fn.pure(self.type, self.shape, f"~{self}", [self])
 
     def quotient(self, divisor: Value) -> Value:
-        return self // divisor
+        """Divides magnitudes: Triton's axis analysis takes a signed `//` for floor division.
+
+        It would give all of -8, -7, ..., -1 the quotient by 8 that it finds for the first.
+        """
+        if not self.type.is_signed:
+            return self // divisor
+        unsigned = self.type._replace(kind="uint")
+        a, b = (self.fn.map("tl.abs", x).bits_as(unsigned) for x in (self, divisor))
+        magnitude = (a // b).bits_as(self.type)
+        return ((self ^ divisor) < 0).choose(-magnitude, magnitude)
 
     def choose(self, then: Operand, otherwise: Operand) -> Value:
         return self.fn.where(self, then, otherwise)

@@ -54,8 +54,13 @@ def launch_of(kernel: Any, declared: int) -> dict[str, int]:
     needs = "global_scratch_size profile_scratch_size launch_cooperative_grid launch_pdl"
     if wanted := [name for name in needs.split() if getattr(metadata, name, 0)]:
         raise RuntimeError(f"it needs {wanted}")
-    threads = 32 * metadata.num_warps
-    return {"threads": threads, "shared_bytes": metadata.shared, "parameters": len(types)}
+    (ptx,) = re.findall(r"^\.version (\d+)", kernel.asm["ptx"], re.MULTILINE)
+    return {
+        "threads": 32 * metadata.num_warps,
+        "shared_bytes": metadata.shared,
+        "parameters": len(types),
+        "cuda": int(ptx) + 4,  # Triton writes its assembler's newest PTX, and PTX 8 is CUDA 12's
+    }
 
 
 def main(folder: Path) -> None:

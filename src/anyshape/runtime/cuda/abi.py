@@ -68,6 +68,7 @@ class Cubin:
     threads: int
     shared_bytes: int
     parameters: int  # their number, with those that Triton appends
+    cuda: int  # the major version that its assembler has, and so the driver needs
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class OnDevice:
     address: int
     shape: tuple[int, ...]
     library: Library
-    is_lent: bool = False  # through DLPack, by a library that does not know our stream
+    is_lent: bool = False  # by a library that does not know our stream
     foreign: Any = None  # the array API namespace of that library
 
     def to_host(self) -> Array:
@@ -81,6 +81,10 @@ class Library:
         raise NotImplementedError
 
     def from_dlpack(self, array: Any) -> Any:
+        raise NotImplementedError
+
+    def from_interface(self, array: Any) -> Any:
+        """Views an object that has `__cuda_array_interface__`."""
         raise NotImplementedError
 
     def to_host(self, array: Any) -> Array:
@@ -151,6 +155,9 @@ class Torch(Library):
     def from_dlpack(self, array: Any) -> Any:
         return self._torch.from_dlpack(array)
 
+    def from_interface(self, array: Any) -> Any:
+        return self._torch.as_tensor(array)
+
     def to_host(self, array: Any) -> Array:
         data = array.detach().reshape(-1).view(self._torch.uint8).cpu().numpy()
         return data.view(numpy_dtype(array.dtype)).reshape(array.shape)  # type: ignore[no-any-return]
@@ -199,16 +206,17 @@ class CuPy(Library):
         with self._current():
             return self._cupy.from_dlpack(array)
 
+    def from_interface(self, array: Any) -> Any:
+        with self._current():
+            return self._cupy.asarray(array)
+
     def to_host(self, array: Any) -> Array:
         return array.get()  # type: ignore[no-any-return]
 
 
 @functools.cache
 def library(kind: type[Library], gpu: Gpu) -> Library:
-    made = kind(gpu)
-    if made.has_device_arrays:
-        gpu.streams.append(made.stream)
-    return made
+    return kind(gpu)
 
 
 @functools.cache
@@ -233,11 +241,19 @@ def as_argument(
         namespace = getattr(given, "__array_namespace__", None)
         taken.is_lent, taken.foreign = True, namespace and namespace()
         return taken
+    elif hasattr(given, "__cuda_array_interface__"):
+        importer = _importer(name, gpu)
+        if stream := given.__cuda_array_interface__.get("stream"):  # it may still be writing
+            with gpu.current() as cuda:
+                cuda.call("cuStreamSynchronize", stream)
+        taken = importer.take(name, importer.from_interface(given), dtype, shape)
+        taken.is_lent = True
+        return taken
     return as_input(name, given, dtype, shape)
 
 
 def _importer(name: str, gpu: Gpu) -> Library:
-    """A library that takes other GPU arrays through DLPack, and so orders their streams."""
+    """A library that takes the GPU arrays of others."""
     for module, kind in (("cupy", CuPy), ("torch", Torch)):
         try:
             __import__(module)

@@ -6,18 +6,20 @@ import contextlib
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from anyshape.errors import Error
+from anyshape.runtime.cuda.abi import Cubin
 from anyshape.target import Device
 
-_OLDEST_DRIVER = 12000  # it has the `_v2` calls for graphs
+_OLDEST_DRIVER = 12  # it has the `_v2` calls for graphs
 _OUT_OF_MEMORY = 2
 _MULTIPROCESSORS, _MAJOR, _MINOR, _MOST_SHARED_BYTES = 16, 75, 76, 97
 _MOST_DYNAMIC_SHARED_BYTES = 8
 _PORTABLE_AND_MAPPED = 3
+_RELAXED_CAPTURE = 2
 
 PER_THREAD_STREAM = 2
 
@@ -32,7 +34,7 @@ PARAMETERS: dict[str, tuple[Any, ...]] = {
     "cuCtxGetDevice": (_P,),
     "cuCtxPushCurrent_v2": (_P,),
     "cuCtxPopCurrent_v2": (_P,),
-    "cuCtxSynchronize": (),
+    "cuThreadExchangeStreamCaptureMode": (_P,),
     "cuModuleLoadData": (_P, _P),
     "cuModuleGetFunction": (_P, _P, c_char_p),
     "cuModuleUnload": (_P,),
@@ -72,10 +74,9 @@ class Driver:
             ) from None
         if code := self.function("cuInit")(0):
             raise Error(f"there is no usable NVIDIA GPU here: the driver says '{self.text(code)}'")
-        if (version := self.result("cuDriverGetVersion", kind=c_int)) < _OLDEST_DRIVER:
-            raise Error(
-                f"the NVIDIA driver is for CUDA {version // 1000}, but 12 or later is needed"
-            )
+        self.cuda = self.result("cuDriverGetVersion", kind=c_int) // 1000
+        if self.cuda < _OLDEST_DRIVER:
+            raise Error(f"the NVIDIA driver is for CUDA {self.cuda}, but 12 or later is needed")
         self._gpus: dict[int, Gpu] = {}
 
     def function(self, name: str) -> Any:
@@ -131,8 +132,6 @@ class Gpu:
         )
         self.device = Device(f"sm_{major}{minor}", cores, shared_bytes)
         self.context = driver.result("cuDevicePrimaryCtxRetain", handle)  # kept until exit
-        self.streams: list[Callable[[], int]] = []  # each gives an array library's current stream
-        self._unreleased: list[tuple[Any, ...]] = []
 
     @contextlib.contextmanager
     def current(self) -> Iterator[Driver]:
@@ -142,41 +141,37 @@ class Gpu:
         finally:
             self.driver.function("cuCtxPopCurrent_v2")(byref(c_void_p()))
 
-    def release_with(
-        self, owner: object, name: str, handle: int, waits: bool = True, keeps: object = None
-    ) -> None:
-        """Calls `name` once `owner` is gone, and the kernels that may use the handle are done.
+    def release_with(self, owner: object, name: str, handle: int, keeps: object = None) -> None:
+        """Calls `name` once `owner` is gone. What it `keeps` lives until then."""
+        weakref.finalize(owner, self._release, name, handle, keeps).atexit = False
 
-        What it `keeps` lives until then.
+    def _release(self, name: str, handle: int, _kept: object) -> None:
+        """The driver itself waits for the kernels that may still use the handle.
+
+        The garbage collector may run while any thread captures a stream. A synchronisation would
+        void that capture, and so would freeing, outside the relaxed mode.
         """
-        weakref.finalize(owner, self._release, name, handle, waits, keeps).atexit = False
+        with contextlib.suppress(Error), self.current() as driver:
+            mode = c_int(_RELAXED_CAPTURE)
+            driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
+            try:
+                driver.call(name, handle)
+            finally:
+                driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
-    def _release(self, *call: Any) -> None:
-        """Releases a handle, or defers that while a stream is being captured.
-
-        The garbage collector may run during a capture, which waiting or freeing would end.
-        """
-        self._unreleased.append(call)
-        with contextlib.suppress(Error, IndexError):
-            if any(stream and self.is_capturing(stream) for stream in (f() for f in self.streams)):
-                return
-            with self.current() as driver:
-                while self._unreleased:
-                    name, handle, waits, _kept = self._unreleased.pop()
-                    if waits:
-                        driver.call("cuCtxSynchronize")
-                    driver.call(name, handle)
-
-    def load(self, owner: object, code: bytes, name: str, shared_bytes: int) -> int:
+    def load(self, owner: object, cubin: Cubin) -> int:
         """Loads a cubin, and returns the handle of its function."""
+        if cubin.cuda > self.driver.cuda:
+            raise Error(
+                f"the kernels were built for CUDA {cubin.cuda}, but the NVIDIA driver is for CUDA "
+                f"{self.driver.cuda}: update the driver, or compile with an older Triton"
+            )
         with self.current() as driver:
-            module = driver.result("cuModuleLoadData", code)
+            module = driver.result("cuModuleLoadData", cubin.code)
             self.release_with(owner, "cuModuleUnload", module)
-            function = driver.result("cuModuleGetFunction", module, name.encode())
-            if shared_bytes:  # without asking, it could have only 48 KiB
-                driver.call(
-                    "cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, shared_bytes
-                )
+            function = driver.result("cuModuleGetFunction", module, cubin.name.encode())
+            if size := cubin.shared_bytes:  # without asking, it could have only 48 KiB
+                driver.call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, size)
         return function
 
     def is_capturing(self, stream: int) -> bool:

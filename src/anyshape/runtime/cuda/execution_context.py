@@ -40,7 +40,7 @@ class Loaded:
         self.init, self.run, self.add_nodes = (
             _Entry(self._library.address(name)) for name in ("start", "run", "add_nodes")
         )
-        handles = [gpu.load(self, c.code, c.name, c.shared_bytes) for c in image.cubins]
+        handles = [gpu.load(self, cubin) for cubin in image.cubins]
         self.functions = (ctypes.c_int64 * len(handles))(*handles)
         self.blank_frame = [0] * layout.cells
         self.weights: list[Allocation] = []

@@ -32,10 +32,10 @@ class Graph:
         gpu, cells = self._gpu, self._cells
         with gpu.current() as driver:
             graph = cells[GraphCell.GRAPH] = driver.result("cuGraphCreate", 0)
-            gpu.release_with(self, "cuGraphDestroy", graph, waits=False, keeps=modules)
+            gpu.release_with(self, "cuGraphDestroy", graph, keeps=modules)
             add_nodes(self.address)
             executable = driver.result("cuGraphInstantiateWithFlags", graph, 0)
-            gpu.release_with(self, "cuGraphExecDestroy", executable, waits=False, keeps=modules)
+            gpu.release_with(self, "cuGraphExecDestroy", executable, keeps=modules)
         cells[GraphCell.EXECUTABLE] = executable
 
 
