@@ -26,6 +26,7 @@ from anyshape.target import resolve_target
 _VARIANTS = [
     *(f"product of {right}" for right in "float32 float64 float16 bfloat16 int8 int32".split()),
     *(f"product of {bits}-bit weights" for bits in (2, 4, 8)),
+    "product through addresses",
     *("product with zero points", "product staged", "product in place", "product batched"),
     *("product by rows", "product by columns", "product by filters"),
     *("attention plain", "attention grouped", "attention skipping"),
@@ -125,6 +126,7 @@ def _variants(step: Fused, fused: FusedGraph) -> dict[str, object]:
             return common | {
                 f"product of {right}": True,
                 f"product {'staged' if isinstance(kernel.a, Nest) else 'in place'}": True,
+                "product through addresses": kernel.runs,
                 "product with zero points": is_quantized and format.has_zero_points,
                 "product batched": kernel.batch,
                 f"product by {'columns' if lines and lines.are_columns else 'rows'}": lines,

@@ -9,6 +9,7 @@ from anyshape.fusion.domains import nest_over
 from anyshape.fusion.elements import Elements
 from anyshape.fusion.groups import Group, store_of
 from anyshape.fusion.patterns import Attention
+from anyshape.fusion.runs import address_runs
 from anyshape.graph import Value
 from anyshape.graph.dtypes import INT32
 from anyshape.loops import (
@@ -24,6 +25,7 @@ from anyshape.loops import (
 )
 from anyshape.loops.access import linear_in
 from anyshape.loops.terms import Indirect, Reduce, axes_of, walk
+from anyshape.loops.weight_formats import Quantized
 from anyshape.primitives.base import numbers, replaced
 from anyshape.primitives.matmul import StridedMatMul, TiledMatMul, VisibleKeys
 from anyshape.target import TargetMachine
@@ -99,13 +101,19 @@ class MatmulGroup(Group):
             b = Rows(first.buffer, first.offset, product(right.shape[-3:]))
         may_be_reordered = lines is not None and lines.taps > 1
         in_place = None if may_be_reordered else _rows_in_place(hooks, left)
-        a = in_place or hooks.staging(left, hooks.row, staged, inner)
+        a: Rows | Nest | None = in_place
+        runs = None
+        if not (a or lines or isinstance(op.format, Quantized)):
+            a, runs = address_runs(
+                elements, left, (*hooks.batch, hooks.row), hooks.row_index, op.dot.terms
+            )
+            staged = a.stores[0].buffer if a else staged
+        a = a or hooks.staging(left, hooks.row, staged, inner)
         hooks.give(self.matmul, tile, width)
         epilogue = hooks.epilogue(self.roots[0])
         batch, row, column = hooks.batch, hooks.row, hooks.column
-        return MatmulKernel(
-            op.dot, op.format, batch, row, column, inner, width, a, b, lines, epilogue, staged, tile
-        )
+        parts = batch, row, column, inner, width, a, b, lines, epilogue, staged, tile, runs
+        return MatmulKernel(op.dot, op.format, *parts)
 
 
 def _rows_in_place(hooks: _Template, left: Value) -> Rows | None:

@@ -114,6 +114,12 @@ def _is_weight_read_across(value: Value) -> bool:
     return bool(moved) and moved[-1] != max(moved)
 
 
+def _joins_tensors(value: Value) -> bool:
+    """Whether `value` is a concatenation other than padding."""
+    tensors = [x for x in value.operands if not isinstance(x.op, Broadcast)]
+    return isinstance(value.op, Concat) and len(tensors) > 1
+
+
 def _is_free_to_repeat(value: Value) -> bool:
     op = value.op
     if isinstance(op, Pointwise):
@@ -212,19 +218,27 @@ class _Fuser:
         kernels: dict[Value, set[Value]] = {}
         depth: dict[Value, int] = {}
         reread: set[Value] = set()  # read an unknown number of times per element
+        windowed: set[Value] = set()  # read through windows
         for node in reversed(self.graph.nodes):
             if isinstance(node.op, Control):
                 continue
             (value,) = node.results
             if value not in self.inside_templates and (
                 reason := self._reason_to_store(
-                    value, kernels.get(value, set()), depth.get(value, 0), value in reread
+                    value,
+                    kernels.get(value, set()),
+                    depth.get(value, 0),
+                    value in reread,
+                    value in windowed,
                 )
             ):
                 self.storage.store(value, reason)
             if value in self.storage.reasons:
                 kernels[value], depth[value] = {value}, 0
                 reread.discard(value)
+                windowed.discard(value)
+            if value in windowed or (isinstance(node.op, Window) and node.op.size != 1):
+                windowed.update(node.operands)
             for operand in node.operands:
                 kernels.setdefault(operand, set()).update(kernels.get(value, ()))
                 depth[operand] = max(depth.get(operand, 0), depth.get(value, 0) + 1)
@@ -237,7 +251,9 @@ class _Fuser:
             elif self.target.device and isinstance(node.op, MatMul):
                 reread.add(node.operands[1])  # attention reads its keys for each block of rows
 
-    def _reason_to_store(self, value: Value, kernels: set[Value], depth: int, reread: bool) -> str:
+    def _reason_to_store(
+        self, value: Value, kernels: set[Value], depth: int, reread: bool, in_windows: bool
+    ) -> str:
         op = value.op
         if not kernels or not value.operands:
             return ""
@@ -257,7 +273,7 @@ class _Fuser:
             return "several kernels need it"
         if computes and reread and not isinstance(op, Concat | Gather):
             return "a matmul or a gather reads it many times"
-        if self._is_awkward_for_windows(value):
+        if self._is_awkward_for_windows(value) or (in_windows and _joins_tensors(value)):
             return "windows would read it piecemeal"
         if isinstance(op, Concat) and len(value.operands) > _MOST_INLINED_PIECES:
             return "it joins many pieces"

@@ -11,6 +11,7 @@ from anyshape.graph import DType
 from anyshape.graph.dtypes import BOOL, INT64
 from anyshape.loops.functions import FUNCTIONS
 from anyshape.loops.terms import (
+    Address,
     Apply,
     Broadcast,
     Buffer,
@@ -132,6 +133,12 @@ class TermBuilder:
         return self._term(
             Load, buffer.dtype, axes_of([offset, *when]).union(axes), [], buffer, offset, when
         )
+
+    def address(
+        self, buffer: Buffer, offset: Size, when: When, length: int, fill: int | float
+    ) -> Term:
+        axes = axes_of([offset, *when])
+        return self._term(Address, INT64, axes, [], buffer, offset, when, length, fill)
 
     def store(
         self, buffer: Buffer, offset: Size, value: Term, axes: Iterable[Axis], when: When = ()

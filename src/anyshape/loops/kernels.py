@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from anyshape.dims import Size
 from anyshape.graph import DType
@@ -58,6 +59,17 @@ class Lines:
         return lanes if self.taps == 1 else self.taps * self.channels
 
 
+@dataclass(frozen=True)
+class Runs:
+    """Each row of a left operand is runs of `length` contiguous elements, such as a window's taps.
+
+    A hook writes their addresses at `run*PITCH + row`, so no element is copied.
+    """
+
+    length: int
+    PITCH: ClassVar[Axis] = Axis.variable(0)
+
+
 class Kernel:
     """Kernels are frozen dataclasses. Their `private` buffers belong to the running task."""
 
@@ -103,9 +115,10 @@ class MatmulKernel(Kernel):
     """Computes `epilogue(a @ b)` for each point of `batch`.
 
     The left operand is read in place, or else `a` is a hook that writes it to `staged` at
-    `row*inner + k`. `b` is stored in `format`, with one row for each panel of `width` columns,
-    or else as `lines` says. `epilogue` reads the sums from `tile` at `row*width + column`. The
-    template shifts its private buffers so that these offsets land in the block at hand.
+    `row*inner + k`, or the addresses of its `runs`. `b` is stored in `format`, with one row for
+    each panel of `width` columns, or else as `lines` says. `epilogue` reads the sums from `tile`
+    at `row*width + column`. The template shifts its private buffers so that these offsets land in
+    the block at hand.
     """
 
     dot: Dot
@@ -121,6 +134,7 @@ class MatmulKernel(Kernel):
     epilogue: Nest
     staged: Buffer
     tile: Buffer
+    runs: Runs | None = None
 
     @property
     def private(self) -> tuple[Buffer, ...]:

@@ -106,6 +106,14 @@ class Load(Term):
 
 
 @dataclass(eq=False, repr=False)
+class Address(Load):
+    """The int64 address of a run of `length` elements: of `fill`, where `when` does not hold."""
+
+    length: int
+    fill: int | float
+
+
+@dataclass(eq=False, repr=False)
 class Store(Term):
     """A masked store: it writes its operand where `when` holds."""
 

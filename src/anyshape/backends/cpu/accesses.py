@@ -6,12 +6,14 @@ import functools
 import operator
 from dataclasses import dataclass
 
+import numpy as np
+
 from anyshape.backends.llvm.ir import BIT, I32, I64, Type, Value
 from anyshape.backends.llvm.sizes import Sizes
 from anyshape.dims import Size
 from anyshape.loops import Axis, When
 from anyshape.loops.access import is_flag, linear_in, local_part
-from anyshape.loops.terms import axes_of
+from anyshape.loops.terms import Address, axes_of
 
 MOST_LANES = 64
 _LONGEST_STRIDE = 9  # up to this, whole vectors and shuffles are faster than a gather
@@ -113,6 +115,14 @@ class Accesses:
             return address
         zeros = self.fn.module.table([0] * (size // I64.bytes + 1 + MOST_LANES))
         return self.fn.select(test, address, self.fn.address_of(zeros))
+
+    def address(self, pointer: Value, run: Address) -> Value:
+        fn, count, dtype = self.fn, self.lanes.count if self.lanes else 0, run.buffer.dtype
+        offset = fn.splat(self.sizes(run.offset), count) * dtype.itemsize
+        words = np.full(-(-run.length // 8) * 8, run.fill, dtype).view(np.int64)
+        padding = fn.address_of(fn.module.table(words.tolist()))
+        start, otherwise = (fn.splat(x.to(I64), count) for x in (pointer, padding))
+        return fn.select(self.holds(run.when), start + offset, otherwise)
 
     def load(self, pointer: Value, offset: Size, when: When, element: Type) -> Value:
         fn, lanes = self.fn, self.lanes

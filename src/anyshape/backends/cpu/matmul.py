@@ -13,7 +13,7 @@ from anyshape.backends.cpu.counting import bind_flat, count_of, row_tiles
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.micro_kernel import MicroKernel
 from anyshape.backends.cpu.nests import Span, emit_nest
-from anyshape.backends.cpu.panel_readers import LINE_BYTES, Matrix
+from anyshape.backends.cpu.panel_readers import LINE_BYTES, Addressed, Matrix
 from anyshape.backends.cpu.panel_sources import (
     PanelSource,
     RowTile,
@@ -23,7 +23,7 @@ from anyshape.backends.cpu.panel_sources import (
     stored_source,
 )
 from anyshape.backends.cpu.strided_panels import StridedPacker
-from anyshape.backends.llvm.ir import Value
+from anyshape.backends.llvm.ir import I64, Value
 from anyshape.dims import Size, floordiv
 from anyshape.loops import Load, MatmulKernel, Nest, Store
 from anyshape.loops.access import is_plain, linear_in
@@ -42,7 +42,9 @@ def emit_matmul(kernel: MatmulKernel, entry: KernelFunction, new_task: NewTask) 
 
 def _plan(kernel: MatmulKernel, function: KernelFunction, micro: MicroKernel) -> MatmulPlan:
     # Staged rows should fit the cache, unless each further block means packing all panels again.
-    named, is_staged = function.sizes.named, isinstance(kernel.a, Nest) and not kernel.lines
+    named = function.sizes.named
+    is_staged = isinstance(kernel.a, Nest) and not (kernel.lines or kernel.runs)
+    unit = kernel.runs.length // kernel.dot.terms if kernel.runs else kernel.format.block
     batch = named("batch", count_of(function, kernel.batch))
     rows, columns = named("rows", kernel.row.extent), named("columns", kernel.column.extent)
     steps = floordiv(named("inner", kernel.inner), kernel.dot.terms)
@@ -55,7 +57,7 @@ def _plan(kernel: MatmulKernel, function: KernelFunction, micro: MicroKernel) ->
         columns,
         steps,
         function.threads,
-        kernel.lines.unit(micro.tile.lanes) if kernel.lines else kernel.format.block,
+        kernel.lines.unit(micro.tile.lanes) if kernel.lines else unit,
     )
 
 
@@ -80,7 +82,11 @@ def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel, plan: Matmu
         source = _right_operand(kernel, task, micro, panel, Span(k, k + count), bottom - top)
         multiply = source.open(lambda: task.scratch(packed_terms * width * element.bytes))
         with row_tiles(fn, top, bottom, micro.tile.rows) as (number, first, end):
-            rows = Matrix(fn.at(a.pointer, first * a.stride + k, a_element), a.stride)
+            rows: Matrix | Addressed
+            if isinstance(a, Addressed):
+                rows = a._replace(pointer=fn.at(a.pointer, k / a.length * a.stride + first, I64))
+            else:
+                rows = Matrix(fn.at(a.pointer, first * a.stride + k, a_element), a.stride)
             # Sums that are finished at once can all use the same lines of the cache.
             c = fn.at(sums, fn.select(inner > block_inner, (first - top) * width, 0), element)
             is_last = k + count >= inner
@@ -155,16 +161,23 @@ def _left_operand(
     block_rows: Size,
     rows: Span,
     panels: Value,
-) -> Matrix:
+) -> Matrix | Addressed:
     """Stages `rows` if they are not read in place. The result's pointer is that of row 0."""
     fn, sizes, element = task.fn, task.sizes, scalars.memory_type(kernel.staged.dtype)
     if not isinstance(kernel.a, Nest):
         start = fn.at(task.pointers[kernel.a.buffer], sizes(kernel.a.offset), element)
         return Matrix(start, sizes(kernel.a.stride))
     inner = sizes(kernel.inner)
+    is_new = (task.previous < 0) | (task.previous / panels).ne(task.number / panels)
+    if runs := kernel.runs:
+        table = task.scratch(block_rows * floordiv(kernel.inner, runs.length) * I64.bytes)
+        task.pointers[kernel.staged] = fn.at(table, -rows.start, I64)
+        pitch = sizes.values[runs.PITCH] = sizes(block_rows)
+        with fn.when(is_new):
+            emit_nest(task, sizes, kernel.a, {kernel.row: rows})
+        return Addressed(task.pointers[kernel.staged], pitch, fn.constant(runs.length, I64))
     staged = task.scratch(block_rows * kernel.inner * element.bytes)
     task.pointers[kernel.staged] = fn.at(staged, -(rows.start * inner), element)
-    is_new = (task.previous < 0) | (task.previous / panels).ne(task.number / panels)
     with fn.when(is_new & (inner > 0)):
         emit_nest(task, sizes, kernel.a, {kernel.row: rows})
         if kernel.lines and kernel.lines.taps > 1:

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.dots import emit_dot
-from anyshape.backends.cpu.panel_readers import Matrix, PanelReader, Prefetch
-from anyshape.backends.llvm.ir import I64, VOID, Function, Operand, Type, Value, Variable
+from anyshape.backends.cpu.panel_readers import Addressed, Matrix, PanelReader, Prefetch
+from anyshape.backends.llvm.ir import I64, PTR, U8, VOID, Function, Operand, Type, Value, Variable
 from anyshape.loops.dots import Dot
 from anyshape.loops.weight_formats import FORMATS, WeightFormat
 from anyshape.tiling.matmul import Tile
@@ -56,7 +57,7 @@ class MicroKernel:
         self,
         rows: Value,
         inner: Value,
-        a: Matrix,
+        a: Matrix | Addressed,
         b: Matrix,
         c: Matrix,
         adds: Operand = 0,
@@ -66,20 +67,37 @@ class MicroKernel:
         fn, tile = rows.fn, self.tile
         name = f"{self.dot}_{self.format}_{tile.rows}x{tile.width}"
         name += "_prefetching" if prefetch else ""
-        operands = [rows, inner, fn.operand(adds, I64), *a, *b, *c, *(prefetch or ())]
-        fn.call_routine(name, VOID, operands, lambda f: emit_variants(f, tile.rows, self._emit))
+        run, emit = inner, self._emit
+        if isinstance(a, Addressed):
+            name, run, emit = f"{name}_addressed", a.length, partial(emit, is_addressed=True)
+        operands = [rows, inner, run, fn.operand(adds, I64), *a[:2], *b, *c, *(prefetch or ())]
+        fn.call_routine(name, VOID, operands, lambda f: emit_variants(f, tile.rows, emit))
 
-    def _emit(self, fn: Function, rows: int) -> None:
-        _, inner, adds, a, a_stride, b, b_stride, c, c_stride, *ahead = fn.parameters
+    def _emit(self, fn: Function, rows: int, is_addressed: bool = False) -> None:
+        _, inner, run, adds, a, a_stride, b, b_stride, c, c_stride, *ahead = fn.parameters
         tile, element, a_element = self.tile, self.element, scalars.memory_type(self.dot.left)
         vector, prefetch = element.times(tile.lanes), Prefetch(*ahead) if ahead else None
         sums = [[fn.variable(0, vector) for _ in range(tile.vectors)] for _ in range(rows)]
-        starts = [fn.at(a, a_stride * row, a_element) for row in range(rows)]
-        for k, vectors in self._reader.steps(Matrix(b, b_stride), inner, prefetch):
-            for start, row in zip(starts, sums, strict=True):
-                left = fn.splat(fn.load(fn.at(start, k, a_element), element), tile.lanes)
-                for total, right in zip(row, vectors, strict=True):
-                    total.set(emit_dot(self.dot, left, right, total.get()))
+
+        def multiply(starts: list[Value], lines: Value, prefetch: Prefetch | None) -> None:
+            for k, vectors in self._reader.steps(Matrix(lines, b_stride), run, prefetch):
+                for start, row in zip(starts, sums, strict=True):
+                    left = fn.splat(fn.load(fn.at(start, k, a_element), element), tile.lanes)
+                    for total, right in zip(row, vectors, strict=True):
+                        total.set(emit_dot(self.dot, left, right, total.get()))
+
+        if is_addressed:
+            table = fn.variable(a)
+            with fn.loop(0, inner, run, opaque=True) as k:
+                starts = [fn.load(fn.at(table.get(), row, I64), PTR) for row in range(rows)]
+                table.set(fn.at(table.get(), a_stride, I64))
+                lines = fn.at(b, k * b_stride, scalars.memory_type(self.format.dtype))
+                if prefetch:
+                    passed = k / self.dot.terms * prefetch.step
+                    prefetch = prefetch._replace(pointer=fn.at(prefetch.pointer, passed, U8))
+                multiply(starts, lines, prefetch)
+        else:
+            multiply([fn.at(a, a_stride * row, a_element) for row in range(rows)], b, prefetch)
         _store_sums(sums, Matrix(c, c_stride), adds)
 
 

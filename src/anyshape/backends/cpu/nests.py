@@ -10,9 +10,9 @@ from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.accesses import MOST_LANES, Accesses, Lanes, all_of, lanes_below
 from anyshape.backends.cpu.accumulators import Accumulator
 from anyshape.backends.cpu.frame import Task
-from anyshape.backends.llvm.ir import BIT, I64, U8, Type, Value
+from anyshape.backends.llvm.ir import BIT, F64, I64, U8, Type, Value
 from anyshape.backends.llvm.sizes import Sizes
-from anyshape.dims import Call, Size, estimate, symbols_of, terms_of
+from anyshape.dims import Call, Size, as_atom, estimate, symbols_of, terms_of
 from anyshape.loops import Axis, Nest
 from anyshape.loops import terms as ir
 from anyshape.loops.access import is_contiguous
@@ -125,7 +125,7 @@ class NestEmitter:
                     if isinstance(symbol, ir.Indirect) and symbol.term in point.terms:
                         point.sizes.values[symbol] = point.terms[symbol.term]
             if isinstance(step, Call):
-                point.sizes.atom(step)
+                _evaluate(step, point.sizes)
             elif (value := self._term(step, point)) is not None:
                 point.terms[step] = value
 
@@ -222,6 +222,8 @@ class NestEmitter:
                 return scalars.from_memory(
                     bits.bits_as(scalars.memory_type(term.dtype)), term.dtype
                 )
+            case ir.Address():
+                return accesses.address(self.task.pointers[term.buffer], term)
             case ir.Load():
                 pointer, element = self.task.pointers[term.buffer], scalars.memory_type(term.dtype)
                 return scalars.from_memory(
@@ -248,6 +250,26 @@ class NestEmitter:
                 )
             self.task.fail(term.failure, culprit.to(I64), limit)
         return fn.select(ok, value, 1)
+
+
+def _evaluate(call: Call, sizes: Sizes) -> None:
+    """Vectors have no integer division. That of float64 is exact for all that a loop counts to."""
+    if call not in sizes.values and _divides_a_counter(call):
+        fn, (a, b) = sizes.fn, map(sizes, call.args)
+        if a.type.lanes and not (isinstance(b.known, int) and b.known.bit_count() == 1):
+            b = fn.splat(fn.max(b, 1), a.type.lanes)
+            quotient = (a.to(F64) / b.to(F64)).to(I64)
+            sizes.values[call] = quotient if call.function == "floordiv" else a - quotient * b
+    sizes.atom(call)
+
+
+def _divides_a_counter(call: Call) -> bool:
+    dividend = as_atom(call.args[0])
+    return call.function in ("floordiv", "mod") and (
+        _divides_a_counter(dividend)
+        if isinstance(dividend, Call)
+        else isinstance(dividend, Axis) and dividend.extent != 1
+    )
 
 
 def _saved_type(term: ir.Term) -> Type:

@@ -30,6 +30,14 @@ class Matrix(NamedTuple):
     stride: Operand
 
 
+class Addressed(NamedTuple):
+    """Rows in runs of `length` elements. A run's addresses are `stride` after the last one's."""
+
+    pointer: Value
+    stride: Operand
+    length: Value
+
+
 class Prefetch(NamedTuple):
     """A step prefetches as many cache lines as it reads: from `pointer` on, `gap` bytes apart.
 

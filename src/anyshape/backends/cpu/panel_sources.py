@@ -15,7 +15,7 @@ from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.counting import ceil_div
 from anyshape.backends.cpu.dot_kernel import DotKernel, Share
 from anyshape.backends.cpu.micro_kernel import MicroKernel
-from anyshape.backends.cpu.panel_readers import LINE_BYTES, Matrix, Prefetch
+from anyshape.backends.cpu.panel_readers import LINE_BYTES, Addressed, Matrix, Prefetch
 from anyshape.backends.cpu.strided_panels import LINES_AHEAD, StridedPacker
 from anyshape.backends.cpu.transposition import transpose_square
 from anyshape.backends.llvm.ir import I64, U8, Operand, Value
@@ -37,7 +37,7 @@ class RowTile(NamedTuple):
 
     number: Operand
     rows: Value
-    a: Matrix
+    a: Matrix | Addressed
     c: Matrix
     adds: Operand = 0
 
@@ -147,6 +147,7 @@ def columns_source(
     def dots(tile: RowTile) -> None:
         near = fn.at(start, stride * _STREAMING_COLUMNS, element)
         ahead = Share(fn.select(tiles > 1, following, near), tile.number, tiles)
+        assert isinstance(tile.a, Matrix)
         operands = tile.a, part.matrix, tile.c
         DotKernel(micro).call(tile.rows, inner, columns, *operands, tile.adds, ahead)
 
