@@ -98,6 +98,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
     from anyshape.passes.merge_matmuls import merge_matmuls
     from anyshape.passes.output_copies import copy_aliased_outputs
     from anyshape.passes.reciprocals import use_reciprocals
+    from anyshape.passes.requantization import simplify_requantization
     from anyshape.passes.simplify import simplify
     from anyshape.passes.sink_views import sink_views
     from anyshape.passes.slice_pushdown import push_down_slices
@@ -114,6 +115,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
         ("simplify", True, simplify),
         ("stabilize-logsumexp", True, stabilize_logsumexp),
         ("int8-matmuls", cpu, partial(use_int8_matmuls, target=target)),
+        ("requantize", True, simplify_requantization),
         ("half-matmuls", device, narrow_matmuls),
         ("use-reciprocals", True, use_reciprocals),
         ("push-down-slices", True, push_down_slices),

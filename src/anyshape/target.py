@@ -19,10 +19,11 @@ _X86_V4 = [*_X86_V3, *"avx512f avx512bw avx512cd avx512dq avx512vl".split()]
 _NAMED_CPUS = {
     "x86-64": _X86_BASE,
     "x86-64-v2 nehalem westmere sandybridge ivybridge": _X86_V2,
-    "x86-64-v3 haswell broadwell skylake alderlake raptorlake meteorlake "
-    "znver1 znver2 znver3": _X86_V3,
-    "x86-64-v4 skylake-avx512 cascadelake cooperlake icelake-client icelake-server tigerlake "
-    "sapphirerapids emeraldrapids graniterapids znver4 znver5": _X86_V4,
+    "x86-64-v3 haswell broadwell skylake znver1 znver2 znver3": _X86_V3,
+    "alderlake raptorlake meteorlake": [*_X86_V3, "avxvnni"],
+    "x86-64-v4 skylake-avx512": _X86_V4,
+    "cascadelake cooperlake icelake-client icelake-server tigerlake sapphirerapids emeraldrapids "
+    "graniterapids znver4 znver5": [*_X86_V4, "avx512vnni"],
     "cortex-a72": ["neon"],
     "cortex-a76 cortex-a78 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 apple-m1 "
     "apple-m2 apple-m3 apple-m4": ["neon", "dotprod"],

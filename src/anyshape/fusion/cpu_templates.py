@@ -88,7 +88,8 @@ class MatmulGroup(Group):
     def kernel(self, elements: Elements, target: TargetMachine) -> Kernel:
         (left, right), op = self.matmul.operands, self.matmul.op
         assert isinstance(op, TiledMatMul)
-        inner, hooks = left.shape[-1], _Template(elements, self.matmul.shape)
+        hooks = _Template(elements, self.matmul.shape)
+        inner = hooks.terms.facts.simplify(round_up(left.shape[-1], op.dot.terms))
         staged, tile = Buffer(left.dtype, "staged"), Buffer(op.dot.sum, "tile")
         if isinstance(op, StridedMatMul):
             lines, width = op.lines, matmul_tile(target, op.dot.sum.itemsize, op.columns).width
@@ -100,7 +101,8 @@ class MatmulGroup(Group):
             assert isinstance(first, Load)
             b = Rows(first.buffer, first.offset, product(right.shape[-3:]))
         may_be_reordered = lines is not None and lines.taps > 1
-        in_place = None if may_be_reordered else _rows_in_place(hooks, left)
+        is_ragged = inner != left.shape[-1]  # the last lane would reach past the row
+        in_place = None if may_be_reordered or is_ragged else _rows_in_place(hooks, left)
         a: Rows | Nest | None = in_place
         runs = None
         if not (a or lines or isinstance(op.format, Quantized)):

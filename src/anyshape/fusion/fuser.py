@@ -28,6 +28,7 @@ from anyshape.loops.verifier import verify_terms
 from anyshape.primitives.base import Fusible, Standalone
 from anyshape.primitives.control import Control
 from anyshape.primitives.indexing import Gather, Take
+from anyshape.primitives.linear_quantization import dequantizes_bytes
 from anyshape.primitives.matmul import BlockMatMul, MatMul, StridedMatMul, TiledMatMul, VisibleKeys
 from anyshape.primitives.pointwise import Bitcast, Cast, Pointwise
 from anyshape.primitives.sources import Constant
@@ -127,7 +128,7 @@ def _is_free_to_repeat(value: Value) -> bool:
             isinstance(op, Cast | Bitcast)
             and value.operands[0].dtype.itemsize <= value.dtype.itemsize
         )
-        return widens or (value.count == 1 and _is_short_chain(value))
+        return widens or dequantizes_bytes(value) or (value.count == 1 and _is_short_chain(value))
     return not value.operands or (
         isinstance(op, Fusible) and op.is_view and not isinstance(op, Concat)
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.graph.dtypes import is_float
+from anyshape.primitives.linear_quantization import dequantizes_bytes
 from anyshape.primitives.matmul import MatMul, VisibleKeys
 from anyshape.primitives.pointwise import Cast, Pointwise
 from anyshape.primitives.reductions import Reduce
@@ -59,7 +60,8 @@ class Patterns:
             return isinstance(node.op, Pointwise) and node.results[0] not in claimed
 
         def widens(x: Value) -> bool:
-            return isinstance(x.op, Cast) and x.dtype.itemsize > x.operands[0].dtype.itemsize
+            is_cast = isinstance(x.op, Cast) or dequantizes_bytes(x)
+            return is_cast and x.dtype.itemsize > x.operands[0].dtype.itemsize
 
         chains = (chain for chain in self._closed_chains(matmul, joins) if not widens(chain[-1]))
         return max(chains, key=len, default=[])

@@ -1,81 +1,145 @@
-"""Takes the zero points out of quantized matmuls, so that they use int8 dot instructions.
+"""Makes the products of quantized operands multiply bytes, and sum them exactly in int32.
 
 With K terms, `sum((a - za) * (b - zb))` is `sum(a*b) - za*sum(b) - zb*(sum(a) - K*za)`. That is
-exact in int32 even where it wraps. The corrections become the matmul's epilogue.
+exact in int32 even where it wraps. The corrections and the scales become the matmul's epilogue.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from anyshape.graph import DType, Graph, Node, Value
-from anyshape.graph.dtypes import INT8, INT32, UINT8
+from anyshape.dims import Size, le, product
+from anyshape.fusion.patterns import Patterns
+from anyshape.graph import Graph, Node, Value
+from anyshape.graph.dtypes import FLOAT32, INT8, INT32
 from anyshape.loops.dots import Dot, select_dot
+from anyshape.passes.quantized_operands import (
+    QuantizedOperand,
+    before_flip,
+    flipped,
+    flipped_zero,
+    quantized_operand,
+)
 from anyshape.passes.rewrite import Rule, rewrite
 from anyshape.passes.simplify import SimplifyingBuilder
 from anyshape.primitives import GraphBuilder
+from anyshape.primitives.linear_quantization import BYTES, LinearQuantize, dequantizes_bytes
 from anyshape.primitives.matmul import MatMul
-from anyshape.primitives.pointwise import Cast, Elementwise
-from anyshape.primitives.views import Broadcast, Reshape, Transpose, unbroadcast
+from anyshape.primitives.pointwise import Elementwise
+from anyshape.primitives.reductions import Reduce
+from anyshape.primitives.views import Reshape, reshape_groups, unbroadcast
 from anyshape.target import TargetMachine
+
+_MOST_TERMS = (2**31 - 1) // 255**2  # beyond these, int32 may wrap where a float would not
+_INT16 = np.dtype(np.int16)
 
 
 def use_int8_matmuls(graph: Graph, target: TargetMachine) -> Graph:
     def rule_for(region: Graph) -> Rule | None:
-        rule = functools.partial(_rule, select_dot(INT8, target))
-        return rule if any(map(_is_integer_matmul, region.nodes)) else None
+        if not any(x.dtype in BYTES for node in region.nodes for x in node.operands):
+            return None
+        return _Products(region, select_dot(INT8, target)).rule
 
     return rewrite(graph, rule_for, SimplifyingBuilder)
 
 
-def _is_integer_matmul(node: Node) -> bool:
-    return isinstance(node.op, MatMul) and node.results[0].dtype == INT32
+class _Products:
+    def __init__(self, graph: Graph, dot: Dot) -> None:
+        self._dot = dot
+        # Attention in floats never stores its scores, which gains more than bytes would.
+        matches = Patterns(graph).attentions()
+        self._in_attention = {x for match in matches for x in (match.scores, match.result)}
 
-
-def _rule(dot: Dot, b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
-    if not _is_integer_matmul(node):
+    def rule(self, b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
+        (result,), op, dtype = node.results, node.op, self._dot.left
+        # Activations are stored as the instruction takes them, and the flips between them cancel.
+        if isinstance(op, LinearQuantize) and op.dtype != dtype and not result.is_weight:
+            return flipped(b, b.quantize(operands[0], flipped_zero(b, operands[1], dtype), dtype))
+        if dequantizes_bytes(result) and (q := before_flip(operands[0])):
+            return b.dequantize(q, flipped_zero(b, operands[1], q.dtype), operands[2])
+        if result.dtype not in (INT32, FLOAT32) or any(0 in x.shape for x in operands):
+            return None
+        if isinstance(op, MatMul) and result not in self._in_attention:
+            return _matmul(b, self._dot, *operands)
+        if isinstance(op, Reduce) and op.kind == "sum" and operands[0].op == Elementwise("mul"):
+            return _weighted_sum(b, operands[0], op.axes)
         return None
-    left, right = _as_bytes(b, operands[0], dot.left, -1), _as_bytes(b, operands[1], dot.right, -2)
-    if left is None or right is None:
+
+
+def _matmul(b: GraphBuilder, dot: Dot, left: Value, right: Value) -> Value | None:
+    terms = left.shape[-1]
+    if not _sums_fit(b, left, terms):
         return None
-    (rows, row_zero), (columns, column_zero) = left, right
-    result = b.emit(MatMul(), rows, columns)
-    if not _is_zero(row_zero):
-        result = b.sub(result, b.mul(row_zero, b.reduce("sum", columns, [-2])))
-    if not _is_zero(column_zero):
-        centred_sums = b.sub(b.reduce("sum", rows, [-1]), b.mul(row_zero, rows.shape[-1]))
-        result = b.sub(result, b.mul(column_zero, centred_sums))
-    return result
-
-
-def _as_bytes(b: GraphBuilder, x: Value, dtype: DType, inner: int) -> tuple[Value, Value] | None:
-    """Splits `x` into a cast from `dtype` and a zero point that is constant along `inner`."""
-    parts = _without_zero_point(b, x)
-    if parts is None or unbroadcast(parts[1]).shape[inner] != 1:
+    rows, columns = quantized_operand(b, left, dot.left), quantized_operand(b, right, dot.right)
+    if not (rows and columns and rows.is_uniform_along([-1]) and columns.is_uniform_along([-2])):
         return None
-    raw, zero = parts[0], unbroadcast(parts[1])
-    if raw.dtype != dtype:  # flipping the top bit moves every value by 128
-        raw = b.bitcast(b.apply("bit_xor", b.bitcast(raw, UINT8), 0x80), dtype)
-        zero = b.add(zero, 128 if dtype == UINT8 else -128)
-    return b.cast(raw, INT32), zero
+    sums = b.emit(MatMul(), b.cast(rows.q, INT32), b.cast(columns.q, INT32))
+    if not _is_zero(b, columns.zero):
+        centred_sums = b.sub(_row_sums(b, rows.q), b.mul(rows.zero, terms))
+        sums = b.sub(sums, b.mul(columns.zero, centred_sums))
+    offset = 0 if _is_zero(b, rows.zero) else b.mul(rows.zero, _sums(b, columns.q, [-2]))
+    return _scaled(b, sums, offset, rows, columns, left)
 
 
-def _without_zero_point(b: GraphBuilder, x: Value) -> tuple[Value, Value] | None:
-    """Returns bytes and int32 zero points in the shape of `x`, whose difference is `x`."""
-    if isinstance(x.op, Cast) and x.operands[0].dtype in (UINT8, INT8):
-        return x.operands[0], b.full(x.shape, 0, INT32)
-    if isinstance(x.op, Reshape | Transpose | Broadcast):
-        parts = _without_zero_point(b, x.operands[0])
-        return parts and (b.emit(x.op, parts[0]), b.emit(x.op, parts[1]))
-    if x.op == Elementwise("sub") and (parts := _without_zero_point(b, x.operands[0])):
-        return parts[0], b.add(parts[1], x.operands[1])
-    return None
+def _weighted_sum(b: GraphBuilder, products: Value, axes: Sequence[int]) -> Value | None:
+    """A depthwise convolution. Its few weights lose their zero points in init."""
+    x, weights = products.operands
+    terms = product(x.shape[axis] for axis in axes)
+    if not unbroadcast(weights).is_static or not _sums_fit(b, x, terms):
+        return None
+    pixels, taps = quantized_operand(b, x, None), quantized_operand(b, unbroadcast(weights), None)
+    if not (pixels and taps and pixels.is_uniform_along(axes) and taps.is_uniform_along(axes)):
+        return None
+    if any(taps.q.shape[axis] != x.shape[axis] for axis in axes):
+        return None
+    centred = b.evaluate(b.sub(b.cast(taps.q, INT32), taps.zero))
+    if np.abs(centred).max() > np.iinfo(_INT16).max:
+        return None
+    # Factors that are known to fit 16 bits take a faster instruction.
+    factors = b.constant(np.ascontiguousarray(centred, _INT16), is_data=True)
+    wide = b.cast(b.broadcast_to(factors, x.shape), INT32)
+    sums = b.reduce("sum", b.mul(b.cast(pixels.q, INT32), wide), axes)
+    offset = 0 if _is_zero(b, pixels.zero) else b.mul(pixels.zero, _sums(b, factors, axes))
+    return _scaled(b, sums, offset, pixels, taps, x)
 
 
-def _is_zero(x: Value) -> bool:
-    while isinstance(x.op, Cast | Reshape | Transpose | Broadcast):
-        x = x.operands[0]
-    return x.constant is not None and not np.any(x.constant)
+def _sums_fit(b: GraphBuilder, x: Value, terms: Size) -> bool:
+    return x.dtype == INT32 or b.facts.proves(le(terms, _MOST_TERMS))
+
+
+def _scaled(
+    b: GraphBuilder,
+    sums: Value,
+    offset: Value | int,
+    left: QuantizedOperand,
+    right: QuantizedOperand,
+    like: Value,
+) -> Value:
+    if like.dtype == INT32:
+        return b.sub(sums, offset)
+    return b.dequantize(sums, offset, b.mul(left.scale, right.scale))
+
+
+def _sums(b: GraphBuilder, q: Value, axes: Sequence[int]) -> Value:
+    """Sums of weights are taken now, which costs less than compiling a kernel for them."""
+    source = unbroadcast(q)
+    if not source.is_static or any(source.shape[axis] != q.shape[axis] for axis in axes):
+        return b.reduce("sum", b.cast(q, INT32), axes)
+    return b.constant(b.evaluate(source).sum(tuple(axes), INT32, keepdims=True), is_data=True)
+
+
+def _row_sums(b: GraphBuilder, rows: Value) -> Value:
+    """The row of a convolution is summed along its window's own axes, whose offsets are linear."""
+    if isinstance(rows.op, Reshape):
+        (source,) = rows.operands
+        *_, (old, new) = reshape_groups(source.shape, rows.shape)
+        if len(rows.shape[new]) == 1:
+            sums = _sums(b, source, range(source.rank)[old])
+            return b.reshape(sums, (*rows.shape[:-1], 1))
+    return _sums(b, rows, [-1])
+
+
+def _is_zero(b: GraphBuilder, x: Value) -> bool:
+    return x.is_static and not np.any(b.evaluate(x))

@@ -13,7 +13,7 @@ from anyshape.passes.weight_packing import quantized_weights
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Cast, Elementwise, Pointwise
-from anyshape.primitives.views import Broadcast, unbroadcast
+from anyshape.primitives.views import Broadcast, Reshape, unbroadcast
 
 _MOST_SIBLINGS = 8
 
@@ -47,9 +47,19 @@ def _linear(matmul: Value, users: dict[Value, list[Node]]) -> _Linear | None:
         other = unbroadcast(add.operands[add.operands[0] is result])
         if other.is_static and other.shape[0] == 1:
             bias, result = other, _rounded(add.results[0], users)
-    if any(isinstance(user.op, Pointwise) for user in users[result]):
+    if any(isinstance(user.op, Pointwise) for user in users[result]) or _enters_region(
+        result, users
+    ):
         return None
     return _Linear(weights, bias, result, matmul.producer.origin if matmul.producer else "")
+
+
+def _enters_region(x: Value, users: dict[Value, list[Node]]) -> bool:
+    """A loop or a branch takes dense operands, so a slice of a merged result would be copied."""
+    return any(
+        user.op.regions or (isinstance(user.op, Reshape) and _enters_region(user.results[0], users))
+        for user in users[x]
+    )
 
 
 def _rounded(x: Value, users: dict[Value, list[Node]]) -> Value:

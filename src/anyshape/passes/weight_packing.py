@@ -80,7 +80,8 @@ class _Packer:
         format, panels = self._pack(b, right)
         dot = select_dot(format.decoded, self._target)
         blocks = floordiv(panels.shape[-3] * dot.terms, format.block_elements)
-        left = b.pad(left, -1, 0, b.facts.simplify(blocks * format.block - inner))
+        if dot.terms == 1:  # else the terms are integers, and the panel's zeros cancel any of them
+            left = b.pad(left, -1, 0, b.facts.simplify(blocks * format.block - inner))
         spread = b.broadcast_to(panels, (*batch, *panels.shape[-4:]))
         return b.emit(PanelMatMul(columns, format, dot), left, spread)
 

@@ -27,6 +27,7 @@ from anyshape.primitives.base import (
 from anyshape.primitives.control import Control, Item
 from anyshape.primitives.emitter import Emitter
 from anyshape.primitives.indexing import Gather, Scatter, Take, valid_positions
+from anyshape.primitives.linear_quantization import LinearDequantize, LinearQuantize
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Bitcast, Cast, Elementwise, as_sizes
 from anyshape.primitives.reductions import ArgSort, Cumulative, Reduce
@@ -76,6 +77,10 @@ class GraphBuilder(Emitter):
             return self.cast(self.sizes(number), dtype)
         with np.errstate(over="ignore"):
             return self.constant(np.asarray(number).astype(dtype))
+
+    def as_data(self, x: Value) -> Value:
+        """`x`, kept out of the code if it is a constant: layers that differ in it share kernels."""
+        return x if x.constant is None else self.constant(x.constant, is_data=True)
 
     def full(self, shape: Sequence[Size], number: Operand, dtype: DType) -> Value:
         return self.broadcast_to(self.scalar(number, dtype), shape)
@@ -174,6 +179,15 @@ class GraphBuilder(Emitter):
 
     def bitcast(self, x: Value, dtype: DType) -> Value:
         return x if x.dtype == dtype else self.emit(Bitcast(dtype), x)
+
+    def quantize(self, steps: Value, zero: Operand, dtype: DType) -> Value:
+        """Rounds float32 `steps` to bytes, around the zero point."""
+        zero = self.cast(self.scalar(zero, INT32), INT32)
+        return self.emit(LinearQuantize(dtype), *self.broadcast_together([steps, zero]))
+
+    def dequantize(self, q: Value, zero: Operand, scale: Value) -> Value:
+        zero = self.cast(self.scalar(zero, INT32), INT32)
+        return self.emit(LinearDequantize(), *self.broadcast_together([q, zero, scale]))
 
     # Views
 

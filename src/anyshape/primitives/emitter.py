@@ -84,14 +84,14 @@ class Emitter:
         self.graph.outputs = [self.local(output) for output in outputs]
         return self.graph
 
-    def constant(self, data: Any, dtype: DType | None = None) -> Value:
+    def constant(self, data: Any, dtype: DType | None = None, is_data: bool = False) -> Value:
         """`data` as a tensor. An array is not copied, and must never change."""
         array = np.asarray(data, dtype)
         small = array.size <= SMALL_CONSTANT
-        key = (array.dtype, array.shape, array.tobytes()) if small else id(array)
+        key = (array.dtype, array.shape, array.tobytes(), is_data) if small else id(array)
         if key not in self._known:
             self._known[key] = self._append(
-                Constant(array), (), [TensorType(array.dtype, array.shape)]
+                Constant(array, is_data), (), [TensorType(array.dtype, array.shape)]
             )[0]
             self._known[key].contents = array
         return self._known[key]
@@ -113,7 +113,7 @@ class Emitter:
 
     def emit(self, op: Primitive, *operands: Value) -> Value:
         if isinstance(op, Constant):
-            return self.constant(op.array)
+            return self.constant(op.array, is_data=op.is_data)
         if isinstance(op, Sizes):
             return self.sizes(np.array(op.elements, object).reshape(op.shape), op.dtype)
         op = op.map_sizes(self.facts.simplify)
@@ -186,7 +186,8 @@ class Emitter:
         try:
             with np.errstate(all="ignore"):
                 if all(array.dtype != object for array in arrays):
-                    return self.constant(np.array(op.evaluate(*arrays)))
+                    is_data = any(isinstance(x.op, Constant) and x.op.is_data for x in operands)
+                    return self.constant(np.array(op.evaluate(*arrays)), is_data=is_data)
                 sizes = op.evaluate_sizes(self.facts, [x.type for x in operands], *arrays)
         except DataError as error:
             raise ModelError(f"{self.facts.origin}: {error}") from None

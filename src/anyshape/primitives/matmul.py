@@ -124,7 +124,7 @@ class PanelMatMul(TiledMatMul):
         (a, panels), (columns,) = operands, numbers([self.columns])
         *batch, count, lines, width, terms = panels.shape
         stored = panels.swapaxes(-3, -2).reshape(*batch, count * width, lines * terms)
-        b = self.format.unpack(stored)[..., :columns, :].swapaxes(-1, -2)
+        b = self.format.unpack(stored)[..., :columns, : a.shape[-1]].swapaxes(-1, -2)
         return _multiply(a.astype(self.dot.sum), b.astype(self.dot.sum))
 
 

@@ -23,6 +23,7 @@ SMALL_CONSTANT = 256
 @dataclass(frozen=True, eq=False)
 class Constant(Fusible):
     array: Array
+    is_data: bool = False  # kernels load it, however simple it is, and so fit other layers too
 
     def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
         return TensorType(self.array.dtype, self.array.shape)
@@ -37,7 +38,7 @@ class Constant(Fusible):
         Such a constant needs no load. A uniform one has an empty tuple of steps.
         """
         array = self.array
-        if not (0 < array.size <= SMALL_CONSTANT and is_computable(array.dtype)):
+        if self.is_data or not (0 < array.size <= SMALL_CONSTANT and is_computable(array.dtype)):
             return None
         first = first_element(array).tobytes()
         steps = [] if array.tobytes() == first * array.size else _arithmetic_steps(array)

@@ -140,11 +140,10 @@ def test_quantized_embeddings():
 
 
 def test_lstm_with_quantized_weights():
-    """The tolerance is the error that onnxruntime adds by quantising the activations."""
     weights = [random(1, rows, 20, dtype=U8) for rows in (3, 5)]
     parameters = [scales(1, 20) / 8, np.full((1, 20), 128, U8), scales(1) / 8, np.full(1, 120, U8)]
     operands = [fed("h", "n", 3), *weights, random(1, 40), *[None] * 4, *parameters]
-    check("DynamicQuantizeLSTM", operands, SIZES, domain=MICROSOFT, hidden_size=5, tolerance=0.01)
+    check("DynamicQuantizeLSTM", operands, SIZES, domain=MICROSOFT, hidden_size=5)
 
 
 BLOCKS = {

@@ -30,6 +30,7 @@ class Cell:
     couples_gates: bool = False  # an LSTM's forget gate is one minus its input gate
     # Where each gate is in the weights. Any other order needs a step that takes all gates at once.
     order: tuple[int, ...] = (0, 1, 2, 3)
+    rounding: Activation = lambda x: x  # of the hidden state, before it meets quantized weights
 
     def gate(self, x: Formula, index: int) -> Formula:
         return x.slice(-1, self.order[index] * self.hidden, self.hidden)
@@ -38,7 +39,8 @@ class Cell:
         """Returns the hidden state's contribution to `count` gates, from gate `first` on."""
         b, start, length = h.b, first * self.hidden, count * self.hidden
         matrix = b.transpose(b.slice(self.recurrence, 0, start, length), (1, 0))
-        return Formula(b, linear(b, h.value, matrix, b.slice(self.bias, 0, start, length)))
+        bias = b.slice(self.bias, 0, start, length)
+        return Formula(b, linear(b, self.rounding(h).value, matrix, bias))
 
     def activate(self, index: int, x: Formula) -> Formula:
         if self.clip is not None:

@@ -130,7 +130,7 @@ def matmul_integer_to_float(n: NodeContext) -> Value:
 
 @converter("DynamicQuantizeMatMul", domain=MICROSOFT)
 def dynamic_quantize_matmul(n: NodeContext) -> Value:
-    x, scale, zero = quantize_dynamically(n, n[0])
+    x, scale, zero = quantize_dynamically(n.b, n[0])
     return _scaled(n, integer_matmul(n, x, zero, n[1], n.optional(3)), scale, n[2], n.optional(4))
 
 
@@ -157,7 +157,8 @@ def _real(n: NodeContext, first: int) -> Formula:
 def _quantized(n: NodeContext, y: Formula, first: int, like: Value) -> Value:
     """Quantizes `y` with the scale in input `first` and the zero point that follows it."""
     b, zero = n.b, n.optional(first + 1)
-    return quantize(n, y / b.reshape(n[first], ()), zero and b.reshape(zero, ()), like.dtype)
+    scale = b.as_data(b.reshape(n[first], ()))
+    return quantize(n, y / scale, zero and b.reshape(zero, ()), like.dtype)
 
 
 @converter("QLinearAdd", "QLinearMul", domain=MICROSOFT)
@@ -219,7 +220,7 @@ def quantized_embed_layer_normalization(n: NodeContext) -> Results:
     return embed_layer_normalization(n.with_inputs([n[0], n.optional(1), *tables, n.optional(7)]))
 
 
-@converter("DynamicQuantizeLSTM", domain=MICROSOFT, limits="activations are not quantised")
+@converter("DynamicQuantizeLSTM", domain=MICROSOFT)
 def dynamic_quantize_lstm(n: NodeContext) -> Results:
     b, weights = n.b, []
     for packed, first in ((n[1], 8), (n[2], 10)):
@@ -227,4 +228,9 @@ def dynamic_quantize_lstm(n: NodeContext) -> Results:
             b.unsqueeze(x, [1] if x.rank > 1 else [1, 2]) for x in (n[first], n[first + 1])
         )
         weights.append(b.moveaxis(dequantize(n, packed, scale, zero).value, 1, 2))
-    return lstm(n.with_inputs([n[0], *weights, *map(n.optional, range(3, 8))]))
+    return lstm(n.with_inputs([n[0], *weights, *map(n.optional, range(3, 8))]), _through_bytes)
+
+
+def _through_bytes(x: Formula) -> Formula:
+    q, scale, zero = quantize_dynamically(x.b, x.value)
+    return Formula(x.b, x.b.dequantize(q, zero, scale))

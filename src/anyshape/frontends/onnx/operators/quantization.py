@@ -20,11 +20,13 @@ from anyshape.frontends.onnx.registry import Results, converter
 from anyshape.graph import DType, Value
 from anyshape.graph.dtypes import FLOAT32, INT32, UINT8, is_computable, is_float, widened
 from anyshape.primitives import GraphBuilder
-from anyshape.primitives.base import replaced, require_same_shape
+from anyshape.primitives.base import expect, replaced, require_same_shape
+from anyshape.primitives.linear_quantization import BYTES
 
 
 def as_number(n: NodeContext, x: Value, dtype: DType) -> Formula:
     """Casts `x` to `dtype`, also from a narrow type such as float8 or int4."""
+    x = n.b.as_data(x)  # each layer has scales and zero points of its own
     return Formula(n.b, x if is_computable(x.dtype) else decode(n.b, x)).to(dtype)
 
 
@@ -55,6 +57,8 @@ def quantize(n: NodeContext, steps: Formula, zero: Value | None, dtype: DType) -
     """Rounds `steps`, which is `x / scale`, adds the zero point, and saturates to `dtype`."""
     whole = "int" in dtype.name
     steps = steps.to(widened(steps.value.dtype))
+    if dtype in BYTES and steps.value.dtype == FLOAT32:
+        return n.b.quantize(steps.value, as_number(n, zero, INT32).value if zero else 0, dtype)
     steps = steps.apply("round") if whole else steps
     if zero is not None:
         offset = as_number(n, zero, steps.value.dtype)
@@ -70,11 +74,14 @@ def quantize(n: NodeContext, steps: Formula, zero: Value | None, dtype: DType) -
 def dequantize(n: NodeContext, x: Value, scale: Value, zero: Value | None) -> Formula:
     """Returns `(x - zero) * scale`, in at least float32."""
     dtype = widened(scale.dtype) if is_float(scale.dtype) else FLOAT32
-    steps = as_number(n, x, dtype)
+    factor = as_number(n, scale, dtype)
     if zero is not None:
         n.expect(zero.dtype == x.dtype, f"the zero point must be {x.dtype}, not {zero.dtype}")
-        steps = steps - as_number(n, zero, dtype)
-    return steps * as_number(n, scale, dtype)
+    if x.dtype in BYTES and dtype == FLOAT32:
+        offset = as_number(n, zero, INT32).value if zero else 0
+        return Formula(n.b, n.b.dequantize(x, offset, factor.value))
+    steps = as_number(n, x, dtype)
+    return (steps if zero is None else steps - as_number(n, zero, dtype)) * factor
 
 
 @converter("QuantizeLinear")
@@ -96,17 +103,18 @@ def dequantize_linear(n: NodeContext) -> Value:
 
 @converter("DynamicQuantizeLinear")
 def dynamic_quantize_linear(n: NodeContext) -> Results:
-    return quantize_dynamically(n, n[0])
+    return quantize_dynamically(n.b, n[0])
 
 
-def quantize_dynamically(n: NodeContext, tensor: Value) -> tuple[Value, Value, Value]:
+def quantize_dynamically(b: GraphBuilder, tensor: Value) -> tuple[Value, Value, Value]:
     """Returns the tensor quantized to uint8, its scale and its zero point."""
-    x, everything = Formula(n.b, tensor), range(tensor.rank)
+    expect(tensor.dtype == FLOAT32, b.facts, f"the input must be float32, not {tensor.dtype}")
+    x, everything = Formula(b, tensor), range(tensor.rank)
     low = x.reduce("min", *everything, keepdims=False).min(0)
     high = x.reduce("max", *everything, keepdims=False).max(0)
     scale = (low < high).choose((high - low) / 255, 1)
-    zero = quantize(n, -low / scale, None, UINT8)
-    return quantize(n, x / scale, zero, UINT8), scale.value, zero
+    zero = b.quantize((-low / scale).value, 0, UINT8)
+    return b.quantize((x / scale).value, zero, UINT8), scale.value, zero
 
 
 def centred(n: NodeContext, x: Value, zero: Value | None) -> Value:

@@ -55,8 +55,8 @@ def gru(n: NodeContext) -> Results:
 
 
 @converter("LSTM", since=7)
-def lstm(n: NodeContext) -> Results:
-    return _layer(n, lstm_step, 4, 2, ["Sigmoid", "Tanh", "Tanh"])
+def lstm(n: NodeContext, rounding: Activation = lambda x: x) -> Results:
+    return _layer(n, lstm_step, 4, 2, ["Sigmoid", "Tanh", "Tanh"], rounding)
 
 
 def _activations(n: NodeContext, defaults: list[str]) -> list[Activation]:
@@ -72,7 +72,15 @@ def _activations(n: NodeContext, defaults: list[str]) -> list[Activation]:
     return activations
 
 
-def _layer(n: NodeContext, step: Step, gates: int, states: int, functions: list[str]) -> Results:
+def _layer(
+    n: NodeContext,
+    step: Step,
+    gates: int,
+    states: int,
+    functions: list[str],
+    rounding: Activation = lambda x: x,
+) -> Results:
+    """`rounding` is applied to what the weights multiply."""
     b, dtype, batch_first = n.b, n[0].dtype, n.flag("layout")
     n.expect((n[0].rank, n[2].rank) == (3, 3), "the input and the weights must have rank 3")
     direction = n.choice("direction", "forward", "reverse", "bidirectional")
@@ -104,9 +112,12 @@ def _layer(n: NodeContext, step: Step, gates: int, states: int, functions: list[
             n.real("clip") if n.has("clip") else None,
             n.flag("linear_before_reset"),
             n.flag("input_forget"),
+            rounding=rounding,
         )
         weights = b.transpose(parameter(1, side, width, features), (1, 0))
-        inputs = b.add(b.matmul(x, weights), b.slice(biases, 0, 0, width))
+        inputs = b.add(
+            b.matmul(rounding(Formula(b, x)).value, weights), b.slice(biases, 0, 0, width)
+        )
         initial = [parameter(5 + i, side, batch, hidden, axis=batch_first) for i in range(states)]
         results.append(
             run_steps(b, functools.partial(step, cell), inputs, initial, lengths, reverse)
