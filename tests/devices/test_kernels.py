@@ -82,6 +82,14 @@ def test_every_scalar_function(gpu, dtype):
     graph.check([grid.ravel() for grid in np.meshgrid(numbers, divisors)])
 
 
+def test_linear_quantization(gpu):
+    def build(b, x):
+        both = [b.quantize(x, zero, np.dtype(t)) for zero, t in ((3, np.uint8), (-7, np.int8))]
+        return [*both, *(b.dequantize(q, 5, b.constant(0.3, np.float32)) for q in both)]
+
+    OnGpu(build, ("n",)).check([np.float32([*SPECIAL, 0.5, 1.5, -2.5, 133.5, 252.5, -121.5])], 0)
+
+
 def test_conversions(gpu):
     types = list(map(np.dtype, [*FLOATS, np.float64, np.int8, np.uint8, np.int32, np.uint64, bool]))
     graph = OnGpu(
