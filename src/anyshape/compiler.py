@@ -89,6 +89,7 @@ def stages(backend: Backend, options: Options) -> dict[str, Callable[[Any], Any]
 
 
 def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[[Graph], Graph]]:
+    from anyshape.passes.algorithms import choose_algorithms
     from anyshape.passes.block_matmul import select_block_matmuls
     from anyshape.passes.half_matmul import narrow_matmuls
     from anyshape.passes.int8_matmul import use_int8_matmuls
@@ -112,6 +113,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
     kernel_target = KernelTarget.of(target, options.tiling, options.check_bounds)
     table: list[tuple[str, bool, Callable[[Graph], Graph]]] = [
         ("lower-operators", True, partial(lower_operators, target=kernel_target)),
+        ("choose-algorithms", True, partial(choose_algorithms, target=target)),
         ("simplify", True, simplify),
         ("stabilize-logsumexp", True, stabilize_logsumexp),
         ("int8-matmuls", cpu, partial(use_int8_matmuls, target=target)),

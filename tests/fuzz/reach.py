@@ -34,8 +34,10 @@ _VARIANTS = [
     *("a kernel used twice", "a kernel in init", "a scatter in place", "a value stored transposed"),
     *("an operand overwritten", "tiles of 2 outputs", "tiles of 4 outputs"),
 ]
-# Only the operator kit, a GPU or PyTorch makes these.
+# Only the operator kit, a GPU or PyTorch makes these, or no kernel is made of them on a CPU.
 _OUT_OF_REACH = {
+    "Cumulative",
+    "Fourier",
     "OperatorCall",
     "pass lower-operators",
     "WrittenKernel",

@@ -69,6 +69,11 @@ class Facts:
         inner._forget_answers()
         return inner
 
+    def copy(self) -> Facts:
+        copied = self.branch()
+        copied.guards = list(self.guards)
+        return copied
+
     @property
     def knowledge(self) -> Hashable:
         """A key that is equal for scopes with the same facts, which can share their proofs."""

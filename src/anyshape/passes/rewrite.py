@@ -19,16 +19,21 @@ def rewrite(
     graph: Graph,
     rule_for: Callable[[Graph], Rule | None] | None = None,
     builder: type[GraphBuilder] = GraphBuilder,
+    adds_guards: bool = False,
 ) -> Graph:
     """`rule_for` is asked once for the graph and once for each region, and may study it first.
 
-    It gives None where it has nothing to do.
+    It gives None where it has nothing to do. A rule that `adds_guards` gets a copy of the facts,
+    since the old graph does not bind the new one's symbols.
     """
-    b, rule = builder(graph.facts), rule_for(graph) if rule_for else None
+    facts = graph.facts.copy() if adds_guards else graph.facts
+    b, rule = builder(facts), rule_for(graph) if rule_for else None
     if rule_for and rule is None and not any(node.op.regions for node in graph.nodes):
         return graph
     inputs = [b.input(value.type, value.name, value.kind) for value in graph.inputs]
-    outputs = replay(b, graph, inputs, rule, lambda region: rewrite(region, rule_for, builder))
+    outputs = replay(
+        b, graph, inputs, rule, lambda region: rewrite(region, rule_for, builder, adds_guards)
+    )
     return eliminate_dead_code(b.finish(outputs))
 
 
@@ -42,7 +47,7 @@ def replay(
     """Builds the nodes of `graph` in `b`, from `inputs`, and returns its outputs there."""
     new = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
-        graph.facts.origin = node.origin
+        graph.facts.origin = b.facts.origin = node.origin
         op, operands = node.op, [new[operand] for operand in node.operands]
         if isinstance(op, Control):
             regions = tuple(map(rewrite_region, op.regions))

@@ -1,27 +1,25 @@
-"""Widens the totals of scans and scatters, which are kept in memory and so rounded at each step."""
+"""Widens the totals of scatters, which are kept in memory and so rounded at each step."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from anyshape.graph import DType, Graph, Node, Value
-from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT32, is_float, widened
-from anyshape.loops.functions import LONGEST_PLAIN_SUM
+from anyshape.graph.dtypes import INT32, is_float, widened
 from anyshape.passes.rewrite import Rule, rewrite
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.indexing import Scatter
-from anyshape.primitives.reductions import Cumulative
 from anyshape.target import Device, TargetMachine
 
 
 def widen_accumulators(graph: Graph, target: TargetMachine) -> Graph:
     def rule_for(region: Graph) -> Rule | None:
-        wider = {node: _wider_type(region, node, target.device) for node in region.nodes}
+        wider = {node: _wider_type(node, target.device) for node in region.nodes}
 
         def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
             if (wide := wider[node]) is None:
                 return None
-            assert isinstance(node.op, Scatter | Cumulative)
+            assert isinstance(node.op, Scatter)
             values, indices = (b.cast(x, wide) for x in operands[:2]), operands[2:]
             return b.cast(b.emit(node.op, *values, *indices), operands[0].dtype)
 
@@ -30,12 +28,8 @@ def widen_accumulators(graph: Graph, target: TargetMachine) -> Graph:
     return rewrite(graph, rule_for)
 
 
-def _wider_type(graph: Graph, node: Node, device: Device | None) -> DType | None:
+def _wider_type(node: Node, device: Device | None) -> DType | None:
     op = node.op
-    if isinstance(op, Cumulative) and not device:  # a device's scan compensates its carry
-        (x,) = node.operands
-        is_long = graph.facts.interval(x.shape[op.axis]).high > LONGEST_PLAIN_SUM
-        return FLOAT64 if is_long and x.dtype == FLOAT32 and op.kind in ("sum", "prod") else None
     if not isinstance(op, Scatter) or op.combine is None:
         return None
     dtype = node.results[0].dtype

@@ -30,7 +30,8 @@ from anyshape.primitives.indexing import Gather, Scatter, Take, valid_positions
 from anyshape.primitives.linear_quantization import LinearDequantize, LinearQuantize
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Bitcast, Cast, Elementwise, as_sizes
-from anyshape.primitives.reductions import ArgSort, Cumulative, Reduce
+from anyshape.primitives.reductions import Cumulative, Reduce
+from anyshape.primitives.selection import ArgSort
 from anyshape.primitives.sources import SMALL_CONSTANT, Iota
 from anyshape.primitives.views import Broadcast, Concat, Reshape, Slice, Transpose, View, Window
 
@@ -348,20 +349,23 @@ class GraphBuilder(Emitter):
         self, x: Value, axis: int, count: Size | None = None, descending: bool = False
     ) -> Value:
         """The indices of the first `count` elements in stable sorted order. NaN is the largest."""
-        keys = self.moveaxis(self._sort_keys(x), axis, -1)
-        keys = self.apply("bit_xor", keys, -1) if descending else keys
+        keys = self.moveaxis(self.sort_keys(x, descending), axis, -1)
         order = self.emit(ArgSort(keys.shape[-1] if count is None else count), keys)
         return self.moveaxis(order, -1, axis)
 
-    def _sort_keys(self, x: Value) -> Value:
-        """int64 keys that sort in the same order as `x`."""
-        limits = np.iinfo(INT64)
-        if not is_float(x.dtype):
-            keys = self.cast(x, INT64)
-            return self.apply("bit_xor", keys, limits.min) if x.dtype == np.uint64 else keys
-        bits = self.bitcast(self.cast(x, np.dtype(np.float64)), INT64)
-        signed = self.where(self.apply("lt", bits, 0), self.sub(limits.min, bits), bits)
-        return self.where(self.apply("ne", x, x), limits.max, signed)
+    def sort_keys(self, x: Value, descending: bool = False) -> Value:
+        """int32 or int64 keys whose ascending order is the wanted order of `x`."""
+        dtype = INT64 if x.dtype.itemsize == 8 else INT32
+        limits = np.iinfo(dtype)
+        if is_float(x.dtype):
+            bits = self.bitcast(self.cast(x, widened(x.dtype)), dtype)
+            signed = self.where(self.apply("lt", bits, 0), self.sub(limits.min, bits), bits)
+            keys = self.where(self.apply("ne", x, x), limits.max, signed)
+        elif x.dtype.kind == "u" and x.dtype.itemsize == dtype.itemsize:
+            keys = self.apply("bit_xor", self.cast(x, dtype), limits.min)
+        else:
+            keys = self.cast(x, dtype)
+        return self.apply("bit_xor", keys, -1) if descending else keys
 
     def matmul(self, a: Value, b: Value, widens: bool = False) -> Value:
         """NumPy's `matmul`. If it `widens`, 16-bit floats give their sums unrounded, in float32."""

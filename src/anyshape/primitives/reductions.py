@@ -1,4 +1,4 @@
-"""Reductions, scans and sorts along axes."""
+"""Reductions and scans along axes."""
 
 from __future__ import annotations
 
@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from anyshape.dims import Facts, Shape, Size, dense_strides, flatten, le
+from anyshape.dims import Facts, Shape, ceildiv, dense_strides, flatten, minimum
 from anyshape.graph import Array, TensorType
-from anyshape.graph.dtypes import FLOAT64, INT64, is_float
-from anyshape.loops import Buffer, Kernel, LoopKernel, Nest, SortKernel
+from anyshape.graph.dtypes import FLOAT64, is_float
+from anyshape.loops import Buffer, Kernel, LoopKernel, Nest
 from anyshape.loops.functions import FUNCTIONS, REDUCTIONS, identity_of
-from anyshape.primitives.base import Fusible, Site, Standalone, expect, numbers, replaced
+from anyshape.loops.row_kernels import ScanKernel
+from anyshape.primitives.base import Fusible, Site, Standalone, expect
 
 if TYPE_CHECKING:
     from anyshape.loops import Term
+
+_SCANNED_COLUMNS = 512  # by one task
 
 
 def _expect_defined(facts: Facts, kind: str, x: TensorType) -> None:
@@ -68,7 +71,7 @@ class Reduce(Fusible):
 
 @dataclass(frozen=True)
 class Cumulative(Standalone):
-    """The inclusive running `sum`, `prod`, `max` or `min` along `axis`."""
+    """The inclusive running `sum`, `prod`, `max` or `min` along `axis`. A CPU runs a `Scan`."""
 
     kind: str
     axis: int
@@ -99,29 +102,26 @@ class Cumulative(Standalone):
 
 
 @dataclass(frozen=True)
-class ArgSort(Standalone):
-    """The positions of the first `count` elements of the last axis in ascending stable order.
+class Scan(Standalone):
+    """A CPU's form of `Cumulative`, on `[rows..., steps, columns]`."""
 
-    The operand is int64: `GraphBuilder.argsort` maps every other dtype to such keys.
-    """
-
-    count: Size
+    kind: str
 
     def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
-        (keys,) = operands
-        assert keys.dtype == INT64
-        facts.require(le(0, self.count), "the number of elements to select cannot be negative")
-        facts.require(le(self.count, keys.shape[-1]), "cannot select more elements than there are")
-        return TensorType(INT64, replaced(keys.shape, len(keys.shape) - 1, self.count))
+        return operands[0]
 
     def evaluate(self, *operands: Array) -> Array:
-        (count,) = numbers([self.count])
-        return np.argsort(operands[0], kind="stable")[..., :count].astype(INT64)
+        return Cumulative(self.kind, -2).evaluate(*operands)
 
     def kernel(self, site: Site, result: Buffer) -> Kernel:
-        terms, shape = site.terms, site.operands[0].shape
-        axes, index = terms.domain(shape)
-        rows = axes[: sum(size != 1 for size in shape[:-1])]
-        keys = Buffer(INT64, "keys")
-        fill = Nest(axes[len(rows) :], (terms.store(keys, index[-1], site.read(0, index), axes),))
-        return SortKernel(rows, shape[-1], self.count, fill, keys, result)
+        terms, (*outer, length, width) = site.terms, site.operands[0].shape
+        rows, row = terms.domain(outer)
+        step = terms.axis(length, set(rows))
+        columns, (column,) = terms.domain([width], [*rows, step])
+        blocks = terms.axis(ceildiv(width, _SCANNED_COLUMNS), {*rows, step, *columns})
+        pitch, axes = minimum(width, _SCANNED_COLUMNS), (step, *columns)
+        element = site.read(0, (*row, step.size, column))
+        store = terms.store(Buffer(result.dtype, "tile"), step.size * pitch + column, element, axes)
+        across = columns[0] if columns else None
+        fill = Nest(axes, (store,))
+        return ScanKernel(self.kind, (*rows, blocks), step, across, pitch, fill, result)

@@ -151,3 +151,24 @@ def compress(g, x):
 def unique(g, x):
     require(x.exact and x.rank and x.dtype in (FLOAT32, INT64, np.int8) and count(x.shape).all())
     return g.ops(g.pick(1, 4), "Unique", x, sorted=g.pick(0, 1, 1))
+
+
+@step()
+def suppression(g, x):
+    """Scores are distinct, since onnxruntime's order of equal ones is its own."""
+    require(g.opset >= 11)
+    images, classes = g.pick(ONE, g.dim((fixed(500),))), g.pick(ONE, g.dim((fixed(500),)))
+    boxes = g.dim((images, classes))
+    shape = (images, classes, boxes)
+    scores = g.fed(
+        g.numbers.permutation(int(n)).reshape([dim[feed] for dim in shape]).astype(FLOAT32) - 2
+        for feed, n in enumerate(count(shape))
+    )
+    corners, is_centred = g.input((images, boxes, fixed(4)), FLOAT32), g.pick(0, 1)
+    corners = g.op("Abs", corners) if is_centred else corners
+    most = g.constant([g.pick(0, 1, 3, 20, 2**40)])
+    allowed = g.constant([g.pick(0, 0.0625, 0.25, 0.5, 1)], FLOAT32)
+    floor = g.constant([g.pick(-1, 5, 40)], FLOAT32) if g.chance(0.6) else None
+    return g.op(
+        "NonMaxSuppression", corners, scores, most, allowed, floor, center_point_box=is_centred
+    )

@@ -125,7 +125,7 @@ def cumulative_sum(g, x):
 def top_k(g, x):
     require(x.is_number and x.exact)
     axis = g.axis(x.rank)
-    k = [min(g.pick(1, 2, 5), *x.shape[axis])]
+    k = [min(g.pick(1, 2, 5, 40), *x.shape[axis])]
     match g.random.randrange(3):
         case 0:
             k = g.fed([g.random.randint(0, size)] for size in x.shape[axis])

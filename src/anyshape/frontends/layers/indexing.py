@@ -12,6 +12,7 @@ from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL, INT64, is_float
 from anyshape.primitives import GraphBuilder, build_loop
 from anyshape.primitives.regions import Turn
+from anyshape.primitives.selection import TruePositions
 
 
 def coordinates_along(b: GraphBuilder, indices: Value, axis: int) -> list[Value]:
@@ -44,11 +45,8 @@ def true_positions(b: GraphBuilder, mask: Value) -> Value:
     """Returns the ascending flat positions at which a boolean tensor is true."""
     length = mask.count
     mask = b.reshape(mask, (length,))
-    ones = b.cast(mask, INT64)
-    count = b.item(b.reduce("sum", ones, [0]), 0, length)
-    # Slot 0 takes the positions that are false, and is then cut off.
-    slots = b.where(mask, b.cumulative("sum", ones, 0), 0)
-    return b.slice(b.scatter(b.full((count + 1,), 0, INT64), [slots], b.iota(length)), 0, 1, count)
+    count = b.item(b.reduce("sum", b.cast(mask, INT64), [0]), 0, length)
+    return b.emit(TruePositions(count), mask)
 
 
 def nonzero_places(b: GraphBuilder, x: Value) -> Value:

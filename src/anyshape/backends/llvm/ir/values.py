@@ -105,7 +105,16 @@ class Value(Arithmetic):
         return self ^ -1
 
     def quotient(self, divisor: Value) -> Value:
-        return self / divisor
+        """No CPU divides vectors of integers, but float64 is exact for those of 32 bits."""
+        if not self.type.lanes or divisor.known is not None:
+            return self / divisor
+        if self.type.bits <= 32:
+            return (self.to(F64) / divisor.to(F64)).to(self.type)
+        result = self.fn.variable(0, self.type)
+        for is_wide in self.fn.either(self.fn.any(((self | divisor) >> 31).ne(0))):
+            narrow = (x.to(I32) for x in (self, divisor))
+            result.set(self / divisor if is_wide else Value.quotient(*narrow).to(self.type))
+        return result.get()
 
     def choose(self, then: Operand, otherwise: Operand) -> Value:
         return self.fn.select(self, then, otherwise)

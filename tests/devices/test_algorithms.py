@@ -1,0 +1,30 @@
+"""The forms that `choose-algorithms` gives a device."""
+
+import numpy as np
+from devices.checks import OnGpu
+
+from anyshape import dims
+from anyshape.frontends.layers.fourier import transform
+from anyshape.frontends.layers.indexing import true_positions
+from anyshape.primitives.selection import Suppress
+
+
+def test_selection(gpu):
+    def build(b, scores, edges):
+        passes = b.apply("lt", 0, scores)
+        keys = b.where(passes, b.sort_keys(scores, True), 2**31 - 1)
+        box = edges, b.mul(edges, edges), b.add(edges, 1), b.add(b.mul(edges, edges), 2)
+        count, allowed = dims.minimum(scores.shape[2], 6), b.scalar(0.3, scores.dtype)
+        picks = b.emit(Suppress(count), keys, *box, allowed)
+        return picks, true_positions(b, passes), b.argsort(b.pad(scores, 2, 1, 0), 2, 1)
+
+    graph = OnGpu(build, (2, 3, "m"), (2, "m"))
+    for boxes in (0, 1, 20):
+        graph.check(m=boxes)
+
+
+def test_fourier_transforms(gpu):
+    def build(b, x):
+        return transform(b, x, x.shape[1], False, True), transform(b, x, 12, True, False)
+
+    OnGpu(build, (np.float32, 2, "m", 2)).check(m=19)
