@@ -16,6 +16,7 @@ from anyshape.host.scope import Scope
 from anyshape.loops import AttentionKernel, LoopKernel, MatmulKernel, Nest
 from anyshape.loops.functions import FUNCTIONS, REDUCTIONS
 from anyshape.loops.schedule import Loop, schedule
+from anyshape.loops.vectorization import vectorization_of
 from anyshape.loops.weight_formats import Quantized
 from anyshape.primitives.base import Primitive
 from anyshape.primitives.pointwise import Elementwise
@@ -31,6 +32,7 @@ _VARIANTS = [
     *("product by rows", "product by columns", "product by filters"),
     *("attention plain", "attention grouped", "attention skipping"),
     *("loops with siblings", "loops in pieces", "loops ordered", "loops with saved rows"),
+    *("loops across", "loops interleaved", "loops jammed"),
     *("a kernel used twice", "a kernel in init", "a scatter in place", "a value stored transposed"),
     *("an operand overwritten", "tiles of 2 outputs", "tiles of 4 outputs"),
 ]
@@ -142,6 +144,10 @@ def _variants(step: Fused, fused: FusedGraph) -> dict[str, object]:
         case LoopKernel(nests=nests):
             return common | {
                 "loops with siblings": len(step.roots) > 1,
+                **{
+                    f"loops {way}": any(getattr(vectorization_of(nest), way) for nest in nests)
+                    for way in ("across", "interleaved", "jammed")
+                },
                 "loops in pieces": len(nests) > 1,
                 "loops ordered": any(nest.ordered for nest in nests),
                 "loops with saved rows": any(_saves_rows(schedule(nest)) for nest in nests),

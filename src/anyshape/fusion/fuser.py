@@ -41,6 +41,7 @@ from anyshape.primitives.views import (
     View,
     Window,
     behind_reshapes,
+    moves_last_axis,
     unbroadcast,
 )
 from anyshape.target import TargetMachine
@@ -274,24 +275,29 @@ class _Fuser:
             return "several kernels need it"
         if computes and reread and not isinstance(op, Concat | Gather):
             return "a matmul or a gather reads it many times"
-        if self._is_awkward_for_windows(value) or (in_windows and _joins_tensors(value)):
+        if self._is_awkward_for_windows(value, kernels, reread) or (
+            in_windows and _joins_tensors(value)
+        ):
             return "windows would read it piecemeal"
         if isinstance(op, Concat) and len(value.operands) > _MOST_INLINED_PIECES:
             return "it joins many pieces"
         return "the kernel is large enough" if depth > _DEEPEST_INLINING else ""
 
-    def _is_awkward_for_windows(self, value: Value) -> bool:
+    def _is_awkward_for_windows(self, value: Value, kernels: set[Value], reread: bool) -> bool:
         """Whether windows would read padded rows shorter than a vector, or strided rows."""
         windows = [user.op for user in self.users[value] if isinstance(user.op, Window)]
-        if isinstance(value.op, Window) or all(window.size == 1 for window in windows):
+        if isinstance(value.op, Window) or not windows:
             return False
+        is_single = all(window.size == 1 for window in windows)
         source = value
         while isinstance(source.op, Concat):
             source = max(source.operands, key=lambda piece: not isinstance(piece.op, Broadcast))
-        is_across = isinstance(source.op, Transpose) and source.op.order[-1] != source.rank - 1
-        return is_across or (
-            source is not value and estimate(value.shape[-1]) < self.target.lanes(4)
-        )
+        if moves_last_axis(source):
+            # A loop nest from channels-first to channels-first takes its vectors along the rows.
+            stays_across = not reread and all(map(moves_last_axis, kernels))
+            return not is_single if self.target.device else not stays_across
+        is_short = estimate(value.shape[-1]) < self.target.lanes(4)
+        return source is not value and is_short and not is_single
 
     def _group(self, root: Value) -> Group:
         if isinstance(root.op, Standalone):

@@ -9,8 +9,9 @@ from anyshape.dims import estimate, product
 from anyshape.fusion.elements import Elements
 from anyshape.graph import Value
 from anyshape.loops import Kernel, LoopKernel
-from anyshape.loops.schedule import Item, evaluations, own_cost, schedule
+from anyshape.loops.schedule import Item, evaluations, schedule
 from anyshape.loops.terms import Reduce, Term, walk
+from anyshape.loops.vectorization import own_cost
 from anyshape.primitives.base import Fusible
 
 _MOST_REPEATS = 3.5  # the passes of a norm over one row stay below this

@@ -9,6 +9,8 @@ from anyshape.dims.expr import from_terms
 from anyshape.loops.terms import Indirect, axes_of
 from anyshape.loops.views import Axis
 
+LONGEST_STRIDE = 9  # up to this, whole vectors and shuffles are faster than a gather
+
 
 def is_local(atom: Atom) -> bool:
     """Whether only a kernel can know `atom`. The host passes in all others."""

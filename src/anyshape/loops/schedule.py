@@ -13,15 +13,11 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from anyshape.dims import Call, estimate, symbols_of
-from anyshape.loops.access import is_contiguous, linear_in, local_calls
-from anyshape.loops.functions import FUNCTIONS
+from anyshape.loops.access import local_calls
 from anyshape.loops.kernels import Nest
 from anyshape.loops.terms import (
-    Apply,
     Broadcast,
     Indirect,
-    Literal,
-    Load,
     Reduce,
     Store,
     Term,
@@ -29,11 +25,13 @@ from anyshape.loops.terms import (
     postorder,
     walk,
 )
+from anyshape.loops.vectorization import is_transposed, own_cost, suits_vectors, vectorization_of
 from anyshape.loops.views import Axis
 
 Item: TypeAlias = "Term | Call"
 Step: TypeAlias = "Term | Call | Loop"
 
+STRIP = 64  # a few cache lines of each transposed row
 _WORTH_SAVING = 3  # a store and a load cost less than this many instructions
 
 
@@ -47,54 +45,43 @@ class Loop:
     steps: list[Step]
     restored: list[Term]
     saved: list[Term] = field(default_factory=list)
+    # The rest follows from `Vectorization`.
+    strip: int = 0  # if set, the loop only cuts its axis into strips for one further inside
+    transposed: list[Term] = field(default_factory=list)  # in a strip: what goes through tiles
+    is_interleaved: bool = False
+    is_jammed: bool = False
+    is_in_jam: bool = False
 
 
 def schedule(nest: Nest) -> list[Step]:
     """The steps of `nest`. The caller must bind any axes that are not the nest's own."""
     reductions = [term for term in walk(nest.stores) if isinstance(term, Reduce)]
-    axes = list(nest.axes)
+    axes, how = list(nest.axes), vectorization_of(nest)
     if not nest.ordered:  # axes that reductions vary along go outside, so no reduction repeats
         axes.sort(key=lambda axis: -sum(axis in term.axes for term in reductions))
+    if how.axis and (partner := how.across or how.interleaved):
+        axes = [*(axis for axis in axes if axis not in (how.axis, partner)), how.axis, partner]
     outer = frozenset().union(*(store.axes for store in nest.stores)).difference(axes)
-    return _Scheduler(_vector_axis(nest)).block(nest.stores, outer, set(), axes, None)
-
-
-def _vector_axis(nest: Nest) -> Axis | None:
-    for axis in reversed(nest.axes):
-        strides = [linear_in(store.offset, axis) for store in nest.stores]
-        if axis not in nest.ordered and any(parts and parts[0] == 1 for parts in strides):
-            return axis if all(strides) and _suits_vectors(axis, nest.stores) else None
-    return None
-
-
-def _suits_vectors(axis: Axis, roots: Sequence[Term]) -> bool:
-    """Whether to vectorize `axis`: not if that turns a reduction's dense loads into gathers."""
-    for term in walk(roots):
-        if isinstance(term, Reduce) and axis in term.axes:
-            for load in walk([term]):
-                if (
-                    isinstance(load, Load)
-                    and term.axis in load.axes
-                    and is_contiguous(load.offset, term.axis)
-                    and not is_contiguous(load.offset, axis)
-                    and estimate(term.axis.extent) >= 8
-                ):
-                    return False
-    return True
-
-
-def own_cost(item: Item) -> int:
-    """The rough cost of `item` without its operands, in vector instructions."""
-    if isinstance(item, Apply):
-        return FUNCTIONS[item.function].cost
-    return 0 if isinstance(item, Broadcast | Literal) else 1
+    steps = _Scheduler(how.axis).block(nest.stores, outer, set(), axes, None)
+    if how.axis and any(how[1:]):
+        *around, second, last = nest_loops(steps)
+        if how.across:
+            terms = (step for step in last.steps if isinstance(step, Term))
+            last.transposed = [x for x in terms if is_transposed(x, how.axis, how.across)]
+            strips = Loop(how.across, False, None, [second], [], strip=STRIP)
+            (around[-1].steps if around else steps)[-1] = strips
+        last.is_interleaved = last.axis is how.interleaved
+        second.is_jammed = last.is_in_jam = second.axis is how.jammed and last.is_vector
+    return steps
 
 
 def evaluations(steps: Sequence[Step], times: int = 1) -> Iterator[tuple[Item, int]]:
     """Each item with an estimate of how often it is evaluated there."""
     for step in steps:
         if isinstance(step, Loop):
-            yield from evaluations(step.steps, times * estimate(step.axis.extent))
+            yield from evaluations(
+                step.steps, times * (1 if step.strip else estimate(step.axis.extent))
+            )
             if step.reduction:
                 yield step.reduction, times
         else:
@@ -155,7 +142,7 @@ class _Scheduler:
         def add_loop(axis: Axis, body: Sequence[Term], reduction: Reduce | None) -> None:
             around = vector if reduction is None or vector in reduction.axes else None
             if reduction:
-                is_vector = around is None and _suits_vectors(axis, body)
+                is_vector = around is None and suits_vectors(axis, body)
             else:
                 is_vector = axis is self._vector_axis
             kept = {item for item in known if axis not in self._axes(item)}

@@ -234,5 +234,10 @@ def behind_reshapes(value: Value) -> Value:
     return value
 
 
+def moves_last_axis(x: Value) -> bool:
+    """Whether `x` is a transposition whose rows are not rows of its operand."""
+    return isinstance(x.op, Transpose) and x.op.order[-1] != x.rank - 1
+
+
 def unbroadcast(x: Value) -> Value:
     return x.operands[0] if isinstance(x.op, Broadcast) else x

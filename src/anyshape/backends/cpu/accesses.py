@@ -4,30 +4,34 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from anyshape.backends.llvm.ir import BIT, I32, I64, Type, Value
 from anyshape.backends.llvm.sizes import Sizes
-from anyshape.dims import Size
+from anyshape.dims import Size, terms_of
 from anyshape.loops import Axis, When
-from anyshape.loops.access import is_flag, linear_in, local_part
+from anyshape.loops.access import LONGEST_STRIDE, is_flag, linear_in, local_part
 from anyshape.loops.terms import Address, axes_of
 
 MOST_LANES = 64
-_LONGEST_STRIDE = 9  # up to this, whole vectors and shuffles are faster than a gather
 _LONGEST_ZEROS = 8192  # bytes
 
 
 @dataclass(frozen=True)
 class Lanes:
-    """One step of a vector loop: `count` values of `axis` from `first`, of which `mask` exist."""
+    """One step of a vector loop: `count` values of `axis` from `first`."""
 
     axis: Axis
     count: int
     first: Value
-    mask: Value | None
+    left: Value | None  # in a loop's tail: only so many exist
+
+    @property
+    def mask(self) -> Value | None:
+        return None if self.left is None else lanes_below(self.left, self.count)
 
 
 def all_of(*tests: Value | None) -> Value | None:
@@ -42,18 +46,24 @@ def lanes_below(limit: Value, count: int) -> Value:
     return fn.vector(range(count), I32) < fn.splat(narrow, count)
 
 
-def _deinterleaved(first: Value, stride: int, vector: Type) -> Value:
+def _deinterleaved(first: Value, stride: int, vector: Type, mask: Value | None) -> Value:
     """Loads every `stride`-th element from `first` on, and touches nothing past the last."""
     fn, lanes = first.fn, vector.lanes
     last = (lanes - 1) * stride
-    result = fn.load(first, vector)
+
+    def load(start: int) -> Value:
+        owners = [n // stride if n % stride == 0 else lanes for n in range(start, start + lanes)]
+        wanted = None if mask is None else fn.shuffle(mask, fn.constant(0, mask.type), owners)
+        return fn.load(fn.at(first, start, vector), vector, wanted)
+
+    result = load(0)
     picks = [min(n * stride, lanes - 1) for n in range(lanes)]
     for start in range(lanes, last + 1, lanes):
         start = min(start, last + 1 - lanes)
         for n in range(lanes):
             if start <= n * stride < start + lanes:
                 picks[n] = lanes + n * stride - start
-        result = fn.shuffle(result, fn.load(fn.at(first, start, vector), vector), picks)
+        result = fn.shuffle(result, load(start), picks)
         picks = list(range(lanes))
     return result
 
@@ -103,11 +113,16 @@ class Accesses:
     ) -> Value:
         """Returns where contiguous lanes start. A short row of zeros is chosen before its loop."""
         assert self.lanes
-        row = self._row(pointer, base, element)
-        first, extent = self.lanes.first, self.lanes.axis.extent
-        if isinstance(extent, int) and extent * element.bytes <= _LONGEST_ZEROS:
-            return self.fn.at(self._or_zeros(row, test, extent * element.bytes), first, element)
-        return self._or_zeros(self.fn.at(row, first, element), test)
+        fn, first, extent = self.fn, self.lanes.first, self.lanes.axis.extent
+        # Neighbours differ in a small constant, which is added last so that they share the choice.
+        reach = _LONGEST_ZEROS // element.bytes
+        shift = dict(terms_of(base)).get((), 0) % reach
+        row = self._row(pointer, base - shift, element)
+        if isinstance(extent, int) and extent <= reach:
+            start = fn.at(self._or_zeros(row, test, 2 * _LONGEST_ZEROS), first, element)
+        else:
+            start = self._or_zeros(fn.at(row, first, element), test, 2 * _LONGEST_ZEROS)
+        return fn.at(start, shift, element)
 
     def _or_zeros(self, address: Value, test: Value | None, size: int = 0) -> Value:
         """Returns `address` or, if `test` fails, that of `size` bytes and a vector of zeros."""
@@ -143,11 +158,13 @@ class Accesses:
         stride, base = parts
 
         def loaded(known_stride: Size) -> Value:
-            if known_stride in range(2, _LONGEST_STRIDE + 1) and mask is None:
+            if known_stride in range(2, LONGEST_STRIDE + 1):
                 assert isinstance(known_stride, int)
                 first = fn.at(pointer, self._at_first_lane(stride, base), element)
                 span = known_stride * lanes.count * element.bytes
-                return _deinterleaved(self._or_zeros(first, uniform, span), known_stride, vector)
+                return _deinterleaved(
+                    self._or_zeros(first, uniform, span), known_stride, vector, mask
+                )
             if known_stride not in (0, 1):
                 steps = fn.vector(range(lanes.count), I64) * fn.splat(
                     self.sizes(stride), lanes.count
@@ -182,3 +199,22 @@ class Accesses:
             return
         with fn.when(uniform):
             fn.store(address, value, mask)
+
+    def interleave(self, pointer: Value, offset: Size, values: Sequence[Value]) -> None:
+        """Stores the first lane of each of `values` from `offset` on, then the second, etc."""
+        fn, lanes, ways = self.fn, self.lanes, len(values)
+        parts = linear_in(offset, lanes.axis) if lanes else None
+        assert lanes and parts
+        count, vectors = lanes.count, [fn.splat(value, lanes.count) for value in values]
+        first = fn.at(pointer, self._at_first_lane(*parts), values[0].type)
+        for start in range(0, ways * count, count):
+            places = [divmod(n, ways) for n in range(start, start + count)]
+            result, picks = vectors[0], [lane for lane, _ in places]
+            for way in range(1, ways):
+                picks = [
+                    count + lane if own == way else n
+                    for n, (lane, own) in zip(picks, places, strict=True)
+                ]
+                result, picks = fn.shuffle(result, vectors[way], picks), list(range(count))
+            mask = None if lanes.left is None else lanes_below(lanes.left * ways - start, count)
+            fn.store(fn.at(first, start, result.type), result, mask)

@@ -16,9 +16,10 @@ from anyshape.backends.cpu.accesses import MOST_LANES, lanes_below
 from anyshape.backends.cpu.counting import bind_flat, ceil_div, count_of, row_tiles
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.micro_kernel import MicroKernel
-from anyshape.backends.cpu.nests import NestEmitter, Span, emit_nest
+from anyshape.backends.cpu.nests import NestEmitter, emit_nest
 from anyshape.backends.cpu.panel_readers import Matrix
 from anyshape.backends.cpu.panel_sources import RowTile, transposed_source
+from anyshape.backends.cpu.points import Span
 from anyshape.backends.llvm.cells import Cells
 from anyshape.backends.llvm.ir import BIT, F32, I32, I64, Function, Value
 from anyshape.dims import Size, if_nonnegative

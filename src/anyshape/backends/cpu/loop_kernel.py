@@ -8,12 +8,14 @@ from collections.abc import Sequence
 
 from anyshape.backends.cpu.counting import ceil_div, count_of
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
-from anyshape.backends.cpu.nests import NestEmitter, Point, Span, vector_width
+from anyshape.backends.cpu.nests import NestEmitter, vector_width
+from anyshape.backends.cpu.points import Point, Span
 from anyshape.backends.llvm.ir import BIT, I64, Value
 from anyshape.dims import atoms_of
 from anyshape.loops import Load, LoopKernel, Nest, Store, Term
-from anyshape.loops.schedule import Loop, Step, nest_loops, own_cost, schedule
+from anyshape.loops.schedule import Loop, Step, nest_loops, schedule
 from anyshape.loops.terms import Indirect
+from anyshape.loops.vectorization import own_cost
 from anyshape.target import TargetMachine
 from anyshape.tiling.threads import TASKS_PER_THREAD, useful_threads
 
@@ -51,10 +53,13 @@ def _shared_loops(nest: Nest, steps: Sequence[Step]) -> list[Loop]:
     """Returns the loops that tasks may split: the unordered ones, up to one after a pass."""
     shared: list[Loop] = []
     for loop in nest_loops(steps):
-        if any(isinstance(step, Loop) for step in steps[:-1]):
+        is_whole = loop.is_interleaved or loop.is_in_jam
+        if is_whole or any(isinstance(step, Loop) for step in steps[:-1]):
             break
         if loop.axis not in nest.ordered:
             shared.append(loop)
+        if loop.strip:
+            break
         steps = loop.steps
     return shared
 
@@ -87,7 +92,7 @@ def _emit_owned_rows(task: Task, steps: Sequence[Step], row_loop: Loop, position
 
 
 def _unit(loop: Loop, target: TargetMachine) -> int:
-    return vector_width(loop, target) if loop.is_vector else 1
+    return vector_width(loop, target) if loop.is_vector else loop.strip or 1
 
 
 def _count(function: KernelFunction, loop: Loop, unit: int) -> Value:
@@ -100,7 +105,7 @@ def _work(steps: Sequence[Step], entry: KernelFunction) -> Value:
     for step in steps:
         if isinstance(step, Loop):
             count = _count(entry, step, entry.target.lanes(4) if step.is_vector else 1)
-            work += count * _work(step.steps, entry)
+            work += (1 if step.strip else count) * _work(step.steps, entry)
         else:
             work += 4 if isinstance(step, Load | Store) else own_cost(step)
     return work

@@ -12,7 +12,7 @@ from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.counting import bind_flat, count_of, row_tiles
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.micro_kernel import MicroKernel
-from anyshape.backends.cpu.nests import Span, emit_nest
+from anyshape.backends.cpu.nests import emit_nest
 from anyshape.backends.cpu.panel_readers import LINE_BYTES, Addressed, Matrix
 from anyshape.backends.cpu.panel_sources import (
     PanelSource,
@@ -22,6 +22,7 @@ from anyshape.backends.cpu.panel_sources import (
     rows_source,
     stored_source,
 )
+from anyshape.backends.cpu.points import Span
 from anyshape.backends.cpu.strided_panels import StridedPacker
 from anyshape.backends.llvm.ir import I64, Value
 from anyshape.dims import Size, floordiv

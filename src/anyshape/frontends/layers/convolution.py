@@ -18,6 +18,9 @@ from anyshape.graph.dtypes import widened
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import expect, replaced
 
+_NARROW_GROUP = 4
+_FEWEST_GROUPS = 8
+
 
 def apply_filters(b: GraphBuilder, windows: Value, weights: Value, groups: int) -> Value:
     """Convolves `[rows..., kernel..., c]` by `[m, c / groups, kernel...]` into `[rows..., m]`."""
@@ -35,20 +38,33 @@ def _contract(b: GraphBuilder, windows: Value, filters: Value) -> Value:
     """Contracts `[rows..., kernel..., g*c]` with `[g, kernel..., c, m]` into `[rows..., g, m]`."""
     groups, *kernel, inputs, outputs = filters.shape
     rows, taps = windows.shape[: -1 - len(kernel)], product(kernel)
+    wide, kernel_axes = widened(windows.dtype), range(len(rows), len(rows) + len(kernel))
+    if groups == outputs == 1:  # a single filter fills no panel, so vectorise over its channels
+        terms = b.mul(b.cast(windows, wide), b.cast(b.reshape(filters, (*kernel, inputs)), wide))
+        channels = b.reduce("sum", terms, kernel_axes, keepdims=False)
+        return b.unsqueeze(b.reduce("sum", channels, [-1]), [-1])
     if groups == 1:
         matrix = b.reshape(windows, (product(rows), taps * inputs))
         result = b.matmul(matrix, b.reshape(filters, (taps * inputs, outputs)), widens=True)
         return b.reshape(result, (*rows, 1, outputs))
     if inputs == 1:  # depthwise: there is no matmul to do, so vectorise over the groups
-        wide = widened(windows.dtype)
         factors = b.moveaxis(b.reshape(filters, (groups, *kernel, outputs)), 0, -1)
         if outputs == 1:
             factors = b.squeeze(factors, [-2])
         else:
             windows = b.unsqueeze(windows, [-2])
         terms = b.mul(b.cast(windows, wide), b.cast(factors, wide))
-        sums = b.reduce("sum", terms, range(len(rows), len(rows) + len(kernel)), keepdims=False)
+        sums = b.reduce("sum", terms, kernel_axes, keepdims=False)
         return b.unsqueeze(sums, [-1]) if outputs == 1 else b.moveaxis(sums, -1, -2)
+    if (
+        outputs in range(_NARROW_GROUP + 1)
+        and inputs in range(_NARROW_GROUP + 1)
+        and groups not in range(_FEWEST_GROUPS)
+    ):
+        # Likewise where each group's matmul would leave most lanes empty.
+        split = b.moveaxis(b.reshape(windows, (*rows, *kernel, groups, 1, inputs)), -1, -3)
+        terms = b.mul(b.cast(split, wide), b.cast(b.moveaxis(filters, 0, -2), wide))
+        return b.reduce("sum", terms, [*kernel_axes, -3], keepdims=False)
     split = b.moveaxis(b.reshape(windows, (*rows, *kernel, groups, inputs)), -2, 0)
     matrices = b.reshape(split, (groups, product(rows), taps * inputs))
     result = b.matmul(matrices, b.reshape(filters, (groups, taps * inputs, outputs)), widens=True)

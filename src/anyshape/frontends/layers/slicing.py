@@ -83,7 +83,13 @@ def pad_axis(
     x = b.slice(x, axis, low - before, kept)
     if low != 0 or high != 0:
         facts.require(le(minimum(low + high, 1), kept), f"an empty axis has no {mode} padding")
-        x = b.gather(x, _sources(b, mode, kept, low, high), axis)
+        sources = _sources(b, mode, kept, low, high)
+        if axis < x.rank - 1:
+            return b.gather(x, sources, axis)
+        # Along the rows a gather is slow, so only the borders are gathered.
+        borders = b.slice(sources, 0, 0, low), b.slice(sources, 0, low + kept, high)
+        first, last = (b.gather(x, border, axis) for border in borders)
+        return b.concat([first, x, last], axis)
     return x
 
 
