@@ -1,7 +1,11 @@
 """Depth costs neither the stack nor exponential time."""
 
+import functools
+
 import numpy as np
 import onnx.parser
+import pytest
+from native import Native
 
 import anyshape
 
@@ -73,3 +77,27 @@ def test_a_chain_of_slices_does_not_nest_its_size():
     for n in (0, 999, 1003):
         x = np.arange(n, dtype=np.float32)
         np.testing.assert_array_equal(model(x)["w500"], x[500:-500])
+
+
+def test_a_chain_of_broadcasts_takes_any_of_its_sizes_as_one():
+    inputs, nodes = repeated("float[?, 2] x{i},", 70), repeated("w{j} = Add(w{i}, x{i})", 70)
+    model = compiled(f"({inputs} float[?, 2] w0) => (float[?, 2] w70) {{ {nodes} }}")
+    for long in ([], [0], [33], [69, 70], range(71)):
+        arrays = [np.full((5 if n in long else 1, 2), n, np.float32).cumsum(0) for n in range(71)]
+        np.testing.assert_array_equal(model(*arrays)["w70"], sum(arrays))
+    assert model.stats.compilations == 1
+    arrays[60] = arrays[60][:3]
+    with pytest.raises(anyshape.InputError, match=r"is 3 .*'x60'.* a computed size is 5"):
+        model(*arrays)
+
+
+@pytest.mark.parametrize("is_chained", [False, True])
+def test_the_pieces_of_a_long_concatenation_share_code(is_chained):
+    def build(b, *pieces):
+        if is_chained:
+            return functools.reduce(lambda *pair: b.concat(pair, 1), pieces)
+        return b.concat(pieces, 1)
+
+    native = Native(build, *(("n", f"m{piece}") for piece in range(50)))
+    native.check(n=3, **{f"m{piece}": piece * 7 % 20 for piece in range(50)})
+    assert len(native.program.kernels) <= 2

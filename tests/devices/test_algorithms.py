@@ -28,3 +28,10 @@ def test_fourier_transforms(gpu):
         return transform(b, x, x.shape[1], False, True), transform(b, x, 12, True, False)
 
     OnGpu(build, (np.float32, 2, "m", 2)).check(m=19)
+
+
+def test_a_long_concatenation(gpu):
+    def build(b, x, y):
+        return b.concat([b.add(piece, n) for n, piece in enumerate([x, y] * 5)], 1)
+
+    OnGpu(build, ("n", "m"), ("n", 3)).check(n=2, m=5)

@@ -28,6 +28,7 @@ from anyshape.dims.functions import (
     maximum,
     minimum,
     mod,
+    opaque,
     recombine,
     remainder,
     substitute,
@@ -38,8 +39,8 @@ from anyshape.dims.shapes import Shape, dense_strides, estimate, flatten, unflat
 
 __all__ = [
     "Atom", "Call", "Condition", "Expr", "Facts", "Guard", "Shape", "Size", "Symbol", "as_atom",
-    "atoms_of", "bcast", "ceildiv", "dense_strides", "eq", "estimate", "evaluate",
-    "exact_quotient", "flatten", "floordiv", "if_nonnegative", "if_zero", "le", "lt", "maximum",
-    "minimum", "mod", "ne", "product", "recombine", "remainder", "split_linear", "substitute",
-    "symbol", "symbols_of", "terms_of", "total", "truncdiv", "unflatten", "without_remainders",
+    "atoms_of", "bcast", "ceildiv", "dense_strides", "eq", "estimate", "evaluate", "exact_quotient",
+    "flatten", "floordiv", "if_nonnegative", "if_zero", "le", "lt", "maximum", "minimum", "mod",
+    "ne", "opaque", "product", "recombine", "remainder", "split_linear", "substitute", "symbol",
+    "symbols_of", "terms_of", "total", "truncdiv", "unflatten", "without_remainders",
 ]  # fmt: skip

@@ -31,7 +31,7 @@ from anyshape.dims.functions import (
     split_multiple,
     substitute,
 )
-from anyshape.dims.prover import Interval, Prover
+from anyshape.dims.prover import SHALLOW, Interval, Prover
 from anyshape.errors import ModelError
 
 
@@ -173,13 +173,15 @@ class Facts:
             if _absorbs(full, other):
                 return full
         self.require(Condition(a, "broadcasts with", b), reason)
-        return self.simplify(bcast(a, b))
+        return self.simplify(_balanced_bcast(a, b))
 
     def _one_only_with(self, a: Size, b: Size) -> bool:
         """Whether `a` is 1 only if `b` is 1 too."""
         verdict = self.prove(eq(a, 1))
         if verdict is not None:
             return not verdict
+        if max(_depth(a), _depth(b)) >= SHALLOW:  # a trial would simplify all of both again
+            return False
         trial = self.branch()
         try:
             trial.require(eq(a, 1), "")
@@ -365,12 +367,41 @@ def _never_zero(size: Size) -> bool:
 def _is_one_with(size: Size, other: Size) -> bool:
     """Whether `size` is a symbol, and `other` is 1 wherever that is."""
     atom = as_atom(size)
-    return isinstance(atom, Symbol) and substitute(other, {atom: 1}) == 1
+    if not isinstance(atom, Symbol) or _depth(other) >= SHALLOW:
+        return False
+    return substitute(other, {atom: 1}) == 1
+
+
+def _broadcast_parts(size: Size) -> tuple[Size, ...]:
+    atom = as_atom(size)
+    return atom.args if isinstance(atom, Call) and atom.function == "bcast" else ()
+
+
+def _depth(size: Size) -> int:
+    """The levels of `size`, if it is a broadcast."""
+    return next(atoms_of(size)).order[0] if _broadcast_parts(size) else 0
+
+
+def _balanced_bcast(a: Size, b: Size) -> Size:
+    """Adds to the shallower side of a deep broadcast, so a chain of n has about log(n) levels."""
+
+    def added(tree: Size, size: Size) -> Size:
+        if parts := _broadcast_parts(tree):
+            low, high = sorted(parts, key=_depth)
+            if _depth(size) <= _depth(low) < _depth(high):
+                return bcast(added(low, size), high)
+        return bcast(tree, size)
+
+    low, high = sorted((a, b), key=_depth)
+    return added(high, low) if _depth(high) >= SHALLOW else bcast(a, b)
 
 
 def _absorbs(full: Size, other: Size) -> bool:
     """Whether `full` is already a broadcast of `other` with something."""
-    atom = as_atom(full)
-    if not isinstance(atom, Call) or atom.function != "bcast":
+    parts = _broadcast_parts(full)
+    if not parts or not symbols_of(other) <= symbols_of(full):
         return False
-    return any(arg == other or _absorbs(arg, other) for arg in atom.args)
+    if any(part == other or _absorbs(part, other) for part in parts):
+        return True
+    pieces = _broadcast_parts(other)
+    return bool(pieces) and all(_absorbs(full, piece) for piece in pieces)

@@ -163,6 +163,11 @@ def bcast(a: Size, b: Size) -> Size:
     return b if isinstance(b, int) else _commuting("bcast", a, b)
 
 
+def opaque(size: Size) -> Size:
+    """`size` as one atom, even if it is a number. A kernel takes it as an argument."""
+    return Call.of("max", size, size)
+
+
 def if_zero(test: Size, then: Size, otherwise: Size) -> Size:
     if isinstance(test, int) or then == otherwise:
         return then if test == 0 else otherwise

@@ -22,6 +22,7 @@ from anyshape.dims.samples import Sample
 # Proofs are searches. One that runs out of steps answers "unknown", which is always safe.
 _STEPS_PER_PROOF = 200
 _TERMS_PER_STEP = 6  # a longer goal is charged more, as it costs more and branches more
+SHALLOW = 4  # no proof looks inside a broadcast of this many levels
 # Samples use round sizes, since models often require divisibility, and some small and odd ones.
 _SAMPLES = [(0, 1920), (-1, 1920), (1, 1920), (2, 1920), (3, 0), (4, 37), (-1, 37)]
 
@@ -177,6 +178,8 @@ class Prover:
                     yield from [[at(a)]] if falling else [[rest]] if rising else []
             case "floordiv":
                 yield from self._eliminate_quotient(a, b, slope, rest)
+            case "bcast" if atom.order[0] >= SHALLOW:
+                pass
             case _:
                 yield [at(a), at(b)]
 

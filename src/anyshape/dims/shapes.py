@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
+import weakref
 from collections.abc import Sequence
 
-from anyshape.dims.expr import Size, product, symbols_of, total
+from anyshape.dims.expr import Atom, Call, Size, product, total
 from anyshape.dims.facts import Facts
-from anyshape.dims.functions import evaluate, recombine
+from anyshape.dims.functions import FUNCTIONS, recombine
 
 Shape = tuple[Size, ...]
 
 _TYPICAL_SIZE = 64
+_estimates: weakref.WeakKeyDictionary[Atom, int] = weakref.WeakKeyDictionary()
 
 
 def dense_strides(shape: Sequence[Size]) -> Shape:
@@ -31,4 +34,14 @@ def unflatten(flat: Size, shape: Sequence[Size], facts: Facts) -> Shape:
 
 def estimate(size: Size) -> int:
     """A guess at a typical value of `size`. It may guide cost decisions, never results."""
-    return evaluate(size, dict.fromkeys(symbols_of(size), _TYPICAL_SIZE))
+    if isinstance(size, int):
+        return size
+    return sum(math.prod(map(_typical, atoms), start=factor) for atoms, factor in size.terms)
+
+
+def _typical(atom: Atom) -> int:
+    if not isinstance(atom, Call):
+        return _TYPICAL_SIZE
+    if atom not in _estimates:
+        _estimates[atom] = estimate(FUNCTIONS[atom.function](*map(estimate, atom.args)))
+    return _estimates[atom]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from anyshape import dims
 from anyshape.dims import Shape, Size, flatten
 from anyshape.fusion.domains import nest_over
 from anyshape.fusion.elements import Elements
@@ -18,6 +18,7 @@ from anyshape.loops import (
     Store,
     Term,
 )
+from anyshape.loops.kernels import MOST_NESTS
 from anyshape.primitives.base import Standalone
 from anyshape.primitives.views import Concat
 from anyshape.target import TargetMachine
@@ -63,19 +64,29 @@ class ConcatGroup(Group):
         assert isinstance(root.op, Concat)
         along = root.op.axis
 
+        pieces = [piece for piece in root.operands if 0 not in piece.shape]
+        # Many nests are launched one by one. They share code if their places are arguments.
+        hide = dims.opaque if len(pieces) > MOST_NESTS else lambda size: size
+        buffer = elements.memory.buffer(root)
+        strides = [n if isinstance(n, int) else hide(n) for n in elements.memory.strides(root)]
+
         def nest(piece: Value, start: Size) -> Nest:
             def body(index: Shape, axes: tuple[Axis, ...]) -> list[Store]:
                 elements.forget()
-                place = (*index[:along], index[along] + start, *index[along + 1 :])
-                return [store_of(elements, root, place, elements.at(piece, index), axes)]
+                offset = flatten(index, strides) + start * strides[along]
+                return [elements.terms.store(buffer, offset, elements.at(piece, index), axes)]
 
             return nest_over(elements.terms, piece.shape, body)
 
-        starts = itertools.accumulate((piece.shape[along] for piece in root.operands), initial=0)
-        pieces = zip(root.operands, starts, strict=False)
-        return LoopKernel(
-            tuple(nest(piece, start) for piece, start in pieces if 0 not in piece.shape)
-        )
+        def starts(lengths: Sequence[Size], first: Size) -> list[Size]:
+            """By halves, so that the sums are neither long nor deep."""
+            if not (half := len(lengths) // 2):
+                return [first]
+            middle = hide(first + dims.total(lengths[:half]))
+            return starts(lengths[:half], first) + starts(lengths[half:], middle)
+
+        lengths = [piece.shape[along] for piece in pieces]
+        return LoopKernel(tuple(map(nest, pieces, starts(lengths, hide(0)))))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from anyshape import dims
 from anyshape.dims import Guard, Shape
@@ -14,7 +14,7 @@ from anyshape.host.in_place import in_place_candidates
 from anyshape.host.inputs import InputAxes, bind_inputs, bind_parameters
 from anyshape.host.program import Launch, Move, Program, Progress, Reserve, Result
 from anyshape.host.scope import Scope
-from anyshape.loops import Buffer, Kernel
+from anyshape.loops import Buffer, Kernel, LoopKernel
 from anyshape.loops.listing import Listing, listing_of
 from anyshape.primitives.control import Control, If, WrittenKernel
 from anyshape.primitives.sources import Constant, Parameter
@@ -23,6 +23,8 @@ from anyshape.runtime.abi import MOST_ELEMENTS, TOO_MANY_ELEMENTS, Header
 from anyshape.runtime.image import FailureReport, Layout, Port, Witness
 from anyshape.target import TargetMachine
 from anyshape.tiling.threads import THREADS
+
+_MOST_WITNESSES = 16  # a size of more symbols is reported as one number
 
 
 def lower_to_host(fused: FusedModule, target: TargetMachine) -> Program:
@@ -162,15 +164,18 @@ class _GraphLowering:
                     scope.check(dims.le(count, MOST_ELEMENTS).truth, report)
 
     def _report(self, guard: Guard) -> FailureReport:
-        witnesses = tuple(
-            Witness(
-                symbol.name,
-                self.scope.cell(symbol.size),
-                tuple(self.shared.axes_of.get(symbol, ())),
-            )
-            for symbol in sorted(guard.condition.symbols, key=lambda symbol: symbol.order)
+        condition, cell = guard.condition, self.scope.cell
+        sides = condition.left, condition.right
+        long = [side for side in sides if len(dims.symbols_of(side)) > _MOST_WITNESSES]
+        symbols = {s for side in sides if side not in long for s in dims.symbols_of(side)}
+        witnesses = (
+            *(
+                Witness(symbol.name, cell(symbol.size), tuple(self.shared.axes_of.get(symbol, ())))
+                for symbol in sorted(symbols, key=lambda symbol: symbol.order)
+            ),
+            *(Witness("", cell(side), ()) for side in long),
         )
-        text = f"{guard.reason}: expected {guard.condition}"
+        text = guard.reason if long else f"{guard.reason}: expected {condition}"
         return FailureReport(
             guard.origin, text, witnesses, is_assumption=guard.is_assumption, choice=guard.choice
         )
@@ -214,11 +219,14 @@ class _GraphLowering:
             self.addresses[root] = self._allocate(root, scope)
         if step.kernel is not None:
             nodes = (m.producer for m in step.members if m.producer and _is_work(m, step))
-            origins = (origin for node in nodes for origin in node.origins if origin)
+            origins = tuple(dict.fromkeys(name for node in nodes for name in node.origins if name))
             results = [self._result(x, self.fused.storage.reasons[x]) for x in step.roots]
-            self._launch_kernel(
-                step.kernel, scope, lambda x: self.address(step.values[x], scope), origins, results
-            )
+            kernel = step.kernel
+            for part in kernel.launches if isinstance(kernel, LoopKernel) else [kernel]:
+                self._launch_kernel(
+                    part, scope, lambda x: self.address(step.values[x], scope), origins, results
+                )
+                origins = origins[-1:]
             if scope is shared.init:
                 scope.steps.append(Progress())
 
@@ -230,7 +238,7 @@ class _GraphLowering:
         kernel: Kernel,
         scope: Scope,
         cell_of: Callable[[Buffer], int],
-        origins: Iterable[str],
+        origins: tuple[str, ...],
         results: Sequence[Result],
     ) -> None:
         shared = self.shared
@@ -249,8 +257,7 @@ class _GraphLowering:
             for f in listing.failures
         ]
         arguments = (*buffers, *sizes, *statuses)
-        number, sources = shared.kernels[listing.text], tuple(dict.fromkeys(origins))
-        scope.steps.append(Launch(number, arguments, sources, tuple(results)))
+        scope.steps.append(Launch(shared.kernels[listing.text], arguments, origins, tuple(results)))
 
     def _widen_ranges(self, number: int, listing: Listing) -> None:
         here = [self.graph.facts.interval(atom.size) for atom in listing.sizes]
@@ -287,7 +294,7 @@ class _GraphLowering:
                 scope.steps.append(Reserve(slot, scope.cell(size)))
             places = dict(zip(op.buffers, cells + slots, strict=True))
             results = [self._result(x, "the operator has its own kernel") for x in node.results]
-            self._launch_kernel(op.kernel, scope, places.__getitem__, node.origins, results)
+            self._launch_kernel(op.kernel, scope, places.__getitem__, tuple(node.origins), results)
         else:
             lower_control(node, scope, cells, slots, lower_region)
         for value in (*operands, *node.results):  # they live through all the node's steps

@@ -14,7 +14,7 @@ LONGEST_STRIDE = 9  # up to this, whole vectors and shuffles are faster than a g
 
 def is_local(atom: Atom) -> bool:
     """Whether only a kernel can know `atom`. The host passes in all others."""
-    return any(isinstance(symbol, Axis | Indirect) for symbol in atom.symbols)
+    return not {Axis, Indirect}.isdisjoint(map(type, atom.symbols))
 
 
 def local_calls(size: Size) -> Iterator[Call]:

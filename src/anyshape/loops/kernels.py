@@ -14,6 +14,7 @@ from anyshape.loops.weight_formats import WeightFormat
 
 # Queries, keys and values below this size give scores that no mask could be mistaken for.
 MODERATE = 2.0**36
+MOST_NESTS = 8  # of one launch: each loads all the arguments of its kernel
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,10 @@ class LoopKernel(Kernel):
     """Each nest sees all that the ones before it stored."""
 
     nests: tuple[Nest, ...]
+
+    @property
+    def launches(self) -> list[LoopKernel]:
+        return [self] if len(self.nests) <= MOST_NESTS else [LoopKernel((n,)) for n in self.nests]
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from anyshape.dims import Size, estimate, le, product
-from anyshape.graph import Graph, Value
+from anyshape.graph import Graph, Node, Value
 from anyshape.graph.dtypes import BOOL, first_element, is_computable, is_float, widened
-from anyshape.passes.rewrite import rewrite
+from anyshape.loops.kernels import MOST_NESTS
+from anyshape.passes.rewrite import Rule, rewrite
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import Primitive
 from anyshape.primitives.indexing import Take
@@ -24,6 +25,7 @@ from anyshape.primitives.reductions import Reduce
 from anyshape.primitives.sources import SMALL_CONSTANT, Iota
 from anyshape.primitives.views import (
     Broadcast,
+    Concat,
     Copy,
     Reshape,
     Transpose,
@@ -37,7 +39,30 @@ _WORTH_TWO_STAGES = 16_384
 
 
 def simplify(graph: Graph) -> Graph:
-    return rewrite(graph, builder=SimplifyingBuilder)
+    return rewrite(graph, _flatten_concats, SimplifyingBuilder)
+
+
+def _flatten_concats(graph: Graph) -> Rule:
+    """Makes one Concat of a long chain, as a loop leaves it that appends to a tensor."""
+    users, outputs, inner = graph.users(), set(graph.outputs), set[Value]()
+
+    def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
+        if not isinstance(op := node.op, Concat):
+            return None
+        (result,) = node.results
+        readers = [x for user in users[result] for x in user.operands if x is result]
+        if len(readers) == 1 and users[result][0].op == op and result not in outputs:
+            inner.add(joined := b.emit(op, *operands))
+            return joined
+        pieces, waiting = [], list(operands)
+        while waiting:
+            if (last := waiting.pop()) in inner and last.op == op:
+                waiting += last.operands
+            else:
+                pieces.append(last)
+        return b.emit(op, *reversed(pieces)) if len(pieces) > MOST_NESTS else None
+
+    return rule
 
 
 class SimplifyingBuilder(GraphBuilder):

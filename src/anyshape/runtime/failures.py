@@ -44,7 +44,7 @@ def error_for(frame: Sequence[int], reports: Sequence[FailureReport]) -> Excepti
 def _describe(witness: Witness, value: int) -> str:
     axes = _listed([f"axis {axis} of input {name!r}" for name, axis in witness.axes])
     if not witness.symbol:
-        return f"{axes} is {value}"
+        return f"{axes or 'a computed size'} is {value}"
     return f"{witness.symbol} is {value} ({axes or 'computed from the data'})"
 
 

@@ -95,7 +95,7 @@ def power(g, x):
 @step()
 def variadic(g, x):
     require(x.is_float)
-    others = [g.operand(g.broadcastable(x.shape), x.dtype) for _ in range(g.pick(0, 1, 2, 3))]
+    others = [g.operand(g.broadcastable(x.shape), x.dtype) for _ in range(g.pick(0, 1, 2, 3, 14))]
     op_type = g.pick("Sum", "Max", "Min", "Mean")
     return g.op(op_type, x, *map(g.tamed, others))
 

@@ -87,6 +87,8 @@ def concat(g, x):
         part = g.operand(replaced(x.shape, axis, dim), x.dtype)
         parts.append(g.op("Tanh", part) if part.is_float and g.chance(0.2) else part)
     g.random.shuffle(parts)
+    while len(parts) > 2 and g.chance(0.6):  # as a loop that appends leaves it
+        parts[:2] = [g.op("Concat", *parts[:2], axis=axis)]
     return g.op("Concat", *parts, axis=axis)
 
 
