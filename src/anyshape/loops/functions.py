@@ -52,7 +52,7 @@ def _comparison(numpy: Callable[..., Any], relate: Callable[..., dims.Condition]
     return Function(2, "bif", numpy, lambda a, b: relate(a, b).truth, compares=True)
 
 
-_LIBM_COST = 100
+_DIVISION_COST = 30  # with its corrections, or of integers
 
 FUNCTIONS: dict[str, Function] = {
     "add": Function(2, "if", np.add, operator.add),
@@ -60,9 +60,9 @@ FUNCTIONS: dict[str, Function] = {
     "mul": Function(2, "if", np.multiply, operator.mul),
     # Integer `div` truncates and `rem` takes the dividend's sign; `mod` takes the divisor's.
     "div": Function(2, "if", _divide, dims.truncdiv, cost=6),
-    "rem": Function(2, "if", np.fmod, lambda a, b: a - b * dims.truncdiv(a, b), _LIBM_COST),
-    "mod": Function(2, "i", np.mod, dims.mod, _LIBM_COST),
-    "pow": Function(2, "if", _power, cost=_LIBM_COST),
+    "rem": Function(2, "if", np.fmod, lambda a, b: a - b * dims.truncdiv(a, b), _DIVISION_COST),
+    "mod": Function(2, "i", np.mod, dims.mod, _DIVISION_COST),
+    "pow": Function(2, "if", _power, cost=100),
     # `max` and `min` return NaN if either operand is NaN.
     "max": Function(2, "bif", np.maximum, dims.maximum),
     "min": Function(2, "bif", np.minimum, dims.minimum),
@@ -93,7 +93,7 @@ FUNCTIONS: dict[str, Function] = {
     "sin": Function(1, "f", np.sin, cost=24),
     "cos": Function(1, "f", np.cos, cost=24),
     **{
-        name: Function(1, "f", getattr(np, name), cost=_LIBM_COST)
+        name: Function(1, "f", getattr(np, name), cost=40)
         for name in "tan asin acos atan sinh cosh asinh acosh atanh log1p expm1".split()
     },
 }

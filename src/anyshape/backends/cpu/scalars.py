@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from anyshape.backends.cpu import vector_math
-from anyshape.backends.llvm.ir import BIT, F16, F32, F64, U8, U16, U32, Type, Value
+from anyshape.backends.cpu.derived_math import MATH_FUNCTIONS, math_function
+from anyshape.backends.llvm.ir import BIT, F16, F32, U8, U16, U32, Type, Value
 from anyshape.backends.scalars import cast, function_for, integer_power
 from anyshape.graph.dtypes import BOOL, DType, is_float, widened
 from anyshape.target import HALF_CONVERSIONS
@@ -70,12 +70,6 @@ def convert(value: Value, dtype: DType) -> Value:
     return from_memory(to_memory(result, dtype), dtype) if is_float(dtype) else result
 
 
-def _power(base: Value, exponent: Value) -> Value:
-    if base.type.is_float:
-        return base.fn.intrinsic("pow", base, exponent)
-    return integer_power(base, exponent, _square_and_multiply)
-
-
 def _square_and_multiply(base: Value, exponent: Value) -> Value:
     fn = base.fn
     result, square, rest = map(fn.variable, (fn.constant(1, base.type), base, exponent))
@@ -104,32 +98,13 @@ def _absolute(x: Value) -> Value:
     return x.fn.intrinsic("fabs", x) if x.type.is_float else x.fn.select(x < 0, -x, x)
 
 
-def _by_lane(name: str) -> Callable[[Value], Value]:
-    """Calls a function of the C math library, for which LLVM has no intrinsic, lane by lane."""
-
-    def call(x: Value) -> Value:
-        fn, element = x.fn, x.type.scalar
-        symbol = name if element == F64 else f"{name}f"
-        if not x.type.lanes:
-            return fn.call(symbol, element, [x])
-        lanes = fn.stack(element, x.type.lanes)
-        fn.store(lanes, x)
-        with fn.loop(0, x.type.lanes) as lane:
-            place = fn.at(lanes, lane, element)
-            fn.store(place, fn.call(symbol, element, [fn.load(place, element)]))
-        return fn.load(lanes, x.type)
-
-    return call
-
-
 def _intrinsic(name: str) -> Callable[[Value], Value]:
     return lambda x: x.fn.intrinsic(name, x)
 
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "div": operator.truediv,
-    "rem": operator.mod,
-    "pow": _power,
+    "pow": lambda base, exponent: integer_power(base, exponent, _square_and_multiply),
     "max": _extreme(lambda a, b: a.fn.max(a, b)),
     "min": _extreme(lambda a, b: a.fn.min(a, b)),
     "abs": _absolute,
@@ -139,6 +114,8 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 
 
 def apply(name: str, *operands: Value) -> Value:
-    if operands[0].type.scalar == F32 and name in vector_math.FLOAT32_FUNCTIONS:
-        return vector_math.FLOAT32_FUNCTIONS[name](*operands)
-    return (function_for(name, operands[0], _FUNCTIONS) or _by_lane(name))(*operands)
+    if operands[0].type.is_float and name in MATH_FUNCTIONS:
+        return math_function(name, operands[0].type)(*operands)
+    function = function_for(name, operands[0], _FUNCTIONS)
+    assert function, name
+    return function(*operands)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.accesses import lanes_below
 from anyshape.backends.cpu.frame import KernelFunction, NewTask
-from anyshape.backends.cpu.nests import Span, emit_nest
+from anyshape.backends.cpu.nests import emit_nest
+from anyshape.backends.cpu.points import Span
 from anyshape.backends.cpu.rows import Row, each_row
 from anyshape.graph.dtypes import FLOAT64, is_float
 from anyshape.loops.functions import REDUCTIONS, identity_of

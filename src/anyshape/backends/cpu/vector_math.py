@@ -1,4 +1,4 @@
-"""Elementary functions of float32 scalars and vectors, as straight-line code.
+"""The common elementary functions of float32 scalars and vectors, as straight-line code.
 
 LLVM's own intrinsics for these become one libm call per lane. All functions here keep NaN,
 infinities, signed zeros and subnormal results, and give a number the same result whatever the
@@ -18,7 +18,7 @@ _ZMM_LANES = 16
 _CURRENT_ROUNDING = 4
 
 # Adding one of these rounds to an integer, and leaves that integer in the sum's low bits.
-_ROUNDER_32, _ROUNDER_64 = 1.5 * 2**23, 1.5 * 2**52
+ROUNDER_32, ROUNDER_64 = 1.5 * 2**23, 1.5 * 2**52
 
 # The high parts are short, so that their products with the multiples are exact even without FMA.
 _LOG2_HIGH = math.floor(math.log(2) * 2**15) / 2**15
@@ -37,8 +37,8 @@ def exp(x: Value) -> Value:
     if _has_avx512(x):
         return _per_zmm(_exp_by_scalef, x)
     # 2^n is applied in two halves, since it may be no normal number. At the lower clamp both are 0.
-    clamped = _clamp(x, -2 * _BIAS * math.log(2), _EXP_OVERFLOWS)
-    rounded, _, fraction = _exp_parts(clamped, _ROUNDER_32 + 2 * _BIAS)
+    clamped = clamp(x, -2 * _BIAS * math.log(2), _EXP_OVERFLOWS)
+    rounded, _, fraction = _exp_parts(clamped, ROUNDER_32 + 2 * _BIAS)
     both = rounded.bits_as(U32)
     half = both >> 1
     first, second = ((part << _FRACTION_BITS).bits_as(F32) for part in (half, both - half))
@@ -47,7 +47,7 @@ def exp(x: Value) -> Value:
 
 def _exp_by_scalef(x: Value) -> Value:
     fn = x.fn
-    _, n, fraction = _exp_parts(fn.min(_EXP_OVERFLOWS, x), _ROUNDER_32)
+    _, n, fraction = _exp_parts(fn.min(_EXP_OVERFLOWS, x), ROUNDER_32)
     return _masked("scalef", fraction, n, keep=fn.bitcast(~(x < _EXP_VANISHES), U16))
 
 
@@ -57,7 +57,7 @@ def _exp_parts(x: Value, rounder: float) -> tuple[Value, Value, Value]:
     rounded = fn.multiply_add(x, 1 / math.log(2), rounder)
     n = rounded - rounder
     r = fn.multiply_add(n, -_LOG2_LOW, fn.multiply_add(n, -_LOG2_HIGH, x))
-    return rounded, n, _polynomial(coefficients.EXP, r)
+    return rounded, n, polynomial(coefficients.EXP, r)
 
 
 def log(x: Value) -> Value:
@@ -68,7 +68,7 @@ def log(x: Value) -> Value:
     exponent = (bits - _SQRT_HALF_BITS) >> _FRACTION_BITS
     f = (bits - (exponent << _FRACTION_BITS)).bits_as(F32) - 1
     n = fn.select(subnormal, exponent - _FRACTION_BITS, exponent).to(F32)
-    small_terms = fn.multiply_add(f * f, _polynomial(coefficients.LOG, f), n * _LOG2_LOW)
+    small_terms = fn.multiply_add(f * f, polynomial(coefficients.LOG, f), n * _LOG2_LOW)
     result = fn.multiply_add(n, _LOG2_HIGH, f + small_terms)
     result = fn.select(x < math.inf, result, x)
     return fn.select(x.eq(0), -math.inf, fn.select(x < 0, math.nan, result))
@@ -88,7 +88,7 @@ def _erf_by_pieces(x: Value) -> Value:
     """Each lane picks its own polynomial, by one permutation per coefficient."""
     fn, width = x.fn, 2.0**-coefficients.ERF_PIECE_BITS
     size = fn.min((2 * _ZMM_LANES - 1) * width, fn.intrinsic("fabs", x))
-    piece = (size + _ROUNDER_32 * width).bits_as(I32)
+    piece = (size + ROUNDER_32 * width).bits_as(I32)
     offset = _masked("reduce", size, fn.constant(coefficients.ERF_PIECE_BITS << 4, I32))
     terms = [
         fn.call(
@@ -98,52 +98,67 @@ def _erf_by_pieces(x: Value) -> Value:
         )
         for row in coefficients.ERF_PIECES
     ]
-    return fn.intrinsic("copysign", _polynomial(terms, offset), x)
+    return fn.intrinsic("copysign", polynomial(terms, offset), x)
 
 
 def _saturating_rational(
     x: Value, numerator: Sequence[float], denominator: Sequence[float], limit: float
 ) -> Value:
     """Computes an odd function that never passes 1, and is exactly 1 from `limit` on."""
-    x = _clamp(x, -limit, limit)
+    x = clamp(x, -limit, limit)
     square = x * x
-    return _clamp(x * _polynomial(numerator, square) / _polynomial(denominator, square), -1, 1)
+    return clamp(x * polynomial(numerator, square) / polynomial(denominator, square), -1, 1)
 
 
 def sin(x: Value) -> Value:
-    return _except_huge_angles("sin", x, _shifted_sine(x, 0))
+    return except_huge_angles("sin", x, _shifted_sine(x, 0).to(F32))
 
 
 def cos(x: Value) -> Value:
-    return _except_huge_angles("cos", x, _shifted_sine(x, 0.5))
+    return except_huge_angles("cos", x, _shifted_sine(x, 0.5).to(F32))
+
+
+def tan(x: Value) -> Value:
+    return except_huge_angles("tan", x, (_shifted_sine(x, 0) / _shifted_sine(x, 0.5)).to(F32))
 
 
 def _shifted_sine(x: Value, shift: float) -> Value:
     """Computes `sin(x + shift pi)` in float64, since near a root most digits cancel."""
     fn, angle = x.fn, x.to(F64)
-    rounded = fn.multiply_add(angle, 1 / math.pi, shift) + _ROUNDER_64
-    multiple = rounded - _ROUNDER_64 - shift
+    rounded = fn.multiply_add(angle, 1 / math.pi, shift) + ROUNDER_64
+    multiple = rounded - ROUNDER_64 - shift
     r = fn.multiply_add(multiple, -_PI_LOW, fn.multiply_add(multiple, -_PI_HIGH, angle))
-    sine = r * _polynomial(coefficients.SIN, r * r)
-    return (sine.bits_as(U64) ^ (rounded.bits_as(U64) << 63)).bits_as(F64).to(F32)
+    sine = r * polynomial(coefficients.SIN, r * r)
+    return (sine.bits_as(U64) ^ (rounded.bits_as(U64) << 63)).bits_as(F64)
 
 
-def _except_huge_angles(name: str, x: Value, usual: Value) -> Value:
-    """Returns `usual`, but calls libm in lanes that need more digits of pi than float64 has."""
-    fn, lanes = x.fn, max(x.type.lanes, 1)
-    huge = fn.intrinsic("fabs", x) > _LARGEST_REDUCED_ANGLE
-    result = fn.variable(usual)
-    with fn.when(fn.any(huge)):
-        scratch = fn.stack(F32, lanes)
-        fn.store(scratch, x)
-        with fn.loop(0, lanes) as lane:
-            place = fn.at(scratch, lane, F32)
-            fn.store(place, fn.intrinsic(name, fn.load(place, F32)))
-        result.set(fn.select(huge, fn.load(scratch, x.type), usual))
+def except_huge_angles(name: str, x: Value, usual: Value) -> Value:
+    """Returns `usual`, but calls libm in lanes that need more digits of pi than are kept here."""
+    return except_where(x.fn.intrinsic("fabs", x) > _LARGEST_REDUCED_ANGLE, usual, name, x)
+
+
+def except_where(is_hard: Value, usual: Value, name: str, *operands: Value) -> Value:
+    """Returns `usual`, but libm's function `name` of the operands in the lanes that are hard."""
+    fn, result = usual.fn, usual.fn.variable(usual)
+    with fn.when(fn.any(is_hard)):
+        result.set(fn.select(is_hard, by_lane(name, *operands), usual))
     return result.get()
 
 
-def _polynomial(terms: Sequence[Operand], x: Value) -> Value:
+def by_lane(name: str, *operands: Value) -> Value:
+    """Calls a function of the C math library for each lane."""
+    fn, type = operands[0].fn, operands[0].type
+    symbol, lanes = name if type.scalar == F64 else f"{name}f", max(type.lanes, 1)
+    arrays = [fn.stack(type.scalar, lanes) for _ in operands]
+    for array, operand in zip(arrays, operands, strict=True):
+        fn.store(array, operand)
+    with fn.loop(0, lanes) as lane:
+        places = [fn.at(array, lane, type) for array in arrays]
+        fn.store(places[0], fn.call(symbol, type.scalar, [fn.load(x, type.scalar) for x in places]))
+    return fn.load(arrays[0], type)
+
+
+def polynomial(terms: Sequence[Operand], x: Value) -> Value:
     return functools.reduce(
         lambda total, term: x.fn.multiply_add(total, x, term),
         reversed(terms[:-1]),
@@ -151,7 +166,7 @@ def _polynomial(terms: Sequence[Operand], x: Value) -> Value:
     )
 
 
-def _clamp(x: Value, low: float, high: float) -> Value:
+def clamp(x: Value, low: float, high: float) -> Value:
     """Clamps `x`, and lets NaN pass through."""
     return x.fn.min(high, x.fn.max(low, x))
 
@@ -179,5 +194,5 @@ def _per_zmm(function: Callable[[Value], Value], x: Value) -> Value:
 
 
 FLOAT32_FUNCTIONS: dict[str, Callable[[Value], Value]] = {
-    function.__name__: function for function in (exp, log, tanh, erf, sin, cos)
+    function.__name__: function for function in (exp, log, tanh, erf, sin, cos, tan)
 }
