@@ -4,6 +4,7 @@ import numpy as np
 from devices.checks import OnGpu
 
 from anyshape import dims
+from anyshape.frontends.layers import distributions
 from anyshape.frontends.layers.fourier import transform
 from anyshape.frontends.layers.indexing import true_positions
 from anyshape.primitives.selection import Suppress
@@ -35,3 +36,11 @@ def test_a_long_concatenation(gpu):
         return b.concat([b.add(piece, n) for n, piece in enumerate([x, y] * 5)], 1)
 
     OnGpu(build, ("n", "m"), ("n", 3)).check(n=2, m=5)
+
+
+def test_random_numbers(gpu):
+    def build(b, key, x):
+        normal = distributions.normal(b, key, x.shape, x.dtype).value
+        return normal, distributions.categorical(b, key, x, 3)
+
+    OnGpu(build, (np.int64,), ("n", "m")).check(n=3, m=20)

@@ -4,6 +4,7 @@ import re
 import tomllib
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import anyshape
+from anyshape.runtime import random_numbers
 
 SHARDS = 16
 LISTED = tomllib.loads(Path(__file__).with_name("node_test_outcomes.toml").read_text("utf-8"))
@@ -32,8 +34,7 @@ def cases():
 @pytest.fixture(autouse=True)
 def repeatable_draws(cases, monkeypatch):
     """Unseeded, the ten draws of a Bernoulli test would now and then be the expected ones."""
-    seeded = np.random.default_rng
-    monkeypatch.setattr(np.random, "default_rng", lambda seed=1: seeded(seed))
+    monkeypatch.setattr(random_numbers, "os", SimpleNamespace(urandom=bytes))
 
 
 def as_array(data):

@@ -80,12 +80,12 @@ def test_agrees_at_every_shape(name):
         ("y = Multinomial<sample_size = 50, seed = 1.0>(x)", 1.5, 1.25**0.5),
     ],
 )
-def test_random_draws_are_new_in_each_call_and_reported(body, mean, deviation):
+def test_random_draws_are_new_in_each_call(body, mean, deviation):
     model, x = anyshape.compile(model_of(body)), np.full((5000, 4), 0.2, np.float32)
     first, second = model(x)["y"], model(x)["y"]
     assert not np.array_equal(first, second)
     np.testing.assert_allclose([first.mean(), first.std()], [mean, deviation], rtol=0.05)
-    assert model.stats.fallbacks == ["y"]
+    assert not model.stats.fallbacks
 
 
 @pytest.mark.parametrize(("opset", "length"), [(23, 1), (23, "m"), (24, 1)])

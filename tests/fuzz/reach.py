@@ -40,6 +40,7 @@ _VARIANTS = [
 _OUT_OF_REACH = {
     "Cumulative",
     "Fourier",
+    "RandomBits",  # onnxruntime draws other numbers
     "OperatorCall",
     "pass lower-operators",
     "WrittenKernel",

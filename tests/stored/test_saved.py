@@ -117,7 +117,7 @@ def test_random_operators_need_no_rebuild_and_start_from_their_seeds(reopened):
     )
     first = model(counting(9))
     loaded = reopened(model)
-    assert (loaded.stats.origin, loaded.stats.fallbacks) == (reopened.origin, ["seeded", "free"])
+    assert (loaded.stats.origin, loaded.stats.fallbacks) == (reopened.origin, [])
     again = loaded(counting(9))
     assert (again["seeded"] == first["seeded"]).all() and (again["free"] != first["free"]).any()
     assert (loaded(counting(9))["seeded"] != first["seeded"]).all()

@@ -23,6 +23,7 @@ from anyshape.errors import ChangedFileError, Error, InputError, ModelError, Uns
 from anyshape.frontends.source import NeedsValuesError, ShapesOption, Source
 from anyshape.runtime.failures import AssumptionError
 from anyshape.runtime.image import Array
+from anyshape.runtime.random_numbers import RandomKeys
 from anyshape.runtime.system import forks
 from anyshape.storage.container import is_container
 
@@ -112,7 +113,10 @@ class Model:
     def stats(self) -> Stats:
         executables = [compiled.executable for compiled in list(self._programs.values())]
         fallbacks = dict.fromkeys(
-            call.name for executable in executables for call in executable.fallbacks
+            call.name
+            for executable in executables
+            for call in executable.fallbacks
+            if not isinstance(call.function, RandomKeys)
         )
         arena_bytes = max((executable.arena_bytes for executable in executables), default=0)
         return Stats(

@@ -19,12 +19,12 @@ from anyshape.runtime import image
 from anyshape.runtime.cuda.abi import Cubin, CudaImage
 from anyshape.runtime.dtypes import dtype_named
 from anyshape.runtime.image import Array
-from anyshape.runtime.random_numbers import RandomGenerator
+from anyshape.runtime.random_numbers import NumPyUniforms, RandomKeys
 from anyshape.storage.container import Container, Span, Writer
 
 _IMAGE_CLASSES = (
     *(image.Image, image.Layout, image.Port, image.FailureReport, image.Witness),
-    *(image.PythonCall, RandomGenerator, CudaImage, Cubin),
+    *(image.PythonCall, NumPyUniforms, RandomKeys, CudaImage, Cubin),
 )
 
 
@@ -33,7 +33,7 @@ def is_storable(layout: image.Layout) -> bool:
 
     Others are closures, which only a front end can make again.
     """
-    return all(isinstance(call.function, RandomGenerator) for call in layout.fallbacks)
+    return all(isinstance(call.function, NumPyUniforms | RandomKeys) for call in layout.fallbacks)
 
 
 def bytes_of(array: Array) -> Array:

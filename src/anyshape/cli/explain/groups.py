@@ -9,6 +9,7 @@ from typing import Any
 from anyshape.cli.explain.examination import Examination
 from anyshape.host import program as host
 from anyshape.host.profiling import kind_of
+from anyshape.runtime.random_numbers import RandomKeys
 
 Group = dict[str, Any]
 
@@ -41,6 +42,8 @@ class Groups:
                     self._launch(step, phase, inside)
                 case host.CallPython(number):
                     call = self._program.layout.fallbacks[number]
+                    if isinstance(call.function, RandomKeys):
+                        continue
                     reads, writes = ([p.cell for p in x] for x in (call.operands, call.results))
                     node = {"name": call.name, "op": ""}
                     self._add("numpy", [node], reads, writes, phase, inside)

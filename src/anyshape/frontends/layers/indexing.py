@@ -1,4 +1,4 @@
-"""Index computations: take-along-axis, argmax, nonzero and unique."""
+"""Index computations: take-along-axis, argmax, binary search, nonzero and unique."""
 
 from __future__ import annotations
 
@@ -39,6 +39,21 @@ def position_of_extreme(
         found, b.iota(x.shape[axis], axis, x.rank), -1 if last else np.iinfo(INT64).max
     )
     return b.reduce("max" if last else "min", places, [axis])
+
+
+def insertion_points(b: GraphBuilder, ordered: Value, x: Value, is_right: bool) -> Value:
+    """`searchsorted` along the last axis: a binary search, in as many steps as its length needs."""
+    length = ordered.shape[-1]
+
+    def halve(r: GraphBuilder, _: Size, states: list[Value]) -> Turn:
+        below, step = states
+        probe = r.apply("min", r.add(below, step), length)
+        seen = r.gather(r.pad(ordered, -1, 1, 0), probe, -1, ordered.rank - 1)
+        is_past = r.apply("lt" if is_right else "le", x, seen)
+        halved = r.div(r.add(step, 1), 2)
+        return r.apply("lt", 1, step), [r.where(is_past, below, probe), halved], []
+
+    return build_loop(b, 64, [b.full(x.shape, 0, INT64), b.sizes(length)], halve)[0]
 
 
 def true_positions(b: GraphBuilder, mask: Value) -> Value:

@@ -12,11 +12,10 @@ from anyshape.dims import Size, le, product
 from anyshape.frontends.aten.calls import Call, Number, Operand, lowers, promoted
 from anyshape.frontends.layers import functions
 from anyshape.frontends.layers.formula import Formula
-from anyshape.frontends.layers.indexing import position_of_extreme, take_along
+from anyshape.frontends.layers.indexing import insertion_points, position_of_extreme, take_along
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL, INT64, is_float
-from anyshape.primitives import GraphBuilder, build_loop
-from anyshape.primitives.regions import Turn
+from anyshape.primitives import GraphBuilder
 
 Axes = Sequence[int] | int | None
 
@@ -188,21 +187,11 @@ def median(c: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> 
 def search(
     c: Call, ordered: Value, x: Operand, _int32: bool, right: bool, side: str | None, sorter: Any
 ) -> Value:
-    """A binary search, in as many steps as the longest sequence could need."""
-    b, dtype, length = c.b, promoted(ordered, x), ordered.shape[-1]
+    b, dtype = c.b, promoted(ordered, x)
     if sorter is not None:
         ordered = take_along(b, ordered, sorter, ordered.rank - 1)
-    padded, x = b.pad(b.cast(ordered, dtype), -1, 1, 0), c.tensor(x, dtype)
-
-    def halve(r: GraphBuilder, _: Size, states: list[Value]) -> Turn:
-        below, step = states
-        probe = r.apply("min", r.add(below, step), length)
-        seen = r.gather(padded, probe, -1, ordered.rank - 1)
-        is_past = r.apply("lt" if right or side == "right" else "le", x, seen)
-        halved = r.div(r.add(step, 1), 2)
-        return r.apply("lt", 1, step), [r.where(is_past, below, probe), halved], []
-
-    return build_loop(b, 64, [b.full(x.shape, 0, INT64), b.sizes(length)], halve)[0]
+    is_right = right or side == "right"
+    return insertion_points(b, b.cast(ordered, dtype), c.tensor(x, dtype), is_right)
 
 
 @lowers("bucketize.Tensor")
