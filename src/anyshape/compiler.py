@@ -103,6 +103,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
     from anyshape.passes.simplify import simplify
     from anyshape.passes.sink_views import sink_views
     from anyshape.passes.slice_pushdown import push_down_slices
+    from anyshape.passes.split_matmuls import split_long_matmuls
     from anyshape.passes.split_reductions import split_long_reductions
     from anyshape.passes.weight_packing import pack_weights
     from anyshape.passes.widen_accumulators import widen_accumulators
@@ -121,6 +122,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
         ("half-matmuls", device, narrow_matmuls),
         ("use-reciprocals", True, use_reciprocals),
         ("push-down-slices", True, push_down_slices),
+        ("split-matmuls", cpu, split_long_matmuls),
         ("sink-views", True, sink_views),
         ("merge-matmuls", True, merge_matmuls),
         ("skip-masked-keys", cpu, skip_masked_keys),
