@@ -97,6 +97,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
     from anyshape.passes.lower_operators import lower_operators
     from anyshape.passes.masked_keys import skip_masked_keys
     from anyshape.passes.merge_matmuls import merge_matmuls
+    from anyshape.passes.one_hot import gather_one_hot_rows
     from anyshape.passes.output_copies import copy_aliased_outputs
     from anyshape.passes.reciprocals import use_reciprocals
     from anyshape.passes.requantization import simplify_requantization
@@ -117,6 +118,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
         ("choose-algorithms", True, partial(choose_algorithms, target=target)),
         ("simplify", True, simplify),
         ("stabilize-logsumexp", True, stabilize_logsumexp),
+        ("gather-one-hot", True, gather_one_hot_rows),
         ("int8-matmuls", cpu, partial(use_int8_matmuls, target=target)),
         ("requantize", True, simplify_requantization),
         ("half-matmuls", device, narrow_matmuls),

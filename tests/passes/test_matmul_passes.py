@@ -170,3 +170,59 @@ def test_the_traffic_of_a_quantized_matmul_counts_its_stored_words():
 
     (matmul,) = matmuls(program_of(build, (1, 64)))
     assert traffic(matmul) == 4 * (64 + 48 * 2 * (1 + 4) + 48)
+
+
+def line_convolution(taps, channels):
+    def build(b, x):
+        windows = b.transpose(b.window(b.pad(x, 1, 2, 1), 1, taps), (0, 1, 3, 2))
+        rows = b.reshape(windows, (windows.shape[0] * windows.shape[1], taps * channels))
+        return b.matmul(rows, weights(b, taps * channels, channels))
+
+    return build, ("n", "t", channels)
+
+
+@pytest.mark.parametrize(("taps", "channels"), [(3, 368), (5, 208), (7, 208)])
+def test_winograd_along_a_line_on_either_side_of_its_tiles(taps, channels):
+    native = Native(*line_convolution(taps, channels))
+    assert [kernel.inner for kernel in matmuls(native.program)] == [channels, taps * channels]
+    for n, t in ((0, 9), (1, 4), (1, 80), (2, 81), (1, 82), (3, 83), (13, 5)):
+        native.check(n=n, t=t, tolerance=5e-5)
+
+
+def test_a_spike_on_a_line_spoils_only_its_own_windows():
+    native = Native(*line_convolution(5, 208))
+    (x,), apart = native.inputs(n=1, t=90), np.r_[:38, 43:89]
+    x *= np.geomspace(1, 1e-6, 90, dtype=np.float32)[:, None]  # fading is no spike
+    (fast,) = native.run([x])
+    for spike in (1, 1e9, np.inf, np.nan):
+        x[0, 40, 3] = spike
+        (direct,) = native.run([x])
+        errors = np.abs(direct - fast)[apart].max(1) / np.abs(direct)[apart].max(1)
+        assert 0 < errors.max() < 2e-5
+
+
+@pytest.mark.parametrize("last", [1, np.inf])
+def test_one_hot_rows_are_gathered_unless_a_weight_is_infinite(last):
+    table = RNG.standard_normal((300, 20)).astype(np.float32)
+    table[-1, -1] = last
+
+    def build(b, ids):
+        rows = b.cast(b.apply("eq", b.unsqueeze(ids, [1]), b.iota(300, 1, 2)), table.dtype)
+        return b.matmul(rows, b.constant(table))
+
+    native = Native(build, (np.int64, "m"))
+    assert len(matmuls(native.program)) == (last != 1)
+    with np.errstate(invalid="ignore"):
+        native.check([np.array([0, 299, -1, 300, 7, 2**40])])
+
+
+def test_a_long_sum_is_split_by_its_sizes_and_not_by_the_threads():
+    def build(b, x):
+        return b.matmul(b.transpose(x, (1, 0)), x)
+
+    one, two = (Native(build, ("k", 9), threads=threads) for threads in (1, 2))
+    assert [len(kernel.batch) for kernel in matmuls(two.program)] == [1, 0]
+    for k in (0, 5, 4095, 4096, 9001):
+        arrays = two.inputs(k=k)
+        two.check(arrays, tolerance=1e-4)
+        assert np.array_equal(one.run(arrays), two.run(arrays))

@@ -41,6 +41,22 @@ def has_narrow_range(b: GraphBuilder, image: Value, filters: Value) -> Size:
     return b.item(b.reduce("min", fits, [0], keepdims=False))
 
 
+def has_no_spikes(b: GraphBuilder, lines: Value, filters: Value, reach: int) -> Size:
+    """The same for filters `[taps, channels, outputs]` that run along axis 1 of `lines`.
+
+    A window is only compared with what lies within `reach`, since a signal may well fade out.
+    """
+    taps, weighted = filters.shape[0], b.mul(lines, _largest_weights(b, filters))
+    norms = b.emit(Copy(), b.reduce("sum", b.mul(weighted, weighted), [3], keepdims=False))
+
+    def peaks(margin: int) -> Value:
+        padded, count = b.pad(norms, 1, margin, margin), norms.shape[1] - taps + 1
+        return b.reduce("max", b.emit(Window(1, count, taps + 2 * margin, 1, 1), padded), [3])
+
+    limit = b.apply("min", b.mul(peaks(0), _WIDEST_RATIO**2), _LARGEST_FLOAT)
+    return b.item(b.reduce("min", b.apply("le", peaks(reach), limit), range(4), keepdims=False))
+
+
 def _largest_weights(b: GraphBuilder, filters: Value) -> Value:
     """Live filters are read as models store them, a few outputs at a time, so that they stream."""
     if filters.is_static:  # NumPy is done sooner than three kernels are compiled

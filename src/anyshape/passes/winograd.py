@@ -18,6 +18,7 @@ from anyshape.graph import Graph, Node, Value
 from anyshape.graph.dtypes import FLOAT32
 from anyshape.passes.dynamic_range import has_narrow_range
 from anyshape.passes.rewrite import Rule, remade, rewrite
+from anyshape.passes.winograd_1d import convolve_line
 from anyshape.primitives import GraphBuilder, build_if
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.tile_transform import TileTransform
@@ -75,8 +76,10 @@ def use_winograd(graph: Graph) -> Graph:
 
 
 def _rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
-    if not isinstance(node.op, MatMul) or (image := _image_behind(operands[0])) is None:
+    if not isinstance(node.op, MatMul):
         return None
+    if (image := _image_behind(operands[0])) is None:
+        return convolve_line(b, *operands)
     patches, filters = operands
     batch, height, width, channels = image.shape
     outputs = filters.shape[-1]

@@ -1,4 +1,4 @@
-"""The tile transform of Winograd convolution: a constant matrix applied to both axes of a tile."""
+"""The tile transform of Winograd convolution: a constant matrix applied to each axis of a tile."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from anyshape.dims import Facts, dense_strides, flatten, product
 from anyshape.graph import Array, TensorType
 from anyshape.loops import Buffer, Kernel, LoopKernel, Nest, Term, TermBuilder
-from anyshape.primitives.base import Site, Standalone
+from anyshape.primitives.base import Site, Standalone, replaced
 
 
 @dataclass(frozen=True)
@@ -25,21 +25,43 @@ class TileTransform(Standalone):
 
     matrix: tuple[tuple[float, ...], ...]
     spare: int = 0
+    line: int | None = None  # if given, a tile is only a line along this axis
 
     def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
         (x,) = operands
+        if self.line is not None:
+            return TensorType(x.dtype, replaced(x.shape, self.line, len(self.matrix)))
         assert x.shape[:2] == (len(self.matrix[0]),) * 2
         each = (product(x.shape[2:]) + self.spare,) if self.spare else x.shape[2:]
         return TensorType(x.dtype, (len(self.matrix), len(self.matrix), *each))
 
     def evaluate(self, *operands: Array) -> Array:
         (x,) = operands
+        if self.line is not None:
+            y = np.tensordot(self.matrix, x, (1, self.line))
+            return np.moveaxis(y, 0, self.line).astype(x.dtype)
         y = np.asarray(np.einsum("ia,jb,ab...->ij...", self.matrix, self.matrix, x), x.dtype)
         if self.spare:
             return np.pad(y.reshape(*y.shape[:2], -1), [(0, 0), (0, 0), (0, self.spare)])
         return y
 
     def kernel(self, site: Site, result: Buffer) -> Kernel:
+        if self.line is None:
+            return LoopKernel((self._squares(site, result),))
+        return LoopKernel((self._lines(site, result, self.line),))
+
+    def _lines(self, site: Site, result: Buffer, axis: int) -> Nest:
+        terms, strides = site.terms, dense_strides(site.result.shape)
+        axes, index = terms.domain(replaced(site.result.shape, axis, 1))
+        line = [site.read(0, replaced(index, axis, a)) for a in range(len(self.matrix[0]))]
+        offsets = (flatten(replaced(index, axis, i), strides) for i in range(len(self.matrix)))
+        stores = (
+            terms.store(result, offset, _weighted(terms, weights, line), axes)
+            for offset, weights in zip(offsets, self.matrix, strict=True)
+        )
+        return Nest(axes, tuple(stores))
+
+    def _squares(self, site: Site, result: Buffer) -> Nest:
         terms, shape = site.terms, site.operands[0].shape[2:]
         axes, index = terms.domain(shape)
         strides = (*dense_strides(site.result.shape)[:2], *dense_strides(shape))
@@ -56,7 +78,7 @@ class TileTransform(Standalone):
             for j, column in enumerate(halfway)
             for i, weights in enumerate(self.matrix)
         )
-        return LoopKernel((Nest(axes, tuple(stores)),))
+        return Nest(axes, tuple(stores))
 
 
 def _weighted(terms: TermBuilder, weights: Sequence[float], values: Sequence[Term]) -> Term:

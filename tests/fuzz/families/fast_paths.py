@@ -94,6 +94,57 @@ def wide_convolution(g, x):
 
 
 @step()
+def wide_line_convolution(g, x):
+    """A line of taps over hundreds of channels, along any axis of an image."""
+    taps, channels, outputs = g.pick(
+        (3, 400, 390), (4, 290, 310), (5, 200, 257), (6, 190, 190), (7, 210, 210)
+    )
+    rank = g.pick(1, 1, 2)
+    axis, pads = g.random.randrange(rank), [0] * 2 * rank
+    pads[axis], pads[rank + axis] = g.pick(0, taps // 2), g.pick(0, taps // 2, taps - 1)
+    kernel = [taps if a == axis else 1 for a in range(rank)]
+    sides = (tuple(n + k for n in few(g, 70 if k > 1 else 2)) for k in kernel)
+    y = g.input((tuple(max(n, 1) for n in few(g, 2)), fixed(channels), *sides), FLOAT32)
+    if g.chance(0.3):  # silence, beside which the direct sum runs
+        y = g.op("Mul", y, g.cast(g.input((y.shape[0], ONE, *y.shape[2:]), BOOL), FLOAT32))
+    shape = tuple(map(fixed, (outputs, channels, *kernel)))
+    return epilogue(
+        g, g.op("Conv", y, g.weights(shape, FLOAT32, (channels * taps) ** -0.5), pads=pads)
+    )
+
+
+@step()
+def long_product(g, x):
+    """A small result of many terms, on either side of the length from which it is split."""
+    terms = g.pick(fixed(4608), fixed(4700), (3, 4095, 4096, 4097, g.random.randint(4100, 6000)))
+    rows, columns = (g.pick(few(g, 20), fixed(g.pick(1, 7, 20))) for _ in range(2))
+
+    def operand(*shape):
+        if g.chance(0.5):
+            return g.op("Transpose", g.input(shape[::-1], FLOAT32))
+        y = g.input(shape, FLOAT32)
+        return g.op("Neg", y) if g.chance(0.3) else y
+
+    return epilogue(g, g.op("MatMul", operand(rows, terms), operand(terms, columns)))
+
+
+@step()
+def one_hot_embedding(g, x):
+    """Some indices are out of range, and some ranges do not start at 0."""
+    depth, dtype = g.pick(5, 40, 257), g.pick(INT32, INT64)
+    ids = g.op("Sub", g.indices((few(g, 3), few(g, 20)), fixed(depth + 4), dtype, False), 2)
+    if g.chance(0.5):
+        places = g.constant(np.arange(depth) + g.pick(0, 0, 0, 1), dtype)
+        rows = g.cast(g.op("Equal", g.op("Unsqueeze", ids, axes=[2]), places), FLOAT32)
+    else:
+        values = g.constant(g.pick((0, 1), (0, 1), (1, 0), (0, 2)), FLOAT32)
+        rows = g.op("OneHot", g.cast(ids, INT64), g.constant(depth), values)
+    return epilogue(
+        g, g.op("MatMul", rows, g.weights((fixed(depth), fixed(g.pick(3, 64))), FLOAT32))
+    )
+
+
+@step()
 def residual_stream(g, x):
     """Each sum may overwrite the last, unless something still needs that."""
     width = fixed(g.pick(5, 16, 70))
