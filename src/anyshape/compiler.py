@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from anyshape import progress
-from anyshape.errors import refusing_excess
+from anyshape.errors import ModelError, refusing_excess
 from anyshape.runtime.system import forks
 
 if TYPE_CHECKING:
@@ -34,16 +34,19 @@ class Options:
 
     shapes: ShapesOption | None = None
     strict: bool = False
+    skip_padding: str | None = None  # the mask whose padded rows are zeros in the outputs
     tiling: Target | None = None  # the machine that kit operators plan for, if not the target
     check_bounds: bool = False  # kit kernels check every access to memory
     profile: bool = False  # main times each launch
 
     @classmethod
-    def of(cls, shapes: Any, strict: Any) -> Options:
+    def of(cls, shapes: Any, strict: Any, skip_padding: Any = None) -> Options:
         """Copies a user's options as plain data. The front end refuses whatever is malformed."""
         if isinstance(shapes, Mapping):
             shapes = {name: _plain_shape(shape) for name, shape in shapes.items()}
-        return cls(shapes, bool(strict))
+        if not isinstance(skip_padding, str | None):
+            raise ModelError(f"skip_padding is the name of an input, not {skip_padding!r}")
+        return cls(shapes, bool(strict), skip_padding)
 
 
 def compile_module(
@@ -99,6 +102,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
     from anyshape.passes.merge_matmuls import merge_matmuls
     from anyshape.passes.one_hot import gather_one_hot_rows
     from anyshape.passes.output_copies import copy_aliased_outputs
+    from anyshape.passes.padding.packing import skip_padding
     from anyshape.passes.reciprocals import use_reciprocals
     from anyshape.passes.requantization import simplify_requantization
     from anyshape.passes.simplify import simplify
@@ -127,6 +131,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
         ("split-matmuls", cpu, split_long_matmuls),
         ("sink-views", True, sink_views),
         ("merge-matmuls", True, merge_matmuls),
+        ("skip-padding", cpu, skip_padding),
         ("skip-masked-keys", cpu, skip_masked_keys),
         ("winograd", cpu, use_winograd),
         ("pack-weights", cpu, partial(pack_weights, target=target)),

@@ -30,7 +30,7 @@ _VARIANTS = [
     "product through addresses",
     *("product with zero points", "product staged", "product in place", "product batched"),
     *("product by rows", "product by columns", "product by filters"),
-    *("attention plain", "attention grouped", "attention skipping"),
+    *("attention plain", "attention grouped", "attention skipping", "attention ragged"),
     *("loops with siblings", "loops in pieces", "loops ordered", "loops with saved rows"),
     *("loops across", "loops interleaved", "loops jammed"),
     *("a kernel used twice", "a kernel in init", "a scatter in place", "a value stored transposed"),
@@ -141,6 +141,7 @@ def _variants(step: Fused, fused: FusedGraph) -> dict[str, object]:
             return common | {
                 f"attention {'plain' if kernel.row.extent == root.shape[-2] else 'grouped'}": True,
                 "attention skipping": kernel.visible,
+                "attention ragged": kernel.live,
             }
         case LoopKernel(nests=nests):
             return common | {

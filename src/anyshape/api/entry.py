@@ -28,6 +28,7 @@ def compile(
     shapes: ShapesOption | None = None,
     strict: bool = False,
     frozen: bool = False,
+    skip_padding: str | None = None,
 ) -> Model:
     """Compiles a model once, for every shape that it accepts.
 
@@ -35,7 +36,7 @@ def compile(
     `ExportedProgram` or its ".pt2" file, or an `nn.Module`, which alone needs `example_inputs`.
     `shapes` renames, fixes, bounds or frees the sizes of inputs. `strict` refuses a call in which
     axes of one name differ. A module's weights are read in place, unless `frozen`, which packs a
-    copy of them.
+    copy of them. `skip_padding` names a mask: where it is 0, outputs are zeros and cost nothing.
     """
     if _is_from_torch(source):
         _require_torch(source)
@@ -43,9 +44,9 @@ def compile(
         from anyshape.pytorch.model import TorchModel
         from anyshape.pytorch.subject import Subject
 
-        options = TorchOptions(frozen, thread_count(threads), target, shapes)
-        return TorchModel(Subject(source, example_inputs, options))
-    return Model(source, target, thread_count(threads), shapes, strict)
+        chosen = TorchOptions(frozen, thread_count(threads), target, shapes, skip_padding)
+        return TorchModel(Subject(source, example_inputs, chosen))
+    return Model(source, target, thread_count(threads), shapes, strict, skip_padding)
 
 
 @forks.held_off()
@@ -70,8 +71,8 @@ def open_provider(source: str, target: str, options: Options) -> ProgramProvider
     from anyshape.pytorch.compiled_graph import TorchOptions
     from anyshape.pytorch.subject import Subject
 
-    subject = Subject(source, None, TorchOptions(target=target, shapes=options.shapes))
-    return subject.provider(is_saved=True)
+    chosen = TorchOptions(target=target, shapes=options.shapes, skip_padding=options.skip_padding)
+    return Subject(source, None, chosen).provider(is_saved=True)
 
 
 def _require_torch(source: Any) -> None:

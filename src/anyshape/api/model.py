@@ -58,8 +58,10 @@ class Model:
         threads: int,
         shapes: ShapesOption | None,
         strict: bool,
+        skip_padding: str | None = None,
     ) -> None:
-        self._provider = provider = provider_of(source, target, Options.of(shapes, strict))
+        options = Options.of(shapes, strict, skip_padding)
+        self._provider = provider = provider_of(source, target, options)
         self._backend, self._options, self._threads = provider.backend, provider.options, threads
         self._backend.check_runs_here()
         interface = provider.interface

@@ -64,6 +64,7 @@ def save(
                         "target": provider.backend.name,
                         "shapes": provider.options.shapes,
                         "strict": provider.options.strict,
+                        "skip_padding": provider.options.skip_padding,
                     },
                     compiled=compiled,
                 )
@@ -123,7 +124,7 @@ class SavedProvider(ProgramProvider):
             if "graph" not in file.manifest:
                 raise ModelError(f"'{path}' is an entry of the cache, not a saved model")
             saved = file.manifest["options"]
-            options = Options.of(saved["shapes"], saved["strict"])
+            options = Options.of(saved["shapes"], saved["strict"], saved.get("skip_padding"))
             target = printable(str(saved["target"]))
         backend = backend or _backend_here(target)
         super().__init__(self._restore, options, backend)

@@ -71,6 +71,19 @@ def outline_of(module: Module) -> Outline:
 
 def module_of_variant(source: Source, options: Options, variant: Variant) -> Module:
     """Runs the front end for one variant. May raise `NeedsValuesError`."""
+    module = _imported(source, options, variant)
+    if (mask := options.skip_padding) is None:
+        return module
+    from anyshape.passes.padding.option import padded_outputs, zero_padding
+
+    # Only the names of axes tell which outputs have the mask's.
+    named = (
+        _imported(source, options, variant._replace(general=False)) if variant.general else module
+    )
+    return zero_padding(module, mask, padded_outputs(named, mask))
+
+
+def _imported(source: Source, options: Options, variant: Variant) -> Module:
     types = source.signature(options.shapes) if variant.pinned else {}
     pinned = {
         name: np.frombuffer(data, types[name].dtype).reshape(shape)

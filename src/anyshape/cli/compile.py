@@ -33,6 +33,9 @@ def compile(
     ] = "cpu",
     shapes: Shapes = None,
     strict: Annotated[bool, Option("--strict", help="Axes of one name must agree.")] = False,
+    skip_padding: Annotated[
+        str | None, Option(metavar="MASK", help="Return zeros where this input is 0, at no cost.")
+    ] = None,
     inputs: options.InputFiles = None,
     sizes: options.Sizes = None,
     as_json: options.AsJson = False,
@@ -50,7 +53,8 @@ def compile(
     if (inputs or sizes) and not is_ascend:
         raise Error("--input and --size are for the self-check of an Ascend target")
     began = time.perf_counter()
-    provider = open_provider(source, target, Options.of(_parse_shapes(shapes or []), strict))
+    chosen = Options.of(_parse_shapes(shapes or []), strict, skip_padding)
+    provider = open_provider(source, target, chosen)
     if is_ascend:
         from anyshape.api.ascend_export import export
 

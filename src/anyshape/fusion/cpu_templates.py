@@ -27,7 +27,7 @@ from anyshape.loops.access import linear_in
 from anyshape.loops.terms import Indirect, Reduce, axes_of, walk
 from anyshape.loops.weight_formats import Quantized
 from anyshape.primitives.base import numbers, replaced
-from anyshape.primitives.matmul import StridedMatMul, TiledMatMul, VisibleKeys
+from anyshape.primitives.matmul import LiveRange, StridedMatMul, TiledMatMul, VisibleKeys
 from anyshape.target import TargetMachine
 from anyshape.tiling.matmul import attention_tile, matmul_tile, round_up
 
@@ -139,7 +139,8 @@ class AttentionGroup(Group):
     def kernel(self, elements: Elements, target: TargetMachine) -> Kernel:
         (q, k), (weights, v) = self.match.scores.operands, self.match.result.operands
         dtype, depth, terms = q.dtype, q.shape[-1], elements.terms
-        hooks = _Template(elements, self.match.result.shape, _sharing_heads(elements, k, v))
+        group = _sharing_heads(elements, k, v)
+        hooks = _Template(elements, self.match.result.shape, group)
         batch, row = hooks.batch, hooks.row
         key = terms.axis(weights.shape[-1], {*batch, row})
         shape = attention_tile(target, dtype.itemsize)
@@ -158,9 +159,15 @@ class AttentionGroup(Group):
         weight = elements.at(weights, (*hooks.row_index, key.size))
         ends, visible = Buffer(INT32, "ends"), None
         # A further reduction would be one inside the mask, which needs all keys.
-        if weights.op == VisibleKeys() and sum(isinstance(t, Reduce) for t in walk([weight])) == 2:
+        may_skip = sum(isinstance(term, Reduce) for term in walk([weight])) == 2
+        if weights.op == VisibleKeys() and may_skip:
             end = elements.at(weights.operands[1], (*hooks.row_index, 0))
             visible = Nest((row,), (terms.store(ends, row.size, end, (*batch, row)),))
+        ranges, live = Buffer(INT32, "ranges"), None
+        if v.op == LiveRange() and may_skip:
+            bounds = [elements.at(v.operands[1], (*hooks.batch_index, 0, n)) for n in range(3)]
+            bounds[:2] = (terms.apply("mul", x, terms.literal(group, INT32)) for x in bounds[:2])
+            live = Nest((), tuple(terms.store(ranges, n, x, batch) for n, x in enumerate(bounds)))
         store = terms.store(scores, row.size * score_pitch + key.size, weight, (*batch, row, key))
         # Weights replace their scores, so rows stay outside: a row's sums come before its stores.
         weigh = Nest((row, key), (store,), ordered=frozenset([row]))
@@ -183,6 +190,8 @@ class AttentionGroup(Group):
             tile,
             visible,
             ends,
+            live,
+            ranges,
         )
 
 

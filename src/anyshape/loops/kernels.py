@@ -160,9 +160,11 @@ class AttentionKernel(Kernel):
     | weigh    | `scores`, in place | `row*score_pitch + key`    |
     | epilogue | `tile`             | `row*value_pitch + column` |
     | visible  | `ends`             | `row`                      |
+    | live     | `ranges`           | 0, 1 and 2                 |
 
     If there is a `visible` hook, a row's weights are 0 from its end on, as long as all operands
-    are `MODERATE`, and `weigh` gives the others without looking that far.
+    are `MODERATE`, and `weigh` gives the others without looking that far. If there is a `live`
+    hook, it gives a head's first row, the end of its rows and that of its keys; the rest is left.
     """
 
     dtype: DType
@@ -185,7 +187,10 @@ class AttentionKernel(Kernel):
     tile: Buffer
     visible: Nest | None
     ends: Buffer
+    live: Nest | None
+    ranges: Buffer
 
     @property
     def private(self) -> tuple[Buffer, ...]:
-        return self.queries, self.keys, self.values, self.scores, self.tile, self.ends
+        operands = self.queries, self.keys, self.values
+        return *operands, self.scores, self.tile, self.ends, self.ranges

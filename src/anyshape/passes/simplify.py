@@ -17,7 +17,7 @@ from anyshape.graph.dtypes import BOOL, first_element, is_computable, is_float, 
 from anyshape.loops.kernels import MOST_NESTS
 from anyshape.passes.rewrite import Rule, rewrite
 from anyshape.primitives import GraphBuilder
-from anyshape.primitives.base import Primitive
+from anyshape.primitives.base import Primitive, replaced
 from anyshape.primitives.indexing import Take
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Elementwise, Pointwise
@@ -28,6 +28,7 @@ from anyshape.primitives.views import (
     Concat,
     Copy,
     Reshape,
+    Slice,
     Transpose,
     reshape_groups,
     unbroadcast,
@@ -116,6 +117,15 @@ def _transpose_early(b: GraphBuilder, op: Transpose, operands: Sequence[Value]) 
     return b.transpose(x, op.order) if isinstance(x.op, Transpose) else None
 
 
+def _slice_early(b: GraphBuilder, op: Slice, operands: Sequence[Value]) -> Value | None:
+    (x,) = operands
+    if not isinstance(x.op, Broadcast) or x.operands[0].shape[op.axis] not in (1, x.shape[op.axis]):
+        return None
+    source = x.operands[0]
+    part = source if source.shape[op.axis] == 1 else b.emit(op, source)
+    return b.broadcast_to(part, replaced(x.shape, op.axis, op.count))
+
+
 def _reshape_early(b: GraphBuilder, op: Reshape, operands: Sequence[Value]) -> Value | None:
     (x,) = operands
     shape = tuple(map(b.facts.simplify, op.shape))
@@ -193,6 +203,7 @@ _RULES: list[tuple[type[Primitive], Simplification]] = [
     (Take, _compute_before_broadcast),
     (Broadcast, _merge_broadcasts),
     (Transpose, _transpose_early),
+    (Slice, _slice_early),
     (Reshape, _reshape_early),
     (MatMul, _widen_matmul),
     (Reduce, _reduce_rows_first),

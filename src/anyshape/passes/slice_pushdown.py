@@ -9,30 +9,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from anyshape.dims import Facts, Shape, Size, estimate, exact_quotient, le, lt, product, symbols_of
+from anyshape.dims import Facts, Shape, Size, estimate, le, lt, symbols_of
 from anyshape.graph import Graph, Node, Value
 from anyshape.graph.dtypes import first_element
+from anyshape.passes.factors import Factor, factors_behind
 from anyshape.passes.rewrite import Rule, rewrite
 from anyshape.passes.simplify import SimplifyingBuilder
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import Primitive, replaced
 from anyshape.primitives.indexing import Gather
 from anyshape.primitives.matmul import MatMul
-from anyshape.primitives.pointwise import Pointwise, as_sizes
-from anyshape.primitives.reductions import Reduce
-from anyshape.primitives.views import Broadcast, Concat, Reshape, Slice, Transpose, Window
+from anyshape.primitives.pointwise import as_sizes
+from anyshape.primitives.views import Broadcast, Reshape, Slice
 
 
 @dataclass(frozen=True)
-class _Part:
-    """With `axis` seen as `[outer, extent, inner]`, the positions `start` to `start + count`."""
+class _Part(Factor):
+    """The positions `start` to `start + count` of a factor."""
 
-    axis: int
-    extent: Size
     start: Size
     count: Size
-    outer: Size = 1
-    inner: Size = 1
 
     @property
     def is_known_early(self) -> bool:
@@ -58,7 +54,7 @@ def _rule_for(graph: Graph) -> Rule | None:
     needs: dict[Node, Sequence[_Part | None]] = {}
     for node in reversed(graph.nodes):
         part = wanted.get(node.results[0]) if node.results else None
-        if part and (parts := _parts_behind(node, part)):
+        if part and (parts := factors_behind(node, part)):
             needs[node] = parts
         else:
             wanted.update(dict.fromkeys(node.results))
@@ -108,39 +104,3 @@ def _picked(node: Node, facts: Facts) -> _Part | None:
                 if facts.proves(le(0, position)) and facts.proves(lt(position, extent)):
                     return _Part(op.axis, extent, position, 1)
     return None
-
-
-def _parts_behind(node: Node, part: _Part) -> list[_Part | None] | None:
-    """The part of each operand from which `part` of the result follows, by the same operation."""
-    op, result, axis = node.op, node.results[0], part.axis
-    if result.is_weight or not node.operands:
-        return None
-    source = node.operands[0]
-    if (
-        isinstance(op, Pointwise)
-        or (isinstance(op, Slice | Concat) and op.axis != axis)
-        or (isinstance(op, Reduce) and axis not in op.axes)
-    ):
-        return [part] * len(node.operands)
-    if isinstance(op, MatMul) and axis < result.rank - 1 and not _is_window_view(source):
-        return [part, part if axis < result.rank - 2 else None]
-    if isinstance(op, Transpose):
-        return [replace(part, axis=op.order[axis])]
-    if isinstance(op, Broadcast) and source.shape[axis] in (1, result.shape[axis]):
-        return [part if source.shape[axis] == result.shape[axis] else None]
-    if isinstance(op, Reshape):
-        before = product(result.shape[:axis]) * part.outer
-        after = product(result.shape[axis + 1 :]) * part.inner
-        for position, size in enumerate(source.shape if 0 not in source.shape else ()):
-            outer = exact_quotient(before, product(source.shape[:position]))
-            inner = exact_quotient(after, product(source.shape[position + 1 :]))
-            if outer is not None and inner is not None and outer * part.extent * inner == size:
-                return [replace(part, axis=position, outer=outer, inner=inner)]
-    return None
-
-
-def _is_window_view(x: Value) -> bool:
-    """Whether `x` is a convolution's windows, whose faster forms need whole images."""
-    while isinstance(x.op, Reshape | Transpose):
-        x = x.operands[0]
-    return isinstance(x.op, Window)

@@ -141,6 +141,33 @@ class Gather(Fusible):
 
 
 @dataclass(frozen=True)
+class Reindex(Fusible):
+    """A gather by int64 positions that a pass has made: none repeats, and none needs a check.
+
+    The position -1 gives zeros.
+    """
+
+    axis: int
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        return Gather(self.axis).infer(facts, *operands)
+
+    def evaluate(self, *operands: Array) -> Array:
+        x, positions = operands
+        zeros = np.zeros(numbers(replaced(x.shape, self.axis, 1)), x.dtype)
+        return np.take(np.concatenate([x, zeros], self.axis), positions, self.axis)
+
+    def lower(self, site: Site, index: Shape) -> Term:
+        (x, positions), terms = site.operands, site.terms
+        end, size = self.axis + len(positions.shape), x.shape[self.axis]
+        given, zero = site.read(1, index[self.axis : end]), terms.literal(0, INT64)
+        position = terms.indirect(terms.apply("max", given, zero), size)
+        element = site.read(0, (*index[: self.axis], position, *index[end:]), [size - 1])
+        is_given = terms.apply("le", zero, given)
+        return terms.apply("select", is_given, element, terms.literal(0, x.dtype))
+
+
+@dataclass(frozen=True)
 class Take(Fusible):
     """NumPy's `x[i, j, ...]` on (x, i, j, ...): one index tensor per axis, all of one shape."""
 

@@ -100,6 +100,15 @@ class VisibleKeys(Fusible):
 
 
 @dataclass(frozen=True)
+class LiveRange(VisibleKeys):
+    """Passes attention's values on. The second operand, `[..., 1, 3]`, bounds each head's work.
+
+    It has the first and the end of the result's rows that anything reads, and the end of the keys
+    that those rows see.
+    """
+
+
+@dataclass(frozen=True)
 class TiledMatMul(Primitive):
     """Multiplies `[..., m, k]` by a matrix of `columns` columns that is stored in `format`.
 

@@ -30,6 +30,7 @@ class TorchOptions:
     threads: int | None = None  # or as many as torch uses
     target: str | None = None  # or the device that the tensors are on
     shapes: ShapesOption | None = None
+    skip_padding: str | None = None
 
 
 class _Packed(NamedTuple):
@@ -122,9 +123,8 @@ class CompiledGraph:
             n: sizes for n, sizes in (options.shapes or {}).items() if ranks.get(n) == len(sizes)
         }
         try:
-            model = Model(
-                source, self._target, options.threads or torch.get_num_threads(), shapes, True
-            )
+            threads = options.threads or torch.get_num_threads()
+            model = Model(source, self._target, threads, shapes, True)
         except ModelError as error:
             self._refused(error)
             return None

@@ -22,6 +22,7 @@ from anyshape.pytorch.capture.graphs import draws_random_numbers, user_line
 from anyshape.pytorch.capture.guards import guard_everything
 from anyshape.pytorch.compiled_graph import CompiledGraph, TorchOptions
 from anyshape.pytorch.overlap import Placement
+from anyshape.pytorch.padding import zero_padding
 
 _GRADIENTS = (
     "gradients are enabled, and anyshape only compiles inference: a backward pass, and all "
@@ -41,6 +42,9 @@ class GraphCompiler:
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         guard_everything()
+        if mask := self.options.skip_padding:
+            names = [self.names.get(x) if torch.is_tensor(x) else None for x in inputs]
+            zero_padding(module, names, mask)
         trains = any(gradients.needs_gradients(module))
         try:
             if forward_ad._current_level >= 0:

@@ -63,5 +63,5 @@ class Subject:
         shapes = dict(self.options.shapes or {})
         if isinstance(self.module, ExportedModule):
             shapes = self.module.axis_names | shapes
-        options = Options.of(shapes, strict=True)
+        options = Options.of(shapes, True, self.options.skip_padding)
         return ProgramProvider(lambda: source, options, backend_for(self.options.target or "cpu"))

@@ -120,6 +120,62 @@ def attention_block(g, x):
     return [y, *others, *caches]
 
 
+def padding_mask(g, batch, length):
+    """Padded on either side, or with holes. Some sequences are all padding."""
+    style = g.pick("right", "right", "left", "holes")
+
+    def draw(rows, columns):
+        kept = np.arange(columns) < g.numbers.integers(0, columns + 2, (rows, 1))
+        return {"right": kept, "left": kept[:, ::-1].copy(), "holes": g.draw(kept.shape, BOOL)}[
+            style
+        ]
+
+    return g.fed(map(draw, batch, length))
+
+
+def encoder_layer(g, x, keep, lowest, is_causal):
+    groups, times, width = g.pick(1, 2), g.pick(1, 1, 2), g.pick(4, 8, 16, 17)
+    q = split_heads(g, linear(g, x, fixed(groups * times * width)), groups * times)
+    k, v = (split_heads(g, linear(g, x, fixed(groups * width)), groups) for _ in range(2))
+    k, v = (repeat_heads(g, y, times) for y in (k, v))
+    scores = g.op("MatMul", q, g.op("Transpose", k, perm=[0, 1, 3, 2]))
+    scores = g.op("Mul", scores, width**-0.5 / 4)
+    require(scores.peaks.max() < 30)
+    keep = g.op("And", keep, causal(g, scores)) if is_causal else keep
+    if g.chance(0.3):
+        scores = g.op("Where", keep, scores, lowest)
+    else:
+        scores = g.op("Add", scores, g.op("Where", keep, g.constant(0, FLOAT32), lowest))
+    weights = g.op("Softmax", scores, axis=3)
+    weights = g.op("Where", g.op("IsNaN", weights), g.constant(0, FLOAT32), weights)
+    y = g.op("Transpose", g.op("MatMul", weights, v), perm=[0, 2, 1, 3])
+    y = g.reshape(y, g.size(x, 0), g.size(x, 1), groups * times * width)
+    y = g.tamed(g.op("Add", linear(g, y, x.shape[-1]), x), 4)
+    return g.tamed(wander(g, y, 1, keep_shape=True), 4) if g.chance(0.3) else y
+
+
+@step(2.5)
+def padded_encoder(g, x):
+    """Masked layers, and a head that reads some rows alone."""
+    x = g.tamed(sequence(g, x), 4)
+    require(count((x.shape[0], x.shape[1], x.shape[1])).max() <= 100_000)
+    mask = padding_mask(g, *x.shape[:2])
+    keep, is_causal = g.op("Unsqueeze", mask, axes=[1, 2]), g.chance(0.3)
+    lowest = g.constant(g.pick(-np.inf, *[np.finfo(FLOAT32).min] * 3, -1e9), FLOAT32)
+    for _ in range(g.pick(1, 2, 2)):
+        x = encoder_layer(g, x, keep, lowest, is_causal)
+    column = g.op("Unsqueeze", mask, axes=[2])
+    heads = [
+        lambda: g.op("Gather", x, g.constant(g.pick(0, -1)), axis=1),
+        lambda: g.op("Gather", x, g.indices((fixed(2),), x.shape[1]), axis=1),
+        lambda: g.op("GatherND", x, g.indices((x.shape[0], ONE), x.shape[1]), batch_dims=1),
+        lambda: g.op("ReduceSum", g.op("Mul", x, g.cast(column, FLOAT32)), axes=[1]),
+        lambda: g.op("Where", column, x, g.constant(-2, FLOAT32)),
+        lambda: g.op("Where", g.input(column.shape, BOOL), g.constant(1, FLOAT32), x),
+    ]
+    return [head() for head in g.random.sample(heads, g.pick(1, 1, 2))]
+
+
 @step(2.5)
 def bare_attention(g, x):
     """Any rank, with keys and values that may be broadcast over the batch."""

@@ -90,11 +90,18 @@ class _Attention:
     def emit(self, plan: AttentionPlan) -> None:
         kernel, task, fn, sizes = self.kernel, self.task, self.fn, self.task.sizes
         row_blocks, block_rows = sizes(plan.row_blocks), sizes(plan.block_rows)
-        head, top = task.number / row_blocks, task.number % row_blocks * block_rows
+        head = task.number / row_blocks
         bind_flat(sizes, kernel.batch, head)
-        is_new = self.streams | (task.previous < 0) | (task.previous / row_blocks).ne(head)
-        bottom = fn.min(top + block_rows, sizes(kernel.row.extent))
-        with row_tiles(fn, top, bottom, self.tile.rows) as (number, first, end):
+        start, stop = fn.constant(0, I64), sizes(kernel.row.extent)
+        if kernel.live:
+            ranges = task.pointers[kernel.ranges] = task.scratch(3 * I32.bytes)
+            emit_nest(task, sizes, kernel.live, {})
+            start, stop, self.keys = (fn.load(fn.at(ranges, n, I32), I32).to(I64) for n in range(3))
+        top, last_top = (start + n % row_blocks * block_rows for n in (task.number, task.previous))
+        is_packed = (task.previous >= 0) & (task.previous / row_blocks).eq(head) & (last_top < stop)
+        is_new, bottom = self.streams | ~is_packed, fn.min(top + block_rows, stop)
+        with fn.when(top < stop), row_tiles(fn, top, bottom, self.tile.rows) as tile:
+            number, first, end = tile
             rows, packs = Span(first, end), is_new & number.eq(0)
             for buffer, memory, pitch in (
                 (kernel.queries, self.queries, self.depth),
@@ -166,9 +173,10 @@ class _Attention:
     def _weigh(self, rows: Span, keys: Value) -> None:
         kernel, sizes = self.kernel, self.task.sizes
         whole = Span.over(kernel.key, sizes)
-        # With `visible`, every loop but that of the rows is one over the keys.
-        needed = Span(whole.start, keys, math.gcd(whole.granule, MOST_LANES), whole.most)
-        others = needed if kernel.visible else None
+        # With either hook, every loop but that of the rows is one over the keys.
+        granule = 1 if kernel.live else math.gcd(whole.granule, MOST_LANES)
+        needed = Span(whole.start, keys, granule, whole.most)
+        others = needed if kernel.visible or kernel.live else None
         NestEmitter(
             self.task,
             lambda loop, _: rows if loop.axis is kernel.row and not loop.reduction else others,

@@ -1,0 +1,1 @@
+"""Computes only the rows of a padded batch that some output depends on."""
