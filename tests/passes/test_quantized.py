@@ -114,3 +114,14 @@ def test_quantizing_rounds_halves_to_even_and_saturates(dtype, zero):
 @pytest.mark.parametrize("cpu", ["cascadelake", "icelake-server", "sapphirerapids", "alderlake"])
 def test_cpus_with_vnni_use_it(cpu):
     assert select_dot(INT8, resolve_target(f"cpu:{cpu}")).instruction == "vpdpbusd"
+
+
+def test_weights_that_are_too_large_to_evaluate_are_summed_in_init():
+    def build(b, q):
+        repeated = b.broadcast_to(
+            b.constant(RNG.integers(-9, 9, (1, 2100, 3), np.int8)), (700, 2100, 3)
+        )
+        weights = b.reshape(b.transpose(repeated, (1, 0, 2)), (2100, 2100))
+        return b.matmul(real(b, q, 7, 0.5), real(b, weights, 0, 0.5))
+
+    Native(build, (UINT8, "m", 2100)).check(m=2)

@@ -13,7 +13,7 @@ import numpy as np
 from anyshape.dims import Size, le, product
 from anyshape.fusion.patterns import Patterns
 from anyshape.graph import Graph, Node, Value
-from anyshape.graph.dtypes import FLOAT32, INT8, INT32
+from anyshape.graph.dtypes import FLOAT32, INT8, INT32, INT64
 from anyshape.loops.dots import Dot, select_dot
 from anyshape.passes.quantized_operands import (
     QuantizedOperand,
@@ -25,7 +25,13 @@ from anyshape.passes.quantized_operands import (
 from anyshape.passes.rewrite import Rule, rewrite
 from anyshape.passes.simplify import SimplifyingBuilder
 from anyshape.primitives import GraphBuilder
-from anyshape.primitives.linear_quantization import BYTES, LinearQuantize, dequantizes_bytes
+from anyshape.primitives.linear_quantization import (
+    BYTES,
+    MOST_ROUNDED,
+    ROUNDER,
+    LinearQuantize,
+    dequantizes_bytes,
+)
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Elementwise
 from anyshape.primitives.reductions import Reduce
@@ -33,7 +39,6 @@ from anyshape.primitives.views import Reshape, reshape_groups, unbroadcast
 from anyshape.target import TargetMachine
 
 _MOST_TERMS = (2**31 - 1) // 255**2  # beyond these, int32 may wrap where a float would not
-_INT16 = np.dtype(np.int16)
 
 
 def use_int8_matmuls(graph: Graph, target: TargetMachine) -> Graph:
@@ -94,14 +99,18 @@ def _weighted_sum(b: GraphBuilder, products: Value, axes: Sequence[int]) -> Valu
         return None
     if any(taps.q.shape[axis] != x.shape[axis] for axis in axes):
         return None
-    centred = b.evaluate(b.sub(b.cast(taps.q, INT32), taps.zero))
-    if np.abs(centred).max() > np.iinfo(_INT16).max:
+    if (centred := b.known(b.sub(b.cast(taps.q, INT32), taps.zero))) is None:
         return None
-    # Factors that are known to fit 16 bits take a faster instruction.
-    factors = b.constant(np.ascontiguousarray(centred, _INT16), is_data=True)
-    wide = b.cast(b.broadcast_to(factors, x.shape), INT32)
-    sums = b.reduce("sum", b.mul(b.cast(pixels.q, INT32), wide), axes)
-    offset = 0 if _is_zero(b, pixels.zero) else b.mul(pixels.zero, _sums(b, factors, axes))
+    total = b.constant(centred.sum(tuple(axes), INT32, keepdims=True), is_data=True)
+    offset = b.mul(pixels.zero, total)
+    # Floats multiply faster than int32, and hold such sums exactly.
+    is_small = 255 * np.abs(centred.astype(INT64)).sum(tuple(axes)).max() < MOST_ROUNDED
+    dtype = FLOAT32 if is_small else INT32
+    factors = b.constant(np.ascontiguousarray(centred, dtype), is_data=True)
+    sums = b.reduce("sum", b.mul(b.cast(pixels.q, dtype), factors), axes)
+    if is_small:
+        sums = b.bitcast(b.add(sums, float(ROUNDER)), INT32)
+        offset = b.add(offset, int(ROUNDER.view(INT32)))
     return _scaled(b, sums, offset, pixels, taps, x)
 
 
@@ -117,6 +126,7 @@ def _scaled(
     right: QuantizedOperand,
     like: Value,
 ) -> Value:
+    offset = b.precomputed(b.scalar(offset, INT32))
     if like.dtype == INT32:
         return b.sub(sums, offset)
     return b.dequantize(sums, offset, b.mul(left.scale, right.scale))
@@ -125,9 +135,12 @@ def _scaled(
 def _sums(b: GraphBuilder, q: Value, axes: Sequence[int]) -> Value:
     """Sums of weights are taken now, which costs less than compiling a kernel for them."""
     source = unbroadcast(q)
-    if not source.is_static or any(source.shape[axis] != q.shape[axis] for axis in axes):
+    if (
+        any(source.shape[axis] != q.shape[axis] for axis in axes)
+        or (array := b.known(source)) is None
+    ):
         return b.reduce("sum", b.cast(q, INT32), axes)
-    return b.constant(b.evaluate(source).sum(tuple(axes), INT32, keepdims=True), is_data=True)
+    return b.constant(array.sum(tuple(axes), INT32, keepdims=True), is_data=True)
 
 
 def _row_sums(b: GraphBuilder, rows: Value) -> Value:
@@ -142,4 +155,4 @@ def _row_sums(b: GraphBuilder, rows: Value) -> Value:
 
 
 def _is_zero(b: GraphBuilder, x: Value) -> bool:
-    return x.is_static and not np.any(b.evaluate(x))
+    return (array := b.known(x)) is not None and not array.any()

@@ -46,9 +46,10 @@ def _rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | Non
     positions, indices = sorted(map(unbroadcast, test.operands), key=lambda x: x.shape[-1] == 1)
     if not positions.is_static or (positions.count, indices.shape[-1]) != (depth, 1):
         return None
-    counted = b.evaluate(positions)
-    # 0 times an infinite weight would make every row NaN.
-    if not ((counted == np.arange(counted.size)).all() and np.isfinite(b.evaluate(weights)).all()):
+    counted, table = b.known(positions), b.known(weights)
+    if counted is None or (counted != np.arange(counted.size)).any():
+        return None
+    if table is None or not np.isfinite(table).all():  # 0 times infinity would make every row NaN
         return None
     indices = b.reshape(b.broadcast_to(indices, (*test.shape[:-1], 1)), rows.shape[:1])
     is_inside = b.apply("and", b.apply("le", 0, indices), b.apply("lt", indices, depth))

@@ -82,8 +82,8 @@ def compact(b: GraphBuilder, parameter: Value) -> Value:
 
 
 def _is_huge(b: GraphBuilder, scale: Value) -> bool:
-    scale = unbroadcast(scale)
-    return scale.is_static and not np.all(np.abs(b.evaluate(scale)) <= _LARGEST_SCALE)
+    scales = b.known(unbroadcast(scale))
+    return scales is not None and not np.all(np.abs(scales) <= _LARGEST_SCALE)
 
 
 def flipped(b: GraphBuilder, q: Value) -> Value:

@@ -82,9 +82,7 @@ def _divided(
 
 
 def _quotient(b: GraphBuilder, x: Value, divisor: Value) -> Value:
-    """Divides a constant now, since a kernel in init would take longer to compile."""
-    quotient = b.div(unbroadcast(x), divisor)
-    return b.constant(b.evaluate(quotient), is_data=True) if quotient.is_static else quotient
+    return b.precomputed(b.div(unbroadcast(x), divisor))
 
 
 def _as_bytes(b: GraphBuilder, x: Value, zero: Value, scale: Value, dtype: DType) -> Value | None:

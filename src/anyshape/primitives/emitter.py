@@ -6,6 +6,7 @@ same operands gives the earlier result.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self
@@ -72,6 +73,17 @@ class Emitter:
             except DataError as error:
                 raise ModelError(f"{self.facts.origin}: {error}") from None
         return arrays[value]
+
+    def known(self, value: Value) -> Array | None:
+        """The elements of `value`, if it is static and not too large to evaluate."""
+        with contextlib.suppress(UnsupportedError):
+            return self.evaluate(value) if value.is_static else None
+        return None
+
+    def precomputed(self, value: Value) -> Value:
+        """`value` as a constant, if it is known. NumPy is done before a kernel is compiled."""
+        array = self.known(value)
+        return value if array is None else self.constant(array, is_data=True)
 
     def input(self, declared: TensorType, name: str = "", kind: Kind = Kind.ACTIVATION) -> Value:
         self._check_limits(declared, f"input '{name}'")

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 BYTES = (UINT8, INT8)
 
 # Adding this to a small float32 rounds it, halves to even, and leaves the integer in the low bits.
-_ROUNDER = np.float32(1.5 * 2**23)
+ROUNDER = np.float32(1.5 * 2**23)
+MOST_ROUNDED = 2**22
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class LinearQuantize(Pointwise):
         )
         steps = terms.apply("select", terms.apply("lt", low, steps), steps, low)
         steps = terms.apply("select", terms.apply("lt", steps, high), steps, high)
-        rounded = terms.apply("add", steps, terms.literal(float(_ROUNDER), FLOAT32))
+        rounded = terms.apply("add", steps, terms.literal(float(ROUNDER), FLOAT32))
         return terms.convert(
             terms.apply("add", terms.reinterpret(rounded, INT32), zero), self.dtype
         )
