@@ -125,3 +125,19 @@ def test_weights_that_are_too_large_to_evaluate_are_summed_in_init():
         return b.matmul(real(b, q, 7, 0.5), real(b, weights, 0, 0.5))
 
     Native(build, (UINT8, "m", 2100)).check(m=2)
+
+
+@pytest.mark.parametrize("target", ["cpu:haswell", "cpu:skylake-avx512", "cpu:nehalem"])
+@pytest.mark.parametrize("weight", [64, -64, 65, -65])
+def test_the_saturating_instruction_gets_only_weights_that_cannot_saturate_it(target, weight):
+    if not resolve_target(target).runs_here:
+        pytest.skip(f"this machine cannot run {target}")
+
+    def build(b, q):
+        weights = b.constant(np.full((40, 8), weight, np.int8))
+        return b.matmul(real(b, q, 0, 1), real(b, weights, 0, 1))
+
+    native = Native(build, (UINT8, "m", 40), target=target)
+    (kernel,) = launched(native.program)
+    assert kernel.dot.instruction == ("pmaddubsw" if abs(weight) == 64 else "pmaddwd")
+    native.check([np.full((7, 40), 255, np.uint8)], tolerance=0)

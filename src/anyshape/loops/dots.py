@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +29,7 @@ class Dot:
     terms: int = 1
     feature: str | None = None  # what the CPU must have
     most_vector_bytes: int = 64
+    largest_right: int | None = None  # a larger magnitude could saturate it
 
     def __str__(self) -> str:
         return f"{self.instruction}_{self.left}"
@@ -42,6 +44,8 @@ DOTS = [
     *(Dot("multiply_add", dtype, dtype, dtype) for dtype in map(np.dtype, SUM_DTYPES)),
     Dot("vpdpbusd", UINT8, INT8, INT32, 4, "avx512vnni"),
     Dot("vpdpbusd", UINT8, INT8, INT32, 4, "avxvnni", most_vector_bytes=32),
+    Dot("pmaddubsw", UINT8, INT8, INT32, 4, "avx512bw", largest_right=64),
+    Dot("pmaddubsw", UINT8, INT8, INT32, 4, "ssse3", most_vector_bytes=32, largest_right=64),
     Dot("pmaddwd", UINT8, INT8, INT32, 4, "avx512bw"),
     Dot("pmaddwd", UINT8, INT8, INT32, 4, "sse2", most_vector_bytes=32),
     Dot("sdot", INT8, INT8, INT32, 4, "dotprod"),
@@ -50,6 +54,12 @@ DOTS = [
 ]
 
 
-def select_dot(right: DType, target: TargetMachine) -> Dot:
-    """Returns the target's fastest instruction for a right operand of this dtype."""
-    return next(dot for dot in DOTS if dot.right == right and dot.runs_on(target))
+def select_dot(
+    right: DType, target: TargetMachine, is_within: Callable[[int], bool] = lambda _: False
+) -> Dot:
+    """Returns the target's fastest instruction for a right operand of this dtype.
+
+    `is_within` tells whether that operand is known not to exceed a magnitude.
+    """
+    usable = (dot for dot in DOTS if dot.right == right and dot.runs_on(target))
+    return next(dot for dot in usable if not dot.largest_right or is_within(dot.largest_right))

@@ -78,7 +78,7 @@ class _Packer:
         if left.dtype == int8.sum and narrow_left and narrow_right:
             left, right = narrow_left, narrow_right
         format, panels = self._pack(b, right)
-        dot = select_dot(format.decoded, self._target)
+        dot = select_dot(format.decoded, self._target, partial(_is_within, b, right))
         blocks = floordiv(panels.shape[-3] * dot.terms, format.block_elements)
         if dot.terms == 1:  # else the terms are integers, and the panel's zeros cancel any of them
             left = b.pad(left, -1, 0, b.facts.simplify(blocks * format.block - inner))
@@ -101,6 +101,11 @@ class _Packer:
         if quantized:
             return format, _quantized_panels(b, quantized, width)
         return format, _dense_panels(b, b.cast(right, format.dtype), width, dot.terms)
+
+
+def _is_within(b: GraphBuilder, weights: Value, magnitude: int) -> bool:
+    array = b.known(weights)
+    return array is not None and bool(-magnitude <= array.min() and array.max() <= magnitude)
 
 
 def _padded(b: GraphBuilder, x: Value, axis: int, multiple: int) -> Value:

@@ -14,6 +14,11 @@ _PMADDWD = {
     8: "llvm.x86.avx2.pmadd.wd",
     16: "llvm.x86.avx512.pmaddw.d.512",
 }
+_PMADDUBSW = {
+    4: "llvm.x86.ssse3.pmadd.ub.sw.128",
+    8: "llvm.x86.avx2.pmadd.ub.sw",
+    16: "llvm.x86.avx512.pmaddubs.w.512",
+}
 
 
 def _multiply_add(dot: Dot, left: Value, right: Value, total: Value) -> Value:
@@ -25,8 +30,15 @@ def _vpdpbusd(dot: Dot, left: Value, right: Value, total: Value) -> Value:
     return total.fn.call(name, total.type, [total, left, right])
 
 
+def _pmaddubsw(dot: Dot, left: Value, right: Value, total: Value) -> Value:
+    fn, lanes = total.fn, total.type.lanes
+    operands = [fn.bitcast(x, _I8.times(4 * lanes)) for x in (left, right)]
+    pairs = fn.call(_PMADDUBSW[lanes], _I16.times(2 * lanes), operands)
+    return total + fn.call(_PMADDWD[lanes], total.type, [pairs, fn.constant(1, pairs.type)])
+
+
 def _pmaddwd(dot: Dot, left: Value, right: Value, total: Value) -> Value:
-    """Widens the bytes to 16 bits, because `pmaddubsw`, which takes bytes, saturates."""
+    """Widens the bytes to 16 bits, because `pmaddubsw` saturates on weights of a full 8 bits."""
     fn, lanes = total.fn, total.type.lanes
     a, b = fn.bitcast(left, U16.times(2 * lanes)), fn.bitcast(right, _I16.times(2 * lanes))
     for pair in ((a & 0xFF, b << 8 >> 8), (a >> 8, b >> 8)):
@@ -53,6 +65,7 @@ def _shift_multiply_add(dot: Dot, left: Value, right: Value, total: Value) -> Va
 _INSTRUCTIONS: dict[str, Callable[[Dot, Value, Value, Value], Value]] = {
     "multiply_add": _multiply_add,
     "vpdpbusd": _vpdpbusd,
+    "pmaddubsw": _pmaddubsw,
     "pmaddwd": _pmaddwd,
     "sdot": _sdot,
     "shift_multiply_add": _shift_multiply_add,
