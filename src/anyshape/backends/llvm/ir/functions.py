@@ -191,6 +191,8 @@ class Function:
         return self.pure(value.type.times(lanes), f"shufflevector {one}, {one}, {picks}")
 
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
+        # Unoptimised, LLVM 22 aborts for AVX2 on some shuffles of narrow lanes with a constant.
+        self._optimised |= a.type.bits < 32
         return self.pure(
             a.type.times(len(picks)), f"shufflevector {a}, {b}, {self.vector(picks, I32)}"
         )
