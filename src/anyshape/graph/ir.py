@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -46,18 +47,18 @@ class Op:
 
     def map_sizes(self, change: Callable[[Expr], Size]) -> Self:
         """This operation with each symbolic size among its attributes changed."""
-
-        def visit(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(visit, value))
-            return change(value) if isinstance(value, Expr) else value
-
         changed = {
             name: new
             for name, value in self.attributes.items()
-            if isinstance(value, tuple | Expr) and (new := visit(value)) != value
+            if type(value) in (tuple, Expr) and (new := _mapped(value, change)) != value
         }
         return dataclasses.replace(self, **changed) if changed else self  # type: ignore[type-var]
+
+
+def _mapped(value: Any, change: Callable[[Expr], Size]) -> Any:
+    if type(value) is tuple:
+        return tuple([x if type(x) is int else _mapped(x, change) for x in value])
+    return change(value) if type(value) is Expr else value
 
 
 class Kind(IntEnum):
@@ -132,22 +133,19 @@ class Node:
     def origins(self) -> list[str]:
         return self.origin.split("\n")
 
-    @property
-    def symbols(self) -> set[Symbol]:
+    @functools.cached_property
+    def symbols(self) -> frozenset[Symbol]:
         """The symbols that a run must know before this node."""
-        found: set[Symbol] = set()
+        sizes = [size for value in (*self.operands, *self.results) for size in value.type.shape]
 
         def note(size: Size) -> Size:
-            found.update(symbols_of(size))
+            sizes.append(size)
             return size
 
         self.op.map_sizes(note)
-        for value in (*self.operands, *self.results):
-            for size in value.shape:
-                note(size)
-        for region in self.op.regions:
-            found |= region.free_symbols
-        return found.difference(self.op.binds)
+        found = [symbols_of(size) for size in sizes if type(size) is not int]
+        free = [region.free_symbols for region in self.op.regions]
+        return frozenset().union(*found, *free).difference(self.op.binds)
 
 
 @dataclass(eq=False, repr=False)

@@ -28,13 +28,15 @@ def rewrite(
     """
     facts = graph.facts.copy() if adds_guards else graph.facts
     b, rule = builder(facts), rule_for(graph) if rule_for else None
-    if rule_for and rule is None and not any(node.op.regions for node in graph.nodes):
+    regions = {
+        region: rewrite(region, rule_for, builder, adds_guards)
+        for node in graph.nodes
+        for region in node.op.regions
+    }
+    if rule_for and rule is None and all(new is old for old, new in regions.items()):
         return graph
     inputs = [b.input(value.type, value.name, value.kind) for value in graph.inputs]
-    outputs = replay(
-        b, graph, inputs, rule, lambda region: rewrite(region, rule_for, builder, adds_guards)
-    )
-    return eliminate_dead_code(b.finish(outputs))
+    return eliminate_dead_code(b.finish(replay(b, graph, inputs, rule, regions.__getitem__)))
 
 
 def replay(
