@@ -38,7 +38,7 @@ def sized(format, block):
     return dataclasses.replace(format, block=block) if isinstance(format, Quantized) else format
 
 
-def random_weights(b, format, inner, columns):
+def random_weights(b, format, inner, columns, largest=None):
     """Returns a `[columns, inner]` matrix that `format` holds, and no smaller format does."""
     rng = np.random.default_rng(0)
     if isinstance(format, Quantized):
@@ -53,6 +53,7 @@ def random_weights(b, format, inner, columns):
         limits = np.iinfo(format.dtype)
         stored = rng.integers(limits.min, limits.max, (columns, inner), format.dtype, endpoint=True)
         stored[:2] = [[limits.min], [limits.max]]
+        stored = stored.clip(-largest, largest) if largest else stored
     return b.constant(stored.astype(format.decoded))
 
 
@@ -62,7 +63,7 @@ def matmuls_with(format, dot):
     def build(b, *inputs):
         results = []
         for x, (inner, columns, block) in zip(inputs, SHAPES, strict=True):
-            weights = random_weights(b, sized(format, block), inner, columns)
+            weights = random_weights(b, sized(format, block), inner, columns, dot.largest_right)
             left, right = (b.cast(y, dot.sum) for y in (x, b.transpose(weights, (1, 0))))
             results.append(b.matmul(left, right))
         in_loop_nest = b.add(b.cast(b.slice(weights, 0, 1, 1), dot.sum), left)
@@ -139,7 +140,7 @@ def oldest_target_with(dot):
 @pytest.mark.parametrize("dot", [dot for dot in DOTS if dot.feature], ids=lambda dot: dot.feature)
 def test_a_cpu_with_the_feature_gets_the_dot(dot):
     target = oldest_target_with(dot)
-    assert select_dot(dot.right, target) == dot
+    assert select_dot(dot.right, target, lambda most: most == dot.largest_right) == dot
     program = host_program(module_of(*matmuls_with(FORMATS[dot.right.name], dot)), target)
     mnemonic = "mla" if dot.instruction == "shift_multiply_add" else dot.instruction
     assert mnemonic in disassemble(emit_program(program, target), target)
