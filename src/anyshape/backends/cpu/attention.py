@@ -20,6 +20,7 @@ from anyshape.backends.cpu.nests import NestEmitter, emit_nest
 from anyshape.backends.cpu.panel_readers import Matrix
 from anyshape.backends.cpu.panel_sources import RowTile, transposed_source
 from anyshape.backends.cpu.points import Span
+from anyshape.backends.cpu.prefetching import prefetch_row
 from anyshape.backends.llvm.cells import Cells
 from anyshape.backends.llvm.ir import BIT, F32, I32, I64, Function, Value
 from anyshape.dims import Size, if_nonnegative
@@ -33,6 +34,7 @@ from anyshape.tiling.matmul import AttentionPlan, Tile, attention_tile, plan_att
 _STREAMED_VALUES = 32
 _SUMMED_AT_ONCE = 1024  # values; a longer sum goes in blocks, or it would drift
 _UNKNOWN = -1
+_MOST_PREFETCHED_KEYS, _WIDEST_PREFETCHED = 512, 256
 
 
 def emit_attention(kernel: AttentionKernel, entry: KernelFunction, new_task: NewTask) -> None:
@@ -90,7 +92,7 @@ class _Attention:
     def emit(self, plan: AttentionPlan) -> None:
         kernel, task, fn, sizes = self.kernel, self.task, self.fn, self.task.sizes
         row_blocks, block_rows = sizes(plan.row_blocks), sizes(plan.block_rows)
-        head = task.number / row_blocks
+        head = self.head = task.number / row_blocks
         bind_flat(sizes, kernel.batch, head)
         start, stop = fn.constant(0, I64), sizes(kernel.row.extent)
         if kernel.live:
@@ -177,10 +179,27 @@ class _Attention:
         granule = 1 if kernel.live else math.gcd(whole.granule, MOST_LANES)
         needed = Span(whole.start, keys, granule, whole.most)
         others = needed if kernel.visible or kernel.live else None
-        NestEmitter(
-            self.task,
-            lambda loop, _: rows if loop.axis is kernel.row and not loop.reduction else others,
-        ).emit(schedule(kernel.weigh), sizes)
+        with self.fn.loop(rows.start, rows.stop, opaque=True) as row:
+            self._prefetch_next_head(row)
+            one = Span(row, row + 1)
+            NestEmitter(
+                self.task,
+                lambda loop, _: one if loop.axis is kernel.row and not loop.reduction else others,
+            ).emit(schedule(kernel.weigh), sizes)
+
+    def _prefetch_next_head(self, row: Value) -> None:
+        """A short head spends much of its time waiting for rows that lie pages apart."""
+        kernel, fn, sizes = self.kernel, self.fn, self.task.sizes.inner()
+        with fn.when(self.keys <= _MOST_PREFETCHED_KEYS):
+            bind_flat(sizes, kernel.batch, self.head + 1)
+            hooks = (kernel.q, kernel.k, kernel.v, kernel.epilogue)
+            for hook in (hook for hook in hooks if len(hook.axes) == 2):
+                line, column = hook.axes
+                if isinstance(column.extent, int) and column.extent <= _WIDEST_PREFETCHED:
+                    sizes.values[line], sizes.values[column] = row, fn.constant(0, I64)
+                    prefetch_row(
+                        self.task, sizes, hook, (line, column), column.extent, kernel.private
+                    )
 
     def _mix(self, rows: Value, keys: Value, packs: Value) -> None:
         kernel, task, fn, element = self.kernel, self.task, self.fn, self.element

@@ -13,7 +13,7 @@ from anyshape.backends.cpu.counting import bind_flat, count_of, row_tiles
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.micro_kernel import MicroKernel
 from anyshape.backends.cpu.nests import emit_nest
-from anyshape.backends.cpu.panel_readers import LINE_BYTES, Addressed, Matrix
+from anyshape.backends.cpu.panel_readers import Addressed, Matrix
 from anyshape.backends.cpu.panel_sources import (
     PanelSource,
     RowTile,
@@ -23,12 +23,11 @@ from anyshape.backends.cpu.panel_sources import (
     stored_source,
 )
 from anyshape.backends.cpu.points import Span
+from anyshape.backends.cpu.prefetching import prefetch_row
 from anyshape.backends.cpu.strided_panels import StridedPacker
 from anyshape.backends.llvm.ir import I64, Value
 from anyshape.dims import Size, floordiv
-from anyshape.loops import Load, MatmulKernel, Nest, Store
-from anyshape.loops.access import is_plain, linear_in
-from anyshape.loops.terms import walk
+from anyshape.loops import MatmulKernel, Nest
 from anyshape.tiling.matmul import MatmulPlan, most_dot_rows, plan_matmul, round_up, tile_of_width
 
 
@@ -134,25 +133,10 @@ def _is_short(kernel: MatmulKernel, task: Task) -> Value:
 def _prefetch_epilogue(kernel: MatmulKernel, task: Task, rows: Span, left: Value) -> None:
     """Prefetches the lines that a tile's epilogue will touch, while the tile is multiplied."""
     fn, sizes = task.fn, task.sizes.inner()
-    own_axes = {*kernel.batch, kernel.row, kernel.column}  # other axes belong to reductions
-    sizes.values[kernel.column] = left
+    sizes.values[kernel.column], axes = left, (kernel.row, kernel.column)
     with fn.loop(rows.start, rows.stop, opaque=True) as row:
         sizes.values[kernel.row] = row
-        for term in walk(kernel.epilogue.stores):
-            if (
-                isinstance(term, Load | Store)
-                and term.buffer is not kernel.tile
-                and term.axes <= own_axes
-                and is_plain(term.offset)
-            ):
-                along = linear_in(term.offset, kernel.column)
-                if kernel.row in term.axes and along and along[0] == 1:
-                    element = scalars.memory_type(term.dtype)
-                    start = fn.at(task.pointers[term.buffer], sizes(term.offset), element)
-                    for column in range(0, kernel.width, LINE_BYTES // element.bytes):
-                        fn.prefetch(
-                            fn.at(start, column, element), level=2, writes=isinstance(term, Store)
-                        )
+        prefetch_row(task, sizes, kernel.epilogue, axes, kernel.width, kernel.private)
 
 
 def _left_operand(
