@@ -1,12 +1,15 @@
-"""The forms that `choose-algorithms` gives a device."""
+"""Selections, transforms, draws and windows, in the forms that a device runs."""
 
 import numpy as np
 from devices.checks import OnGpu
 
 from anyshape import dims
 from anyshape.frontends.layers import distributions
+from anyshape.frontends.layers.convolution import add_columns
 from anyshape.frontends.layers.fourier import transform
 from anyshape.frontends.layers.indexing import true_positions
+from anyshape.frontends.layers.pooling import pool_maxima
+from anyshape.frontends.layers.windows import Sliding
 from anyshape.primitives.selection import Suppress
 
 
@@ -44,3 +47,13 @@ def test_random_numbers(gpu):
         return normal, distributions.categorical(b, key, x, 3)
 
     OnGpu(build, (np.int64,), ("n", "m")).check(n=3, m=20)
+
+
+def test_folds_and_wide_pools(gpu):
+    def build(b, x, columns):
+        (length,) = x.shape[2:]
+        blocks = Sliding(2 * columns.shape[2], 3, stride=2, before=1)
+        wide = Sliding(length, 77, before=38, after=38)
+        return add_columns(b, columns, [blocks]), pool_maxima(b, x, [wide])
+
+    OnGpu(build, (1, 2, "m"), (1, 6, "n")).check(m=90, n=5)

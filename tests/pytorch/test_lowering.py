@@ -319,3 +319,27 @@ def test_an_infinite_pixel_stays_in_its_transposed_windows(size, stride, dilatio
     x[0, 1, 2, 3] = torch.inf
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # which multiplies by gaps
         check(layer, (x,))
+
+
+def test_samples_and_pools_put_special_numbers_where_eager_mode_does():
+    def compute(x, grid):
+        paddings = ("zeros", "border", "reflection")
+        return [
+            *(F.grid_sample(x, grid, "bilinear", each, False) for each in paddings),
+            *(
+                F.grid_sample(x[:, None], grid[:, None, :, :, [0, 1, 0]], "bilinear", each, False)
+                for each in paddings
+            ),
+            F.interpolate(x, scale_factor=1.7, mode="bilinear"),
+            F.max_pool2d(x, 3, return_indices=True),
+            F.adaptive_max_pool2d(x, 2, return_indices=True),
+        ]
+
+    def call(*shape):
+        x, grid = randn(shape), randn(shape[0], 9, 7, 2)
+        for tensor in (x, grid):
+            for special in (math.nan, math.inf, -math.inf):
+                tensor[torch.rand(tensor.shape) < 0.05] = special
+        return x, grid
+
+    check(compute, call(2, 3, 6, 7), call(3, 9, 10, 5))

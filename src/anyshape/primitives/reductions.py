@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from anyshape.dims import Facts, Shape, ceildiv, dense_strides, flatten, minimum
+from anyshape.dims import Facts, Shape, ceildiv, dense_strides, flatten, maximum, minimum
 from anyshape.graph import Array, TensorType
 from anyshape.graph.dtypes import FLOAT64, is_float
 from anyshape.loops import Buffer, Kernel, LoopKernel, Nest
 from anyshape.loops.functions import FUNCTIONS, REDUCTIONS, identity_of
 from anyshape.loops.row_kernels import ScanKernel
-from anyshape.primitives.base import Fusible, Site, Standalone, expect
+from anyshape.primitives.base import Fusible, Site, Standalone, expect, replaced
 
 if TYPE_CHECKING:
     from anyshape.loops import Term
@@ -67,6 +67,37 @@ class Reduce(Fusible):
         for axis in reversed(loops.values()):
             term = site.terms.reduce(self.kind, axis, term)
         return term
+
+
+@dataclass(frozen=True)
+class OverlapAdd(Fusible):
+    """Sums along the axis `taps`, with tap `t` moved `t` places along the later `axis`."""
+
+    taps: int
+    axis: int
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        _expect_defined(facts, "sum", x)
+        length = maximum(x.shape[self.axis] + x.shape[self.taps] - 1, 0)
+        return TensorType(x.dtype, replaced(replaced(x.shape, self.axis, length), self.taps))
+
+    def evaluate(self, *operands: Array) -> Array:
+        x = np.moveaxis(operands[0], (self.taps, self.axis), (0, 1))
+        total = np.zeros((max(sum(x.shape[:2]) - 1, 0), *x.shape[2:]), x.dtype)
+        for start, tap in enumerate(x):
+            total[start : start + len(tap)] += tap
+        return np.moveaxis(total, 0, self.axis - 1)
+
+    def lower(self, site: Site, index: Shape) -> Term:
+        terms, shape = site.terms, site.operands[0].shape
+        tap = site.new_axis(shape[self.taps])
+        index = (*index[: self.taps], tap.size, *index[self.taps :])
+        place = index[self.axis] - tap.size
+        inside = terms.unproved([place, shape[self.axis] - 1 - place])
+        element = site.read(0, replaced(index, self.axis, place), inside)
+        zero = terms.literal(0, site.result.dtype)
+        return terms.reduce("sum", tap, terms.choose(inside, element, zero))
 
 
 @dataclass(frozen=True)

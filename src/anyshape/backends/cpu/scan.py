@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.accesses import lanes_below
 from anyshape.backends.cpu.frame import KernelFunction, NewTask
@@ -42,7 +44,12 @@ def emit_scan(kernel: ScanKernel, entry: KernelFunction, new_task: NewTask) -> N
             if column and kernel.pitch != columns:
                 spans[column] = Span(left, left + width)
             task.pointers[buffer] = tile.after(-(top * pitch + left)).pointer
-            emit_nest(task, sizes, kernel.fill, spans)
+            if column:
+                emit_nest(task, sizes, kernel.fill, spans)
+            else:  # a load of one element would wait for a masked store to reach the cache
+                one_by_one = replace(kernel.fill, ordered=frozenset([kernel.step]))
+                for is_short in fn.either(length < task.target.lanes(4)):
+                    emit_nest(task, sizes, one_by_one if is_short else kernel.fill, spans)
             with fn.loop(0, width, max(lanes, 1)) as first:
                 is_whole = not lanes or (isinstance(columns, int) and columns % lanes == 0)
                 mask = None if is_whole else lanes_below(width - first, lanes)

@@ -17,6 +17,7 @@ from anyshape.graph import Value
 from anyshape.graph.dtypes import widened
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import expect, replaced
+from anyshape.primitives.reductions import OverlapAdd
 
 _NARROW_GROUP = 4
 _FEWEST_GROUPS = 8
@@ -184,7 +185,10 @@ def _crop(b: GraphBuilder, x: Value, axis: int, start: Size, count: Size) -> Val
 
 
 def add_columns(b: GraphBuilder, columns: Value, windows: Sequence[Sliding]) -> Value:
-    """col2im: sums the blocks `[n, c * block, positions]` into an image."""
+    """col2im: sums the blocks `[n, c * block, positions]` into an image.
+
+    The elements of a block that are a stride apart land in one phase of the image.
+    """
     block = [window.size for window in windows]
     counts = [window.count for window in windows]
     for window in windows:
@@ -192,14 +196,14 @@ def add_columns(b: GraphBuilder, columns: Value, windows: Sequence[Sliding]) -> 
         b.facts.require(le(window.span, window.padded), "a block must fit in the padded image")
     b.facts.require(eq(columns.shape[2], product(counts)), "there must be one column per block")
     outer = columns.shape[0], dims.floordiv(columns.shape[1], product(block))
-    updates = b.reshape(columns, (*outer, *block, *counts))
-    indices = [b.iota(size, axis, updates.rank) for axis, size in enumerate(outer)]
+    rank = len(windows)
+    y = b.cast(b.reshape(columns, (*outer, *block, *counts)), widened(columns.dtype))
+    for axis, window in reversed(list(enumerate(windows, 2))):
+        y = _split_phases(b, y, axis, window.stride, window.dilation)
+        y = b.emit(OverlapAdd(axis, axis + rank + 1), y)
+    pairs = [place for axis in range(2, 2 + rank) for place in (axis + rank, axis)]
+    y = b.transpose(y, (0, 1, *pairs))
+    y = b.reshape(y, (*outer, *map(product, zip(y.shape[2::2], y.shape[3::2], strict=True))))
     for axis, window in enumerate(windows, 2):
-        within = b.mul(b.iota(window.size, axis, updates.rank), window.dilation)
-        corner = b.mul(b.iota(window.count, axis + len(windows), updates.rank), window.stride)
-        indices.append(b.add(corner, within))
-    blank = b.full((*outer, *(window.padded for window in windows)), 0, columns.dtype)
-    image = b.scatter(blank, indices, updates, "add")
-    for axis, window in enumerate(windows, 2):
-        image = b.slice(image, axis, window.before, window.length)
-    return image
+        y = _crop(b, y, axis, window.before, window.length)
+    return b.cast(y, columns.dtype)

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from anyshape.frontends.layers.formula import Formula
-from anyshape.graph import Value
-from anyshape.graph.dtypes import INT64
 
 
 class Tap(NamedTuple):
@@ -35,20 +32,6 @@ def linear_taps(coordinate: Formula) -> list[Tap]:
 def cubic_taps(coordinate: Formula, a: float) -> list[Tap]:
     positions = [coordinate.apply("floor") + offset for offset in (-1, 0, 1, 2)]
     return [Tap(place, cubic_weight(abs(place - coordinate), a)) for place in positions]
-
-
-def weighted_corners(
-    image: Formula, batch: Value, taps: Sequence[Sequence[Tap]], channels: Value
-) -> Iterator[Formula]:
-    """The terms of an interpolation in `[n, spatial..., c]`. Positions are clamped to the edge."""
-    b, lengths = image.b, image.value.shape[1:-1]
-    for corner in itertools.product(*taps):
-        indices = [
-            tap.position.to(INT64).clip(0, length - 1).value
-            for tap, length in zip(corner, lengths, strict=True)
-        ]
-        weight = functools.reduce(operator.mul, (tap.weight for tap in corner))
-        yield weight.to(image.value.dtype) * b.take(image.value, [batch, *indices, channels])
 
 
 def total(terms: Iterable[Formula]) -> Formula:

@@ -49,19 +49,25 @@ def normalize_groups(
     """
     x = Formula(b, tensor).to(widened(tensor.dtype))
     batch, channels, *lengths = tensor.shape
+    ones = [1] * len(lengths)
 
     def spread(values: Value) -> Formula:
         """Expands `[rows, count, 1]` to `[rows, channels, 1...]`."""
         rows, count, _ = values.shape
         copies = b.broadcast_to(values, (rows, count, dims.floordiv(channels, count)))
-        return Formula(b, copies).reshape(rows, channels, *[1] * len(lengths))
+        return Formula(b, copies).reshape(rows, channels, *ones)
 
-    def group_mean(y: Formula) -> Formula:
-        means = Formula(b, b.mean(y.value, range(2, tensor.rank))).stored()
-        grouped = means.reshape(batch, groups, dims.floordiv(channels, groups))
+    def group_mean(per_channel: Formula) -> Formula:
+        grouped = per_channel.reshape(batch, groups, dims.floordiv(channels, groups))
         return spread(b.mean(grouped.value, [2]))
 
+    # One kernel finds both moments of a channel, so its second pass is in the cache.
+    rows, shape = x.reshape(batch, channels, dims.product(lengths)), (batch, channels, *ones)
+    centres = Formula(b, b.mean(rows.value, [2]))
+    variances = Formula(b, b.mean(((rows - centres) * (rows - centres)).value, [2])).stored()
+    means, variances = centres.reshape(*shape), variances.reshape(*shape)
+    mean = group_mean(means).stored()
+    variance = group_mean(variances + (means - mean) * (means - mean))
     scale, bias = (spread(b.reshape(b.cast(p, x.value.dtype), (1, p.count, 1))) for p in affine)
-    centred = x - group_mean(x).stored()
-    factor = scale * inverse_deviation(group_mean(centred * centred), epsilon)
-    return (centred * factor.stored() + bias.stored()).to(tensor.dtype).value
+    factor = scale * inverse_deviation(variance, epsilon)
+    return ((x - mean) * factor.stored() + bias.stored()).to(tensor.dtype).value

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from anyshape import dims
-from anyshape.dims import Size
+from anyshape.dims import Size, le
+from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.layers.windows import (
     Sliding,
     channels_first,
@@ -18,9 +21,16 @@ from anyshape.frontends.layers.windows import (
     slide,
 )
 from anyshape.graph import DType, Value
-from anyshape.graph.dtypes import INT64, widened
-from anyshape.loops.functions import identity_of
+from anyshape.graph.dtypes import INT64, is_float, widened
+from anyshape.loops.functions import REDUCTIONS, identity_of
 from anyshape.primitives import GraphBuilder
+from anyshape.primitives.base import numbers
+from anyshape.primitives.views import Window
+
+_NOWHERE = np.iinfo(INT64).max
+_MANY_OVERLAPS = 64  # with an element in so many windows, each axis is reduced on its own
+_RUN = 8
+_ENOUGH_CHANNELS = 8  # to fill most of a vector
 
 
 def rounded_up(window: Sliding) -> Sliding:
@@ -32,20 +42,64 @@ def rounded_up(window: Sliding) -> Sliding:
 
 
 def pool_maxima(b: GraphBuilder, x: Value, windows: Sequence[Sliding]) -> Value:
-    elements = patches(b, channels_last(b, x), windows, identity_of("max", x.dtype))
-    return channels_first(b, b.reduce("max", elements, kernel_axes(windows), keepdims=False))
+    return channels_first(b, _reduce_windows(b, "max", channels_last(b, x), windows))
 
 
-def places_of_maxima(
-    b: GraphBuilder, x: Value, windows: Sequence[Sliding], numbers: Value
-) -> Value:
-    """The least of `numbers`, which has the shape of `x`, where a window has its maximum."""
-    axes, nowhere = kernel_axes(windows), np.iinfo(INT64).max
+def _reduce_windows(b: GraphBuilder, kind: str, x: Value, windows: Sequence[Sliding]) -> Value:
+    fill, sizes = identity_of(kind, x.dtype), [window.size for window in windows]
+    taps, step = dims.product(sizes), math.prod(window.stride for window in windows)
+    if not isinstance(taps, int) or taps < _MANY_OVERLAPS * step:
+        return b.reduce(kind, patches(b, x, windows, fill), kernel_axes(windows), keepdims=False)
+    is_planar = dims.estimate(x.shape[-1]) < _ENOUGH_CHANNELS
+    y = Formula(b, channels_first(b, x) if is_planar else x)
+    for axis, window in enumerate(windows, 1 + is_planar):
+        padded = b.pad(y.value, axis, window.before, window.after, fill)
+        y = _reduce_in_stages(Formula(b, padded), kind, axis, window).stored()
+    return channels_last(b, y.value) if is_planar else y.value
+
+
+def _reduce_in_stages(x: Formula, kind: str, axis: int, window: Sliding) -> Formula:
+    """Reduces runs of 8 elements, runs of 8 of those, and so on, so that windows share their work.
+
+    A window then takes as many runs of each length as that digit of its size says.
+    """
+    b, (size,), dilation = x.b, numbers([window.size]), window.dilation
+    if window.given_count is None:
+        b.facts.require(le(window.span, window.padded), "a window must fit in its padded axis")
+
+    def runs(y: Formula, start: int, count: Size, stride: int, taps: int, run: int) -> Formula:
+        shifted = y.slice(axis, start, dims.maximum(y.value.shape[axis] - start, 0))
+        view = b.emit(Window(axis, count, taps, stride, run * dilation), shifted.value)
+        return Formula(b, view).reduce(kind, -1, keepdims=False)
+
+    stages = {1: x}
+    while size // (run := max(stages)) > 2 * _RUN * window.stride:
+        count = dims.maximum(window.padded - (run * _RUN - 1) * dilation, 0)
+        stages[run * _RUN] = runs(stages[run], 0, count, 1, _RUN, run).stored()
+    parts, done = [], 0
+    for run, y in reversed(stages.items()):
+        if taps := (size - done) // run:
+            parts.append(runs(y, done * dilation, window.count, window.stride, taps, run))
+            done += taps * run
+    return functools.reduce(lambda total, part: total.apply(REDUCTIONS[kind], part), parts)
+
+
+def places_of_maxima(b: GraphBuilder, x: Value, windows: Sequence[Sliding], labels: Value) -> Value:
+    """The least of `labels`, which has the shape of `x`, where a window has its maximum."""
+    axes = kernel_axes(windows)
     elements = patches(b, channels_last(b, x), windows, identity_of("max", x.dtype))
-    largest = b.reduce("max", elements, axes)
-    places = patches(b, channels_last(b, numbers), windows, nowhere)
-    wins = b.apply("or", b.apply("eq", elements, largest), b.apply("ne", elements, elements))
-    return channels_first(b, b.reduce("min", b.where(wins, places, nowhere), axes, keepdims=False))
+    places = patches(b, channels_last(b, labels), windows, _NOWHERE)
+    return channels_first(b, b.squeeze(place_of_maximum(b, elements, places, axes), axes))
+
+
+def place_of_maximum(b: GraphBuilder, x: Value, places: Value, axes: Sequence[int]) -> Value:
+    """The least of `places` where `x` is largest; or, as in torch, the greatest where it is NaN."""
+    elements, own = Formula(b, x), Formula(b, places)
+    keys = elements.apply("eq", elements.reduce("max", *axes)).choose(own, _NOWHERE)
+    if not is_float(x.dtype):
+        return keys.reduce("min", *axes).value
+    least = elements.apply("ne", elements).choose(-1 - own, keys).reduce("min", *axes)
+    return (least < 0).choose(-1 - least, least).value
 
 
 def pool_means(
@@ -60,8 +114,7 @@ def pool_means(
     The divisor counts the elements of `x` in each window, and the padding of `counted`.
     """
     wide = widened(x.dtype)
-    elements = patches(b, b.cast(channels_last(b, x), wide), windows)
-    total = b.reduce("sum", elements, kernel_axes(windows), keepdims=False)
+    total = _reduce_windows(b, "sum", b.cast(channels_last(b, x), wide), windows)
     divisor = b.scalar(fixed_divisor or 1, wide)
     for axis, window in enumerate([] if fixed_divisor else windows, 1):
         start, length = (0, counted[axis - 1].padded) if counted else (window.before, window.length)

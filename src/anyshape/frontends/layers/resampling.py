@@ -1,4 +1,4 @@
-"""Image resampling: separable resizing, one axis at a time, and grid sampling."""
+"""Image resizing, one axis at a time."""
 
 from __future__ import annotations
 
@@ -9,56 +9,14 @@ from anyshape.dims import Size, le
 from anyshape.frontends.layers.float_sizes import truncated
 from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.layers.interpolation import (
-    Tap,
-    cubic_taps,
     cubic_weight,
-    linear_taps,
-    total,
-    weighted_corners,
 )
-from anyshape.frontends.layers.windows import channels_first, channels_last
 from anyshape.graph import Value
-from anyshape.graph.dtypes import FLOAT64, INT64, is_float, widened
+from anyshape.graph.dtypes import FLOAT64, INT64
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import replaced
 
 _ENOUGH_CHANNELS = 8
-
-
-def framed(b: GraphBuilder, x: Value, margin: int = 0) -> Formula:
-    """Returns `x` channels-last, padded with `margin` zeros for outside positions to clamp to."""
-    image = b.cast(channels_last(b, x), widened(x.dtype) if is_float(x.dtype) else FLOAT64)
-    for axis in range(1, x.rank - 1):
-        image = b.pad(image, axis, margin, margin)
-    return Formula(b, image).stored()
-
-
-def sample_grid(
-    b: GraphBuilder, x: Value, grid: Value, mode: str, padding: str, aligned: bool
-) -> Value:
-    """`mode` is nearest, linear or cubic; `padding` is zeros, border or reflection."""
-    lengths, margin = x.shape[2:], int(padding == "zeros")
-    points, taps = Formula(b, grid).to(widened(grid.dtype)), []
-    for axis, length in enumerate(lengths):
-        unit = points.slice(-1, len(lengths) - 1 - axis) + 1
-        coordinate = unit / 2 * (length - 1) if aligned else (unit * length - 1) / 2
-        if mode == "nearest":
-            around = [Tap(coordinate.apply("round"), Formula(b, b.scalar(1, unit.value.dtype)))]
-        else:
-            around = linear_taps(coordinate) if mode == "linear" else cubic_taps(coordinate, -0.75)
-        if padding == "reflection":
-            around = [Tap(_reflect(place, length, aligned), weight) for place, weight in around]
-        taps.append([Tap(place + margin, weight) for place, weight in around])
-    batch, channels = b.iota(x.shape[0], 0, x.rank), b.iota(x.shape[1], -1, x.rank)
-    y = total(weighted_corners(framed(b, x, margin), batch, taps, channels))
-    return channels_first(b, y.to(x.dtype).value)
-
-
-def _reflect(position: Formula, length: Size, aligned: bool) -> Formula:
-    """Mirrors at the centres of the outer elements if `aligned`, else at their far edges."""
-    period = dims.maximum(2 * length - 2 * aligned, 1)
-    phase = position.to(INT64).apply("mod", period)
-    return phase.min(-phase + (period - (not aligned))).to(position.value.dtype)
 
 
 def resizing_order(x: Value, axes: Collection[int]) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from anyshape import dims
 from anyshape.dims import Condition, Size, eq, le
 from anyshape.frontends.aten.calls import Call, Number, lowers
 from anyshape.frontends.aten.operators.sizes import whole
-from anyshape.frontends.layers import resampling
+from anyshape.frontends.layers import resampling, sampling
 from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.layers.slicing import repeat_elements
 from anyshape.graph import DType, Value
@@ -100,6 +101,7 @@ def _smooth(
             step = _holds(c, eq(count, length)).choose(1, step)
     source = step * target if aligned and not antialias else step * (target + 0.5) - 0.5
     cubic = (-0.5 if antialias else -0.75) if "cubic" in c.op else None
+    source = source if cubic or antialias else source.max(0)  # which decides the taps of weight 0
     sharpness = (1 / step).min(1) if antialias else None
     return resampling.interpolate(x, axis, source, cubic, sharpness, antialias)
 
@@ -107,10 +109,15 @@ def _smooth(
 @lowers("grid_sampler grid_sampler_2d grid_sampler_3d")
 def sample(c: Call, x: Value, grid: Value, mode: int, padding: int, aligned: bool) -> Value:
     modes, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
+    is_volume, given = x.rank == 5, Formula(c.b, grid)
+    if modes[mode] != "cubic" and (padding or is_volume):
+        # torch moves a point that has no place to an edge, or out of a volume that ends in zeros.
+        has_place = given.apply("eq", given) if padding == 1 else abs(given) < math.inf
+        grid = has_place.choose(given, (1 if is_volume else -1) if padding else 4).value
     if (modes[mode], paddings[padding]) == ("nearest", "reflection"):
         # torch reflects a point before it rounds it, which decides where a tie goes.
         points = Formula(c.b, grid).to(widened(grid.dtype))
         reflected = 1 - abs(abs(points + 1).apply("rem", 4) - 2)
         grid = (abs(points) <= 1).choose(points, reflected).value
-        return resampling.sample_grid(c.b, x, grid, "nearest", "border", aligned)
-    return resampling.sample_grid(c.b, x, grid, modes[mode], paddings[padding], aligned)
+        return sampling.sample_grid(c.b, x, grid, "nearest", "border", aligned)
+    return sampling.sample_grid(c.b, x, grid, modes[mode], paddings[padding], aligned)

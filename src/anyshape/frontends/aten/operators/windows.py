@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from anyshape import dims
 from anyshape.dims import Size, le, product
 from anyshape.frontends.aten.calls import Call, lowers
@@ -15,7 +13,6 @@ from anyshape.frontends.layers import convolution, pooling
 from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.layers.windows import Sliding, channels_first, channels_last, patches
 from anyshape.graph import Value
-from anyshape.graph.dtypes import INT64
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import replaced
 
@@ -184,7 +181,6 @@ def adaptive_maximum(c: Call, x: Value, counts: Sequence[Size]) -> list[Value]:
     y, places = image, _places(b, image)
     for axis, count in reversed(list(enumerate(_each(counts, _rank(c)), 2))):
         bins, numbers = Formula(b, _bins(b, y, axis, count)[0]), _bins(b, places, axis, count)[0]
-        wins = bins.apply("eq", bins.reduce("max", axis + 1)) | bins.apply("ne", bins)
-        first = wins.choose(numbers, np.iinfo(INT64).max).reduce("min", axis + 1, keepdims=False)
-        y, places = bins.reduce("max", axis + 1, keepdims=False).value, first.value
+        places = b.squeeze(pooling.place_of_maximum(b, bins.value, numbers, [axis + 1]), [axis + 1])
+        y = bins.reduce("max", axis + 1, keepdims=False).value
     return [_like(c, y, x), _like(c, places, x)]

@@ -9,8 +9,8 @@ from anyshape import dims
 from anyshape.dims import Size, eq, le, product
 from anyshape.frontends.layers.convolution import apply_filters
 from anyshape.frontends.layers.formula import Formula
-from anyshape.frontends.layers.interpolation import Tap, linear_taps, total, weighted_corners
-from anyshape.frontends.layers.resampling import framed, sample_grid
+from anyshape.frontends.layers.interpolation import Tap, linear_taps, total
+from anyshape.frontends.layers.sampling import laid_out, pixels_of, sample_grid, weighted_corners
 from anyshape.frontends.layers.windows import channels_first, channels_last
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.operators.convolution import kernel_of, with_bias
@@ -57,10 +57,9 @@ def deform_conv(n: NodeContext) -> Value:
     for axis, window in enumerate(windows):
         corner = Formula(b, b.iota(window.count, 1 + axis, full)) * window.stride - window.before
         regular = corner + b.mul(b.iota(window.size, 1 + rank + axis, full), window.dilation)
-        around = linear_taps(regular.to(wide) + offsets.slice(-1, axis))
-        taps.append([Tap(place + 1, weight) for place, weight in around])
+        taps.append(linear_taps(regular.to(wide) + offsets.slice(-1, axis)))
     channels = b.reshape(b.iota(x.shape[1]), (groups, dims.floordiv(x.shape[1], groups)))
-    samples = total(weighted_corners(framed(b, x, 1), b.iota(batch, 0, full), taps, channels))
+    samples = total(weighted_corners(pixels_of(b, x), b.iota(batch, 0, full), taps, channels, True))
     samples = samples if mask is None else samples * per_tap(mask, 1)
     patches = samples.to(x.dtype).reshape(batch, *counts, *kernel, x.shape[1]).value
     return with_bias(n, apply_filters(b, patches, weights, n.integer("group", 1)), n.optional(3))
@@ -81,7 +80,7 @@ def roi_align(n: NodeContext) -> Value:
     centred = n.choice("coordinate_transformation_mode", *modes) == "half_pixel"
     averages = n.choice("mode", "avg", "max") == "avg"
 
-    image = framed(b, x).value
+    image = pixels_of(b, x).value
     corners = Formula(b, rois).to(image.dtype) * n.real("spatial_scale", 1.0) - 0.5 * centred
     corners = Formula(b, b.flip(corners.reshape(count, 2, 2).value, 2))  # y before x
     starts, extents = corners.slice(1, 0), corners.slice(1, 1) - corners.slice(1, 0)
@@ -98,6 +97,7 @@ def roi_align(n: NodeContext) -> Value:
 
     if ratio:
         y = _pool_regions(b, image, regions, bins, (ratio, ratio), averages)
+        y = laid_out(Formula(b, y).to(x.dtype), x).value
     else:  # each region has its own number of samples
         (y,) = build_loop(b, count, [], one_region)
     return channels_first(b, b.cast(y, x.dtype))
@@ -123,7 +123,9 @@ def _pool_regions(
         around = linear_taps(coordinate.clip(0, length - 1))
         taps.append([Tap(place, inside.choose(weight, 0)) for place, weight in around])
     channels = b.iota(image.shape[3], -1, len(leading))
-    terms = weighted_corners(Formula(b, image), owners.reshape(*leading).value, taps, channels)
+    terms = weighted_corners(
+        Formula(b, image), owners.reshape(*leading).value, taps, channels, False
+    )
     if averages:
         sums = total(terms).reduce("sum", 3, 4, keepdims=False)
         return (sums / dims.maximum(product(grid), 1)).value
