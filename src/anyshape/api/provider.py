@@ -18,6 +18,7 @@ from anyshape.api.variants import (
 from anyshape.backends.base import Backend
 from anyshape.compiler import Observer, Options, compile_module, without_collections
 from anyshape.frontends.source import Source
+from anyshape.runtime.system.heap import trim_heap
 
 if TYPE_CHECKING:
     from anyshape.graph import Module
@@ -80,7 +81,9 @@ class ProgramProvider:
     def program(self, variant: Variant) -> ProvidedProgram:
         """May raise `NeedsValuesError`."""
         with without_collections():
-            return self.compile(self.module(variant))
+            provided = self.compile(self.module(variant))
+        trim_heap()
+        return provided
 
     def compile(self, module: Module) -> ProvidedProgram:
         outline = outline_of(module)  # before the passes add to its facts
