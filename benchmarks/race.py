@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time engines side by side on a folder written by make_zoo.py.
+"""Time engines side by side on a folder written by make_zoo.py or make_wild.py.
 
 Each engine has its own process, one session for a model, all cores and full float32
 precision. The engines take turns. A turn cycles through the model's feeds, so every call has
@@ -29,7 +29,7 @@ Feed = dict[str, np.ndarray]
 THREADS = len(os.sched_getaffinity(0))
 REFERENCE = "onnxruntime"
 # Relative L2 error of each output. Rounding alone puts the peers 0.13 apart on a quantised model.
-TOLERANCE, QUANTISED_TOLERANCE = 1e-4, 0.2
+TOLERANCE, LOOSER_MODELS = 1e-4, {"_int8": 0.2, "_qdq": 0.2, "piper": 1e-3}
 
 run: Callable[[Feed], list[np.ndarray]]  # these two live in an engine's process
 feeds: dict[str, Feed]
@@ -88,7 +88,8 @@ def race(folder: Path, engines: list[str], turns: int) -> float:
     """Print one model's table and return its ratio."""
     spawn = multiprocessing.get_context("spawn")
     pools = {engine: ProcessPoolExecutor(1, spawn) for engine in engines}
-    tolerance = QUANTISED_TOLERANCE if "int8" in folder.name else TOLERANCE
+    looser = (limit for end, limit in LOOSER_MODELS.items() if folder.name.endswith(end))
+    tolerance = next(looser, TOLERANCE)
     startup, answers = {}, {}
     for engine, pool in pools.items():
         try:
