@@ -11,6 +11,7 @@ from anyshape import dims
 from anyshape.backends.cpu.codegen import build_image, emit_program
 from anyshape.backends.llvm.assembler import disassemble
 from anyshape.errors import InputError
+from anyshape.frontends.layers.fourier import transform
 from anyshape.loops import AttentionKernel, MatmulKernel
 from anyshape.loops.functions import FUNCTIONS
 from anyshape.runtime.abi import Header
@@ -278,7 +279,8 @@ def test_every_function_and_conversion(target, dtype):
 def test_neon_code_compiles():
     def build(b, x, mask):
         y = norm(b, b.apply("erf", b.matmul(x, weights(b, 40, 72))))
-        return attention(b, y, y, y, mask), b.argsort(y, -1), b.cumulative("sum", y, 1)
+        spectrum = transform(b, b.unsqueeze(y, [-1]), 72, False, True)
+        return attention(b, y, y, y, mask), b.argsort(y, -1), b.cumulative("sum", y, 1), spectrum
 
     neon = resolve_target("cpu:neoverse-n1")
     program = host_program(module_of(build, ("h", "m", 40), (bool, "m", "m")), neon)

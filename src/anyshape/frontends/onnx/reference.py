@@ -19,14 +19,14 @@ from anyshape.primitives.sources import SMALL_CONSTANT
 _BY_DOMAIN = {
     "": "Det TfIdfVectorizer",
     "ai.onnx.ml": "ArrayFeatureExtractor Binarizer FeatureVectorizer Imputer LabelEncoder "
-    "LinearClassifier LinearRegressor Normalizer OneHotEncoder SVMClassifier SVMRegressor Scaler "
-    "TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor",
+    "LinearClassifier LinearRegressor Normalizer SVMClassifier SVMRegressor TreeEnsemble "
+    "TreeEnsembleClassifier",
     "ai.onnx.preview.training": "Adagrad Adam Momentum",
 }
 OPERATORS = frozenset((d, name) for d, names in _BY_DOMAIN.items() for name in names.split())
 # Their references compute in the type of the features, and so would truncate for integers.
 _NEED_FLOATS = frozenset(
-    "LinearRegressor Normalizer SVMClassifier SVMRegressor Scaler TreeEnsembleRegressor".split()
+    "LinearRegressor Normalizer SVMClassifier SVMRegressor TreeEnsembleRegressor".split()
 )
 
 

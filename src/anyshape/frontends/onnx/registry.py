@@ -39,7 +39,7 @@ Results: TypeAlias = Entry | Sequence[Entry | None]
 Convert: TypeAlias = Callable[["NodeContext"], Results]
 ConvertT = TypeVar("ConvertT", bound=Convert)
 
-MICROSOFT = "com.microsoft"
+MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
 
 
 @dataclass(frozen=True)

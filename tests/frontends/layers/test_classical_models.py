@@ -1,0 +1,97 @@
+"""The compiled operators of ai.onnx.ml."""
+
+import numpy as np
+import pytest
+from frontends.layers.single_node import between, calls, check, compare, fed, feed_of, model_of
+
+import anyshape
+
+ML = "ai.onnx.ml"
+ROWS = calls("n", [1], [37], [0])
+MODES = "LEQ LT GTE GT EQ NEQ".split()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
+@pytest.mark.parametrize("count", [1, 3])
+def test_scaler(dtype, count):
+    options = {"offset": [0.5, -1.0, 3.0][:count], "scale": [2.0, 0.25, -1.0][:count]}
+    check("Scaler", [fed("n", 3, dtype=dtype, make=between(-9, 9))], ROWS, domain=ML, **options)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_one_hot_encoder(dtype):
+    operands, options = [fed("n", 2, dtype=dtype, make=between(-3, 9))], {"cats_int64s": [4, 0, -2]}
+    check("OneHotEncoder", operands, ROWS, domain=ML, **options)
+    strict = anyshape.compile(model_of("OneHotEncoder", operands, domain=ML, zeros=0, **options))
+    assert strict(np.array([[4, -2]], dtype))["y0"].tolist() == [[[1, 0, 0], [0, 0, 1]]]
+    with pytest.raises(anyshape.InputError, match="one of the categories"):
+        strict(np.array([[4, 5]], dtype))
+
+
+def forest(rng, trees, targets):
+    """Ragged trees, whose thresholds are values that the features take."""
+    nodes, votes = [], []
+    for tree in range(trees):
+        last, number = 0, 0
+        while number <= last:
+            if last < 40 and rng.random() < 0.7:
+                test = rng.integers(5), f"BRANCH_{rng.choice(MODES)}", float(rng.integers(4))
+                nodes.append((tree, number, *test, last + 1, last + 2, rng.integers(2)))
+                last += 2
+            else:
+                nodes.append((tree, number, 0, "LEAF", 0.0, 0, 0, 0))
+                chosen = rng.permutation(targets)[: rng.integers(1, 3)]
+                votes += [(tree, number, target, rng.normal()) for target in chosen]
+            number += 1
+    names = "treeids nodeids featureids modes values truenodeids falsenodeids"
+    names += " missing_value_tracks_true"
+    return {
+        "n_targets": targets,
+        **{f"nodes_{k}": np.array(v).tolist() for k, *v in zip(names.split(), *nodes, strict=True)},
+        **{
+            f"target_{k}": np.array(v).tolist()
+            for k, *v in zip(["treeids", "nodeids", "ids", "weights"], *votes, strict=True)
+        },
+    }
+
+
+def regressor(operands, **attributes):
+    model = model_of("TreeEnsembleRegressor", operands, domain=ML, **attributes)
+    model.opset_import[-1].version = 3
+    return model
+
+
+@pytest.mark.parametrize(
+    ("aggregate", "trees", "targets", "dtype"),
+    [
+        ("SUM", 30, 1, np.float32),
+        ("AVERAGE", 17, 3, np.float64),
+        ("SUM", 1, 4, np.float32),
+        ("MIN", 2, 5, np.float32),
+        ("MAX", 1, 2, np.float32),
+    ],
+)
+def test_tree_regressor(aggregate, trees, targets, dtype):
+    rng = np.random.default_rng(trees)
+    operands = [
+        fed("n", 5, dtype=dtype, make=lambda shape, _: rng.choice([0, 1, 2, 3, np.nan], shape))
+    ]
+    attributes = forest(rng, trees, targets) | {"base_values": rng.normal(size=targets).tolist()}
+    model = regressor(operands, aggregate_function=aggregate, **attributes)
+    compare(model, [feed_of(operands, sizes) for sizes in ROWS[:2]])
+
+
+@pytest.mark.parametrize(
+    ("name", "number", "message"),
+    [
+        ("nodes_truenodeids", 0, "a tree has a cycle"),
+        ("nodes_falsenodeids", 99, "tree 0 has no node 99"),
+        ("nodes_featureids", 5, "must have every feature"),
+        ("target_ids", 1, "a target id is out of range"),
+    ],
+)
+def test_a_malformed_tree_is_refused(name, number, message):
+    attributes = forest(np.random.default_rng(0), 1, 1)
+    attributes[name][0] = number
+    with pytest.raises(anyshape.ModelError, match=message):
+        anyshape.compile(regressor([fed("n", 5)], **attributes))
