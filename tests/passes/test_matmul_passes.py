@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 from native import EDGES, RUNNABLE, Native, program_of, weights
 
-from anyshape.graph.dtypes import INT32
+from anyshape.graph.dtypes import BOOL, INT32
 from anyshape.host.program import Branch
 from anyshape.loops import MatmulKernel
 from anyshape.loops.footprint import traffic
 from anyshape.loops.weight_formats import FORMATS
+from anyshape.primitives import build_loop
 from anyshape.primitives.dequantize import Dequantize
 
 RNG = np.random.default_rng(0)
@@ -226,3 +227,19 @@ def test_a_long_sum_is_split_by_its_sizes_and_not_by_the_threads():
         arrays = two.inputs(k=k)
         two.check(arrays, tolerance=1e-4)
         assert np.array_equal(one.run(arrays), two.run(arrays))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_a_matmul_in_a_loop_takes_every_panel_in_both_orders(threads):
+    def build(b, h):
+        matrix = weights(b, 440, 440)
+
+        def body(r, turn, states):
+            return r.scalar(True, BOOL), [r.apply("tanh", r.matmul(states[0], matrix))], []
+
+        return build_loop(b, 4, [h], body)
+
+    native = Native(build, ("m", 440), threads=threads)
+    assert all(kernel.turn != 0 for kernel in matmuls(native.program))
+    for m in (1, 2, 3):
+        native.check(m=m)

@@ -115,7 +115,7 @@ class MatmulGroup(Group):
         epilogue = hooks.epilogue(self.roots[0])
         batch, row, column = hooks.batch, hooks.row, hooks.column
         parts = batch, row, column, inner, width, a, b, lines, epilogue, staged, tile, runs
-        return MatmulKernel(op.dot, op.format, *parts)
+        return MatmulKernel(op.dot, op.format, *parts, turn=op.turn)
 
 
 def _rows_in_place(hooks: _Template, left: Value) -> Rows | None:

@@ -140,6 +140,7 @@ class MatmulKernel(Kernel):
     staged: Buffer
     tile: Buffer
     runs: Runs | None = None
+    turn: Size = 0  # counts the iterations of the loop that launches it
 
     @property
     def private(self) -> tuple[Buffer, ...]:

@@ -46,7 +46,7 @@ def live_weight_behind(x: Value) -> Value | None:
 
 
 def multiply_in_place(
-    b: GraphBuilder, left: Value, right: Value, target: TargetMachine
+    b: GraphBuilder, left: Value, right: Value, target: TargetMachine, turn: Size
 ) -> Value | None:
     """Returns `left @ right`, or None unless the rows or the columns of `right` are contiguous."""
     source, offset, (*batch, inner, columns) = _placement(right)
@@ -69,7 +69,8 @@ def multiply_in_place(
         case _:
             return None
     format, strides = FORMATS[source.dtype.name], (*map(_stride, batch), stride)
-    return b.emit(StridedMatMul(right.shape[-1], format, dot, lines, offset, strides), left, source)
+    op = StridedMatMul(right.shape[-1], format, dot, lines, offset, strides, turn=turn)
+    return b.emit(op, left, source)
 
 
 def _stride(runs: list[_Run]) -> Size:

@@ -10,16 +10,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache, partial
 
-from anyshape.dims import Shape, ceildiv, floordiv
+from anyshape.dims import Shape, Size, ceildiv, floordiv
 from anyshape.fusion.patterns import Patterns
 from anyshape.graph import DType, Graph, Node, Value
 from anyshape.graph.dtypes import INT8, is_float
 from anyshape.loops.dots import select_dot
 from anyshape.loops.weight_formats import WeightFormat
 from anyshape.passes.live_weights import live_weight_behind, multiply_in_place
-from anyshape.passes.rewrite import remade, rewrite
+from anyshape.passes.rewrite import Rule, remade, rewrite
 from anyshape.passes.weight_compression import lossless_format
 from anyshape.primitives import GraphBuilder
+from anyshape.primitives.control import Loop
 from anyshape.primitives.dequantize import Dequantize
 from anyshape.primitives.indexing import Gather
 from anyshape.primitives.matmul import MatMul, PanelMatMul
@@ -30,12 +31,19 @@ from anyshape.tiling.matmul import matmul_tile, round_up
 
 
 def pack_weights(graph: Graph, target: TargetMachine) -> Graph:
-    return rewrite(graph, lambda region: _Packer(region, target).rule)
+    turns: dict[Graph, Size] = {}
+
+    def rule_for(region: Graph) -> Rule:
+        loops = (node.op for node in region.nodes if isinstance(node.op, Loop))
+        turns.update((loop.body, loop.iteration.size) for loop in loops)
+        return _Packer(region, target, turns.get(region, 0)).rule
+
+    return rewrite(graph, rule_for)
 
 
 class _Packer:
-    def __init__(self, graph: Graph, target: TargetMachine) -> None:
-        self._target = target
+    def __init__(self, graph: Graph, target: TargetMachine, turn: Size) -> None:
+        self._target, self._turn = target, turn
         # The choice reads every weight, and tied embeddings ask for it twice.
         self._lossless_format = cache(partial(lossless_format, target=target))
         matches = Patterns(graph).attentions()
@@ -66,8 +74,9 @@ class _Packer:
         return None
 
     def _matmul(self, b: GraphBuilder, left: Value, right: Value) -> Value:
+        turn = 0 if left.is_weight else self._turn
         if live_weight_behind(right) and (
-            result := multiply_in_place(b, left, right, self._target)
+            result := multiply_in_place(b, left, right, self._target, turn)
         ):
             return result
         *batch, inner, columns = right.shape
@@ -83,7 +92,7 @@ class _Packer:
         if dot.terms == 1:  # else the terms are integers, and the panel's zeros cancel any of them
             left = b.pad(left, -1, 0, b.facts.simplify(blocks * format.block - inner))
         spread = b.broadcast_to(panels, (*batch, *panels.shape[-4:]))
-        return b.emit(PanelMatMul(columns, format, dot), left, spread)
+        return b.emit(PanelMatMul(columns, format, dot, turn=turn), left, spread)
 
     def _pack(self, b: GraphBuilder, right: Value) -> tuple[WeightFormat, Value]:
         """Chooses the format of `right`, and returns it with the panels."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -118,6 +118,7 @@ class TiledMatMul(Primitive):
     columns: Size
     format: WeightFormat
     dot: Dot
+    turn: Size = field(default=0, kw_only=True)  # counts the iterations of the loop around it
 
     def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
         a, panels = operands

@@ -199,7 +199,7 @@ def quantized(g, x):
 def recurrent_layer(g, x):
     require(x.dtype == FLOAT32 and x.rank == 3 and count(x.shape).all() and is_fixed(x.shape[2]))
     op_type, gates = g.pick(("RNN", 1), ("GRU", 3), ("LSTM", 4))
-    direction, hidden = g.pick("forward", "reverse", "bidirectional"), g.pick(1, 5, 16, 17)
+    direction, hidden = g.pick("forward", "reverse", "bidirectional"), g.pick(1, 5, 16, 17, 110)
     outer = fixed(1 + (direction == "bidirectional")), fixed(gates * hidden)
     weights = g.weights((*outer, x.shape[2]), FLOAT32, x.shape[2][0] ** -0.5)
     recurrence = g.weights((*outer, fixed(hidden)), FLOAT32, 0.3 * hidden**-0.5)  # forgets errors

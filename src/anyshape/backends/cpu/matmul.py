@@ -30,6 +30,8 @@ from anyshape.dims import Size, floordiv
 from anyshape.loops import MatmulKernel, Nest
 from anyshape.tiling.matmul import MatmulPlan, most_dot_rows, plan_matmul, round_up, tile_of_width
 
+_MOST_WAITING_ROWS = 2  # more take longer to multiply than their weights take to arrive
+
 
 def emit_matmul(kernel: MatmulKernel, entry: KernelFunction, new_task: NewTask) -> None:
     tile, task = tile_of_width(entry.target, kernel.dot.sum.itemsize, kernel.width), new_task()
@@ -66,7 +68,7 @@ def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel, plan: Matmu
     element, width, a_element = micro.element, kernel.width, scalars.memory_type(kernel.dot.left)
     panels, row_blocks, block_rows = map(sizes, (plan.panels, plan.row_blocks, plan.block_rows))
     inner, block_inner = sizes(kernel.inner), sizes(plan.block_inner * kernel.dot.terms)
-    block, panel = task.number / panels, task.number % panels
+    block, panel = task.number / panels, _panel(kernel, task, plan)
     bind_flat(sizes, kernel.batch, block / row_blocks)
     top, left = block % row_blocks * block_rows, panel * width
     bottom = fn.min(top + block_rows, sizes(kernel.row.extent))
@@ -97,6 +99,22 @@ def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel, plan: Matmu
                 task.pointers[kernel.tile] = fn.at(c, -(first * width + left), element)
                 spans = {kernel.row: Span(first, end), kernel.column: columns}
                 emit_nest(task, sizes, kernel.epilogue, spans)
+
+
+def _panel(kernel: MatmulKernel, task: Task, plan: MatmulPlan) -> Value:
+    """In every other turn of a loop, each thread goes through its share of the panels backwards.
+
+    So a few rows, which wait for their weights, begin with those that the cache still has.
+    """
+    fn, sizes, number, count = task.fn, task.sizes, task.number, task.count
+    panels = sizes(plan.panels)
+    if kernel.turn == 0:
+        return number % panels
+    threads = fn.min(sizes(plan.threads), count)
+    owner = ((number + 1) * threads - 1) / count
+    mirrored = count * owner / threads + count * (owner + 1) / threads - 1 - number
+    waits = count.eq(panels) & (sizes(kernel.row.extent) <= _MOST_WAITING_ROWS)
+    return fn.select(waits & (sizes(kernel.turn) & 1).ne(0), mirrored, number % panels)
 
 
 def _right_operand(
