@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from frontends.layers.single_node import between, calls, check, compare, fed, feed_of, model_of
+from onnx.reference import ReferenceEvaluator
 
 import anyshape
 
@@ -66,7 +67,6 @@ def regressor(operands, **attributes):
     [
         ("SUM", 30, 1, np.float32),
         ("AVERAGE", 17, 3, np.float64),
-        ("SUM", 1, 4, np.float32),
         ("MIN", 2, 5, np.float32),
         ("MAX", 1, 2, np.float32),
     ],
@@ -79,6 +79,14 @@ def test_tree_regressor(aggregate, trees, targets, dtype):
     attributes = forest(rng, trees, targets) | {"base_values": rng.normal(size=targets).tolist()}
     model = regressor(operands, aggregate_function=aggregate, **attributes)
     compare(model, [feed_of(operands, sizes) for sizes in ROWS[:2]])
+
+
+def test_a_sum_of_no_votes_is_the_base_value():
+    """As specified. onnxruntime gives 0 there."""
+    operands, attributes = [fed("n", 5)], forest(np.random.default_rng(1), 1, 4)
+    model = regressor(operands, base_values=[1.0, 2.0, 3.0, 4.0], **attributes)
+    feeds = [feed_of(operands, {"n": 9})]
+    compare(model, feeds, peer=lambda *_: [ReferenceEvaluator(model).run(None, feeds[0])])
 
 
 @pytest.mark.parametrize(

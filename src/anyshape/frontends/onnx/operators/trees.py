@@ -42,7 +42,12 @@ class _Forest(NamedTuple):
     depth: int
 
 
-@converter("TreeEnsembleRegressor", domain=ML, limits="with a `post_transform` it is a fallback")
+@converter(
+    "TreeEnsembleRegressor",
+    domain=ML,
+    limits="with a `post_transform` it is a fallback; a sum of no votes is the base value, "
+    "as specified, where onnxruntime gives 0",
+)
 def regress(n: NodeContext) -> Value | Sequence[Value | None]:
     if n.text("post_transform", "NONE") != "NONE":
         return run_reference(n)
