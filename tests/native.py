@@ -9,6 +9,8 @@ from anyshape import dims
 from anyshape.backends.cpu.backend import CpuBackend
 from anyshape.compiler import compile_module
 from anyshape.graph import Module, TensorType
+from anyshape.host.program import Launch, all_steps
+from anyshape.loops import Kernel
 from anyshape.primitives import GraphBuilder, interpret
 from anyshape.primitives.sources import Parameter
 from anyshape.runtime import executable, memory
@@ -63,6 +65,13 @@ def host_program(module, target=None):
 
 def program_of(build, *specs):
     return host_program(module_of(build, *specs))
+
+
+def launched(program, kind=Kernel):
+    """The kernel of each launch in main. Several launches may share one."""
+    steps = [step for step in all_steps(program.main) if isinstance(step, Launch)]
+    kernels = [program.kernels[step.kernel][0] for step in steps]
+    return [kernel for kernel in kernels if isinstance(kernel, kind)]
 
 
 def weights(b, *shape, live=False, dtype=np.float32):

@@ -5,7 +5,7 @@ import dataclasses
 import ml_dtypes
 import numpy as np
 import pytest
-from native import RUNNABLE, Native, host_program, module_of
+from native import RUNNABLE, Native, host_program, launched, module_of
 
 from anyshape.backends.cpu.codegen import emit_program
 from anyshape.backends.llvm.assembler import disassemble
@@ -75,7 +75,7 @@ def matmuls_with(format, dot):
 def check_format(format, target):
     dot = select_dot(format.decoded, target)
     native = Native(*matmuls_with(format, dot), target=target)
-    kernels = [kernel for kernel, _ in native.program.kernels if isinstance(kernel, MatmulKernel)]
+    kernels = launched(native.program, MatmulKernel)
     assert [(kernel.format, kernel.b.buffer.dtype, kernel.dot) for kernel in kernels] == [
         (sized(format, block), format.dtype, dot) for _, _, block in SHAPES
     ]

@@ -13,6 +13,7 @@ from anyshape.dims import dense_strides
 from anyshape.fusion.fuser import Fused, FusedGraph, FusedModule
 from anyshape.graph import Graph, Module, Node
 from anyshape.host.scope import Scope
+from anyshape.host.sharing import generalize_similar
 from anyshape.loops import AttentionKernel, LoopKernel, MatmulKernel, Nest
 from anyshape.loops.functions import FUNCTIONS, REDUCTIONS
 from anyshape.loops.schedule import Loop, schedule
@@ -34,7 +35,7 @@ _VARIANTS = [
     *("loops with siblings", "loops in pieces", "loops ordered", "loops with saved rows"),
     *("loops across", "loops interleaved", "loops jammed"),
     *("a kernel used twice", "a kernel in init", "a scatter in place", "a value stored transposed"),
-    *("an operand overwritten", "tiles of 2 outputs", "tiles of 4 outputs"),
+    *("a kernel generalized", "an operand overwritten", "tiles of 2 outputs", "tiles of 4 outputs"),
 ]
 # Only the operator kit, a GPU or PyTorch makes these, or no kernel is made of them on a CPU.
 _OUT_OF_REACH = {
@@ -73,6 +74,8 @@ def recording() -> Iterator[set[str]]:
                 reached.add(f"pass {stage}")
         elif isinstance(result, FusedModule):
             reached.update(_parts_of(result.main))
+            if any(own is not each.code for own, each in generalize_similar(result.main).values()):
+                reached.add("a kernel generalized")
 
     def is_temporary(scope, cell, original=Scope.is_temporary):
         if found := original(scope, cell):

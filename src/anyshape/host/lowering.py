@@ -14,8 +14,9 @@ from anyshape.host.in_place import in_place_candidates
 from anyshape.host.inputs import InputAxes, bind_inputs, bind_parameters
 from anyshape.host.program import Launch, Move, Program, Progress, Reserve, Result
 from anyshape.host.scope import Scope
+from anyshape.host.sharing import Instance, generalize_similar
 from anyshape.loops import Buffer, Kernel, LoopKernel
-from anyshape.loops.listing import Listing, listing_of
+from anyshape.loops.listing import Listing
 from anyshape.primitives.control import Control, If, WrittenKernel
 from anyshape.primitives.sources import Constant, Parameter
 from anyshape.primitives.views import Broadcast, behind_reshapes
@@ -28,7 +29,7 @@ _MOST_WITNESSES = 16  # a size of more symbols is reported as one number
 
 
 def lower_to_host(fused: FusedModule, target: TargetMachine) -> Program:
-    module, shared = fused.module, _Shared(target)
+    module, shared = fused.module, _Shared(fused.main, target)
     layout = shared.program.layout
     scope = Scope(layout)
     scope.bind(THREADS, int(Header.THREADS))
@@ -50,14 +51,15 @@ def lower_to_host(fused: FusedModule, target: TargetMachine) -> Program:
 class _Shared:
     """What the lowerings of a graph and of its regions have in common."""
 
-    def __init__(self, target: TargetMachine) -> None:
+    def __init__(self, fused: FusedGraph, target: TargetMachine) -> None:
         self.target = target
         self.program = Program(Layout(int(Header.END)))
         self.init = Scope(self.program.layout)
         self.init.open_stage([])
         self.axes_of: InputAxes = {}
         self.first_parameter = 0  # the cell with its address; the others' follow
-        self.listings: dict[int, tuple[Kernel, Listing]] = {}  # by the identity of the kernel
+        # By the identity of the kernel. A device's blocks rely on constant sizes.
+        self.instances = {} if target.device else generalize_similar(fused)
         self.kernels: dict[str, int] = {}
         self.constants: dict[int, int] = {}
         self.planned: set[int] = set()  # cells for a region's outputs that an outer arena holds
@@ -242,19 +244,20 @@ class _GraphLowering:
         results: Sequence[Result],
     ) -> None:
         shared = self.shared
-        if id(kernel) not in shared.listings:
-            shared.listings[id(kernel)] = kernel, listing_of(kernel)
-        _, listing = shared.listings[id(kernel)]
+        if id(kernel) not in shared.instances:
+            shared.instances[id(kernel)] = kernel, Instance.of(kernel)
+        _, instance = shared.instances[id(kernel)]
+        listing = instance.listing
         if listing.text not in shared.kernels:
             shared.kernels[listing.text] = len(shared.program.kernels)
-            shared.program.kernels.append((kernel, listing))
+            shared.program.kernels.append((instance.code, listing))
         if shared.target.device:
             self._widen_ranges(shared.kernels[listing.text], listing)
-        sizes = [scope.cell(atom.size) for atom in listing.sizes]
-        buffers = map(cell_of, listing.buffers)
+        sizes = list(map(scope.cell, instance.sizes))
+        buffers = map(cell_of, instance.buffers)
         statuses = [
             scope.status_for(FailureReport(f.origin, f.reason, inputs=f.inputs))
-            for f in listing.failures
+            for f in instance.failures
         ]
         arguments = (*buffers, *sizes, *statuses)
         scope.steps.append(Launch(shared.kernels[listing.text], arguments, origins, tuple(results)))

@@ -5,10 +5,11 @@ Kernels with equal text can share their code: the layers of a model differ only 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
-from anyshape.dims import Atom, Call, Expr
+from anyshape.dims import Atom, Call, Expr, Size
 from anyshape.loops.access import is_flag, is_local
 from anyshape.loops.kernels import Kernel, Nest, Rows
 from anyshape.loops.statements import Bind, For, OnlyIf, Phase, Prefetch
@@ -24,17 +25,19 @@ class Listing:
     failures: tuple[Failure, ...]
 
 
-def listing_of(kernel: Kernel) -> Listing:
-    printer = _Printer(kernel)
+def listing_of(kernel: Kernel, spell: Callable[[int], str] = str) -> Listing:
+    """`spell` writes the numbers in extents and offsets, other than those inside a call."""
+    printer = _Printer(kernel, spell)
     for term in walk(kernel.stores):
         printer.define(term)
-    parts = [f"{name} = {printer.show(value)}" for name, value in vars(kernel).items()]
+    parts = [f"{name} = {printer.field(name, value)}" for name, value in vars(kernel).items()]
     text = "\n".join([type(kernel).__name__, *printer.lines, *parts])
     return Listing(text, tuple(printer.buffers), tuple(printer.sizes), tuple(printer.failures))
 
 
 class _Printer:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, spell: Callable[[int], str]) -> None:
+        self._spell = spell
         self.lines: list[str] = []
         self.buffers: dict[Buffer, int] = {}
         self.sizes: dict[Atom, int] = {}
@@ -44,12 +47,21 @@ class _Printer:
         }
 
     def define(self, term: Term) -> None:
-        parts = [self.show(getattr(term, f.name)) for f in fields(term) if f.name != "dtype"]
+        parts = [self.field(f.name, getattr(term, f.name)) for f in fields(term)[1:]]
         self._names[term] = f"%{len(self._names)}"
         kind = type(term).__name__
         self.lines.append(
             f"{self._names[term]}: {term.dtype.type.__name__} = {kind} {' '.join(parts)}"
         )
+
+    def field(self, name: str, value: Any) -> str:
+        is_size = name in ("extent", "offset", "stride", "inner")
+        return self._polynomial(value, self._spell) if is_size else self.show(value)
+
+    def _polynomial(self, size: Size, spell: Callable[[int], str]) -> str:
+        if isinstance(size, int):
+            return spell(size)
+        return " + ".join("*".join([spell(n), *map(self.show, m)]) for m, n in size.terms)
 
     def show(self, value: Any) -> str:
         match value:
@@ -58,11 +70,11 @@ class _Printer:
             case Term() | Buffer() | Axis() if value in self._names:
                 return self._names[value]
             case Expr():
-                return " + ".join("*".join([str(n), *map(self.show, m)]) for m, n in value.terms)
+                return self._polynomial(value, str)
             case View():
                 return self.show(value.axes)
             case Axis():
-                extent = self.show(value.extent)
+                extent = self.field("extent", value.extent)
                 self._names[value] = f"i{len(self._names)}"
                 self.lines.append(f"{self._names[value]} < {extent}")
                 return self._names[value]
@@ -81,5 +93,6 @@ class _Printer:
                 ordered = self.show(tuple(axis for axis in value.axes if axis in value.ordered))
                 return f"for {self.show(value.axes)} ordered {ordered}: {self.show(value.stores)}"
             case Rows() | Phase() | For() | OnlyIf() | Bind() | Prefetch():
-                return type(value).__name__ + self.show(tuple(vars(value).values()))
+                parts = ", ".join(self.field(*item) for item in vars(value).items())
+                return f"{type(value).__name__}({parts})"
         return str(value)

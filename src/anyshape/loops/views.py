@@ -16,20 +16,21 @@ class Axis(Symbol):
     both compute is one term.
     """
 
-    __slots__ = ("extent",)
+    __slots__ = ("extent", "ordinal")
     extent: Size
+    ordinal: int
 
     @classmethod
     def over(cls, extent: Size, ordinal: int) -> Axis:
         axis = cls()._define(f"i{ordinal}", 0, extent - 1, born=0)
-        axis.extent = extent
+        axis.extent, axis.ordinal = extent, ordinal
         return axis._intern(extent, ordinal)
 
     @classmethod
     def variable(cls, ordinal: int) -> Axis:
         """An integer variable that a statement sets. Nothing is known of its range."""
         axis = cls()._define(f"v{ordinal}", None, None, born=0)
-        axis.extent = 1
+        axis.extent, axis.ordinal = 1, ordinal
         return axis._intern("variable", ordinal)
 
     def __repr__(self) -> str:

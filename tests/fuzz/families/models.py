@@ -8,7 +8,7 @@ from fuzz.families.fast_paths import few
 from fuzz.families.matmuls import epilogue, linear, with_features
 from fuzz.sketch import require
 from fuzz.steps import step, wander
-from fuzz.tensors import FEEDS, FLOAT32, ONE, fixed
+from fuzz.tensors import FEEDS, FLOAT32, ONE, count, fixed
 
 
 @step(2)
@@ -19,6 +19,24 @@ def like_layers(g, x):
     source = g.tamed(first) if g.numbers.random() < 0.6 else x
     g.random.setstate(choices)
     return list(dict.fromkeys([wander(g, source, length, keep_shape=True), first]))
+
+
+@step(2)
+def layers_of_many_widths(g, x):
+    """Kernels that differ only in their channel counts share code."""
+    x, taps = with_features(g, x), g.pick(0, 0, 1, 3)
+    require(x.dtype == FLOAT32 and count(x.shape[:-1]).max() <= 3000)
+    require(not taps or (x.rank == 3 and min(x.shape[1])))
+    widths = [g.pick(16, 24, 32, 48, 64, 96, 100, 128, 192) for _ in range(g.pick(2, 3, 4))]
+    y = g.op("Transpose", x, perm=[0, 2, 1]) if taps else x
+    for width in map(fixed, widths):
+        if taps:
+            filters = g.weights((width, y.shape[1], fixed(taps)), FLOAT32, 1 / y.shape[1][0])
+            y = g.op("Conv", y, filters, pads=[taps // 2] * 2)
+        else:
+            y = linear(g, y, width)
+        y = g.tamed(g.op("Add", g.op("Relu", y), y))
+    return y
 
 
 @step()
