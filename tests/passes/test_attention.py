@@ -57,6 +57,20 @@ def test_masked_grouped_attention_is_right_either_side_of_each_block(build, targ
         native.check([*tensors, kept])
 
 
+def test_few_queries_split_their_keys_in_the_same_way_on_any_threads():
+    one, three = (Native(decoder(), *specs(3, 1), threads=threads) for threads in (1, 3))
+    for batch, rows, keys in [
+        (1, 1, 1023),
+        (1, 1, 1024),
+        (2, 2, 1537),
+        (1, 4, 4000),
+        (33, 1, 1100),
+    ]:
+        arrays = one.inputs(batch=batch, rows=rows, keys=keys)
+        three.check(arrays)
+        np.testing.assert_array_equal(one.run(arrays)[0], three.run(arrays)[0])
+
+
 @pytest.mark.parametrize(("heads", "shared"), [(6, 6), (6, 3), (6, 2), (6, 1)])
 def test_heads_that_share_keys_are_one_task(heads, shared):
     native = Native(decoder(), *specs(heads, shared))

@@ -81,6 +81,11 @@ def test_every_kind_of_padding_gives_the_unpacked_result(options):
             graph.check(arrays, 1e-3 if -10000 in options else 1e-4)
 
 
+def test_one_query_over_blocks_of_keys_that_are_partly_padding():
+    for arrays in feeds(2, 1100)[:2]:
+        encoder(first_token).check(arrays, 1e-4)
+
+
 @pytest.mark.parametrize("rows", [(1, 128), (32, 32)])
 def test_fixed_sizes(rows):
     graph = encoder(mean_pool, rows=rows)

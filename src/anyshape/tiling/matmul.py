@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from anyshape.dims import Size, ceildiv, floordiv, maximum, minimum
+from anyshape.dims import Size, ceildiv, floordiv, if_nonnegative, maximum, minimum
 from anyshape.target import TargetMachine
 from anyshape.tiling.threads import TASKS_PER_THREAD, useful_threads
 
@@ -16,6 +16,8 @@ _MOST_TILE_ROWS = 12
 _MOST_BLOCK_ROWS = 288
 _MOST_DOT_ROWS = 64
 _ATTENTION_BLOCK_TILES = 8
+_MOST_SPLIT_HEADS = 32
+KEY_BLOCK = 512
 
 
 class Tile(NamedTuple):
@@ -108,11 +110,13 @@ def most_dot_rows(inner: Size) -> Size:
 
 
 class AttentionPlan(NamedTuple):
-    """A task takes one block of the queries of one head."""
+    """A task takes one block of the queries of one head, or else one of its `key_blocks`."""
 
     block_rows: Size
     row_blocks: Size
+    key_blocks: Size
     threads: Size
+    phase: Size = 0  # which launch this is, of those that several key blocks need
 
 
 def plan_attention(
@@ -121,7 +125,11 @@ def plan_attention(
     """`depths` is the length of a key plus that of a value."""
     work = batch * (rows + tile.rows) * ceildiv(keys, tile.width) * tile.vectors * (depths + 32)
     threads = useful_threads(work, threads)
+    # A few queries of a few heads, as in decoding, have nothing else to share between threads.
+    margin = minimum(minimum(tile.rows - rows, _MOST_SPLIT_HEADS - batch), keys - 2 * KEY_BLOCK)
+    key_blocks = if_nonnegative(margin, ceildiv(keys, KEY_BLOCK), 1)
     # With fewer heads than threads, blocks get shorter, though each thread packs its own keys.
     blocks = maximum(floordiv(threads, maximum(batch, 1)), 1)
+    blocks = if_nonnegative(margin, 1, blocks)
     block_rows = maximum(minimum(ceildiv(rows, blocks), _ATTENTION_BLOCK_TILES * tile.rows), 1)
-    return AttentionPlan(block_rows, ceildiv(rows, block_rows), threads)
+    return AttentionPlan(block_rows, ceildiv(rows, block_rows), key_blocks, threads)

@@ -4,11 +4,15 @@ A thread packs a head's keys and values while it multiplies its first tile of ro
 that tile is the only one, as in decoding, they just pass through the first-level cache. Scores
 exist for one tile at a time, so memory is linear in the length, and the row-wise work between
 the matmuls runs in the cache.
+
+One tile of rows with many keys is split by blocks of keys instead. Each step is then a launch of
+its own, and the scores and each block's sums lie in a workspace.
 """
 
 from __future__ import annotations
 
 import math
+from enum import IntEnum
 from functools import partial
 
 from anyshape.backends.cpu import scalars
@@ -29,7 +33,7 @@ from anyshape.loops.dots import select_dot
 from anyshape.loops.kernels import MODERATE
 from anyshape.loops.schedule import schedule
 from anyshape.loops.weight_formats import FORMATS
-from anyshape.tiling.matmul import AttentionPlan, Tile, attention_tile, plan_attention
+from anyshape.tiling.matmul import KEY_BLOCK, AttentionPlan, Tile, attention_tile, plan_attention
 
 _STREAMED_VALUES = 32
 _SUMMED_AT_ONCE = 1024  # values; a longer sum goes in blocks, or it would drift
@@ -37,14 +41,29 @@ _UNKNOWN = -1
 _MOST_PREFETCHED_KEYS, _WIDEST_PREFETCHED = 512, 256
 
 
+class _Step(IntEnum):
+    SCORE = 0
+    WEIGH = 1
+    MIX = 2
+    FINISH = 3
+
+
 def emit_attention(kernel: AttentionKernel, entry: KernelFunction, new_task: NewTask) -> None:
     tile, task = attention_tile(entry.target, kernel.dtype.itemsize), new_task()
-    plan, fn = task.adopt(entry, _plan(kernel, entry, tile)), entry.fn
-    _Attention(kernel, task, tile).emit(plan)
-    tasks = count_of(entry, kernel.batch) * entry.sizes(plan.row_blocks)
-    task.launch(
-        entry, fn.select(entry.sizes(kernel.column.extent) > 0, tasks, 0), entry.sizes(plan.threads)
-    )
+    fn, sizes, plan = entry.fn, entry.sizes, _plan(kernel, entry, tile)
+    heads, is_split = count_of(entry, kernel.batch), sizes(plan.key_blocks) > 1
+    with fn.loop(0, fn.select(is_split, fn.constant(len(_Step), I64), 1)) as phase:
+        plan = task.adopt(entry, plan._replace(phase=sizes.named("phase", phase)))
+        _Attention(kernel, task, tile).emit(plan)
+        tasks = heads * sizes(plan.row_blocks * plan.key_blocks)
+        tasks = fn.select(sizes(kernel.column.extent) > 0, tasks, 0)
+        split_heads = sizes.named("split heads", fn.select(is_split, heads, 0))
+        workspace = split_heads * _workspace_of_head(kernel, plan) * kernel.dtype.itemsize
+        task.launch(entry, tasks, sizes(plan.threads), workspace)
+
+
+def _workspace_of_head(kernel: AttentionKernel, plan: AttentionPlan) -> Size:
+    return kernel.row.extent * (kernel.score_pitch + plan.key_blocks * kernel.value_pitch)
 
 
 def _plan(kernel: AttentionKernel, function: KernelFunction, tile: Tile) -> AttentionPlan:
@@ -92,7 +111,9 @@ class _Attention:
     def emit(self, plan: AttentionPlan) -> None:
         kernel, task, fn, sizes = self.kernel, self.task, self.fn, self.task.sizes
         row_blocks, block_rows = sizes(plan.row_blocks), sizes(plan.block_rows)
-        head = self.head = task.number / row_blocks
+        key_blocks, phase = sizes(plan.key_blocks), sizes(plan.phase)
+        head = self.head = task.number / (row_blocks * key_blocks)
+        is_whole, block = key_blocks <= 1, task.number % key_blocks
         bind_flat(sizes, kernel.batch, head)
         start, stop = fn.constant(0, I64), sizes(kernel.row.extent)
         if kernel.live:
@@ -102,6 +123,16 @@ class _Attention:
         top, last_top = (start + n % row_blocks * block_rows for n in (task.number, task.previous))
         is_packed = (task.previous >= 0) & (task.previous / row_blocks).eq(head) & (last_top < stop)
         is_new, bottom = self.streams | ~is_packed, fn.min(top + block_rows, stop)
+        shared = fn.at(task.workspace, head * sizes(_workspace_of_head(kernel, plan)), self.element)
+        self.scores = fn.select(is_whole, self.scores, shared)
+        block_sums = sizes(kernel.row.extent) * self.value_pitch
+        sums = fn.at(shared, sizes(kernel.row.extent) * self.score_pitch, self.element)
+        self.sums = fn.select(is_whole, self.sums, fn.at(sums, block * block_sums, self.element))
+
+        def takes(step: _Step) -> Value:
+            is_own = phase.eq(step) & (block.eq(0) if step in (_Step.WEIGH, _Step.FINISH) else 1)
+            return is_whole | is_own
+
         with fn.when(top < stop), row_tiles(fn, top, bottom, self.tile.rows) as tile:
             number, first, end = tile
             rows, packs = Span(first, end), is_new & number.eq(0)
@@ -111,14 +142,27 @@ class _Attention:
                 (kernel.tile, self.sums, self.value_pitch),
             ):
                 task.pointers[buffer] = fn.at(memory, -(first * pitch), self.element)
-            with fn.when(self.depth > 0):
+            with fn.when(takes(_Step.SCORE) & (self.depth > 0)):
                 emit_nest(task, sizes, kernel.q, {kernel.row: rows})
             keys = self._visible(kernel.visible, rows, packs) if kernel.visible else self.keys
-            self._score(end - first, keys, packs)
-            with fn.when(keys > 0):
+            low = block * KEY_BLOCK
+            own = Span(low, fn.select(is_whole, keys, fn.min(low + KEY_BLOCK, keys)))
+            with fn.when(takes(_Step.SCORE)):
+                self._score(end - first, own, packs)
+            with fn.when(takes(_Step.WEIGH) & (keys > 0)):
                 self._weigh(rows, keys)
-            self._mix(end - first, keys, packs)
-            emit_nest(task, sizes, kernel.epilogue, {kernel.row: rows})
+            with fn.when(takes(_Step.MIX)):
+                self._mix(end - first, own, packs)
+            with fn.when(takes(_Step.FINISH)):
+                self._add_blocks(key_blocks, block_sums)
+                emit_nest(task, sizes, kernel.epilogue, {kernel.row: rows})
+
+    def _add_blocks(self, count: Value, size: Value) -> None:
+        """Adds the sums of the other blocks of keys to those of the first, in order."""
+        fn, vector = self.fn, self.element.times(self.tile.lanes)
+        with fn.loop(1, count) as block, fn.loop(0, size, self.tile.lanes) as place:
+            total, part = (fn.at(self.sums, n, self.element) for n in (place, block * size + place))
+            fn.store(total, fn.load(total, vector) + fn.load(part, vector))
 
     def _visible(self, hook: Nest, rows: Span, packs: Value) -> Value:
         """Returns how many keys `rows` need. Skipping whole vectors of zeros changes no bit."""
@@ -149,9 +193,9 @@ class _Attention:
         body = partial(_test_moderation, self.tile.lanes)
         return self.fn.call_routine("is_moderate", BIT, [numbers, count], body)
 
-    def _score(self, rows: Value, keys: Value, packs: Value) -> None:
+    def _score(self, rows: Value, keys: Span, packs: Value) -> None:
         fn, width = self.fn, self.tile.width
-        with fn.loop(0, keys, width) as key:
+        with fn.loop(keys.start, keys.stop, width) as key:
             stage = partial(self._stage_keys, key)
             source = transposed_source(self.micro, stage, self.depth, packs & (self.depth > 0))
             multiply = source.open(partial(self._key_panel, key))
@@ -201,12 +245,12 @@ class _Attention:
                         self.task, sizes, hook, (line, column), column.extent, kernel.private
                     )
 
-    def _mix(self, rows: Value, keys: Value, packs: Value) -> None:
+    def _mix(self, rows: Value, keys: Span, packs: Value) -> None:
         kernel, task, fn, element = self.kernel, self.task, self.fn, self.element
-        pitch, every = self.value_pitch, fn.max(keys, 1)
+        pitch, every = self.value_pitch, fn.max(keys.stop, keys.start + 1)
         block = fn.select(self.streams, _STREAMED_VALUES, fn.constant(_SUMMED_AT_ONCE, I64))
-        with fn.loop(0, every, block) as first:
-            count = fn.min(block, keys - first)
+        with fn.loop(keys.start, every, block) as first:
+            count, adds = fn.max(fn.min(block, keys.stop - first), 0), first - keys.start
             values = fn.at(self.values, fn.select(self.streams, 0, first * pitch), element)
             with fn.when(packs & (count > 0)):
                 if kernel.value_pitch != kernel.column.extent:  # stale subnormals would be slow
@@ -217,7 +261,7 @@ class _Attention:
             with fn.loop(0, pitch, self.tile.width) as column:
                 panel, part = (fn.at(x, column, element) for x in (values, self.sums))
                 self.micro.call(
-                    rows, count, weights, Matrix(panel, pitch), Matrix(part, pitch), first
+                    rows, count, weights, Matrix(panel, pitch), Matrix(part, pitch), adds
                 )
 
 

@@ -73,15 +73,25 @@ class Task(KernelFunction):
         self._reserved.append(size)
         return self.fn.at(self._scratch, _total(self.sizes, self._reserved[:-1]), U8)
 
-    def launch(self, entry: KernelFunction, tasks: Value, threads: Value) -> None:
-        """Emits, in `entry`, the call that runs all tasks."""
+    @property
+    def workspace(self) -> Value:
+        """The memory that `launch` has set aside for all tasks together."""
+        return self.frame.pointer_in(Header.SCRATCH)
+
+    def launch(
+        self, entry: KernelFunction, tasks: Value, threads: Value, workspace: Size = 0
+    ) -> None:
+        """Emits, in `entry`, the call that runs all tasks.
+
+        The `workspace` bytes keep their contents for a next launch that has no more threads.
+        """
         fn, frame = entry.fn, entry.frame
-        stride = _total(entry.sizes, self._reserved)
+        stride, shared = (_total(entry.sizes, parts) for parts in (self._reserved, [workspace]))
         with fn.when(tasks > 0):
             if self._reserved:
                 # Any worker may take a task of a shared job, however few threads were asked for.
                 users = fn.select(fn.min(threads, tasks) > 1, frame[Header.THREADS], 1)
-                reserve(frame, Header.SCRATCH, stride * users)
+                reserve(frame, Header.SCRATCH, shared + stride * users)
             handed = Cells(fn.stack(I64, 1 + len(self._handed)))
             for position, value in enumerate([entry.table.pointer, *self._handed]):
                 fn.store(handed.address(position), value)
@@ -89,7 +99,7 @@ class Task(KernelFunction):
             operands = [
                 frame.pointer_in(Header.POOL),
                 *job,
-                frame.pointer_in(Header.SCRATCH),
+                fn.at(frame.pointer_in(Header.SCRATCH), shared, U8),
                 stride,
             ]
             fn.call(frame.pointer_in(Header.PARALLEL), VOID, operands)
