@@ -94,7 +94,11 @@ def test_suppression(target):
 )
 def test_scans(columns, target):
     def build(b, x):
-        return b.cumulative("sum", x, 1), b.cumulative("max", b.flip(x, 1), 1)
+        return (
+            b.cumulative("sum", x, 1),
+            b.cumulative("max", b.flip(x, 1), 1),
+            b.cumulative("sum", b.mul(x, x), 1),
+        )
 
     native = Native(build, ("n", "k", columns), target=target)
     for steps, width in [(0, 3), (5, 0), (1, 1), (5000, 1), (9, 17), (500, 9), (19, 513)]:
