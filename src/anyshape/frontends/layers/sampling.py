@@ -86,6 +86,8 @@ def sample_grid(
     def samples(r: GraphBuilder, transposes: bool) -> list[Value]:
         points = Formula(r, grid).to(widened(grid.dtype))
         taps = [taps_along(points, *pair) for pair in enumerate(lengths)]
+        if mode == "linear" and _has_many_channels(x):
+            taps = list(map(_tabulated, taps))
         batch, channels = r.iota(x.shape[0], 0, x.rank), r.iota(x.shape[1], -1, x.rank)
         is_framed = padding == "zeros" or mode == "linear"
         y = total(weighted_corners(pixels_of(r, x, transposes), batch, taps, channels, is_framed))
@@ -104,3 +106,9 @@ def _reflect(position: Formula, length: Size, aligned: bool) -> Formula:
     period, edge = dims.maximum(2 * length - 2 * aligned, 1), 0 if aligned else -0.5
     phase = abs(position - edge).apply("rem", period)
     return phase.min(-phase + period) + edge
+
+
+def _tabulated(taps: Sequence[Tap]) -> list[Tap]:
+    """Stores two linear taps, so that they are computed in vectors, and not point by point."""
+    first, share = taps[0].position.to(INT64).stored(), taps[1].weight.stored()
+    return [Tap(first, 1 - share), Tap(first + 1, share)]

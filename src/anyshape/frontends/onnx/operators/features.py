@@ -7,7 +7,7 @@ from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import ML, converter
 from anyshape.graph import Value
-from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT64
+from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64
 
 
 @converter("Scaler", domain=ML)
@@ -30,8 +30,11 @@ def scaler(n: NodeContext) -> Value:
 def one_hot_encoder(n: NodeContext) -> Value:
     if n.has("cats_strings"):
         n.unsupported("a category that is a string")
-    b, categories = n.b, n.b.constant(n.integers("cats_int64s"), INT64)
-    matches = Formula(b, b.unsqueeze(n[0], [-1])).to(INT64).apply("eq", categories)
+    b, categories = n.b, n.integers("cats_int64s")
+    x = Formula(b, b.unsqueeze(n[0], [-1])).to(INT64)
+    if (beyond := max(map(abs, categories), default=0) + 1) < 2**31:  # twice the lanes
+        x = x.clip(-beyond, beyond).to(INT32)
+    matches = x.apply("eq", b.constant(categories, x.value.dtype))
     if not n.flag("zeros", True):
         are_known = matches.reduce("max", -1).reduce("min", *range(n[0].rank))
         n.facts.require(
