@@ -30,7 +30,7 @@ def wide_pool(g, x):
 @step()
 def fold(g, x):
     x = image(g, x, spatial=(2, 2, 3))
-    options = window(g, x)
+    options = window(g, x, dilates=x.rank == 4)
     block, rank = options.pop("kernel_shape"), x.rank - 2
     spans = (np.array(block) - 1) * (options["dilations"] or 1) + 1
     padded = np.array(x.shape[2:]).T + np.reshape(options["pads"], (2, rank)).sum(0)

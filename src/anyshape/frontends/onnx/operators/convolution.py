@@ -96,7 +96,7 @@ def _crops(
     return crops
 
 
-@converter("Col2Im")
+@converter("Col2Im", limits="dilations in 3-D are as specified; onnxruntime misplaces the blocks")
 def col2im(n: NodeContext) -> Value:
     b, columns = n.b, n[0]
     n.expect(columns.rank == 3, f"the input must have rank 3, not {columns.rank}")
