@@ -94,6 +94,7 @@ def stages(backend: Backend, options: Options) -> dict[str, Callable[[Any], Any]
 def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[[Graph], Graph]]:
     from anyshape.passes.algorithms import choose_algorithms
     from anyshape.passes.block_matmul import select_block_matmuls
+    from anyshape.passes.channels_first import keep_channels_first
     from anyshape.passes.half_matmul import narrow_matmuls
     from anyshape.passes.int8_matmul import use_int8_matmuls
     from anyshape.passes.logsumexp import stabilize_logsumexp
@@ -130,6 +131,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
         ("push-down-slices", True, push_down_slices),
         ("split-matmuls", cpu, split_long_matmuls),
         ("sink-views", True, sink_views),
+        ("keep-channels-first", cpu, keep_channels_first),
         ("merge-matmuls", True, merge_matmuls),
         ("skip-padding", cpu, skip_padding),
         ("skip-masked-keys", cpu, skip_masked_keys),

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from anyshape.dims import Shape, Size, exact_quotient, terms_of
-from anyshape.loops import Axis, Nest, Store, TermBuilder
-from anyshape.loops.access import linear_in, local_calls
+from anyshape.loops import Axis, Load, Nest, Store, TermBuilder
+from anyshape.loops.access import linear_in, local_calls, stride_along
 from anyshape.loops.terms import Reduce, axes_of, walk
 from anyshape.primitives.views import reshaped_index
 
@@ -26,7 +27,7 @@ def nest_over(
 ) -> Nest:
     """A nest over the axes `own`, and then over `shape`. A template binds the axes `outer`.
 
-    An axis is split where the body divides it, as for the heads of a row. The last two axes are
+    An axis is split where the body divides it, as for the heads of a row. Neighbouring axes are
     merged where the body walks through them as one, so that short rows still fill vectors.
     """
     extents = [size for size in shape if size != 1]
@@ -72,16 +73,19 @@ def _is_plain(size: Size | None) -> bool:
 
 
 def _merged(axes: Sequence[Axis], stores: Sequence[Store]) -> list[Size] | None:
-    if len(axes) < 2:
+    terms = walk(stores)
+    if len(axes) < 2 or any(isinstance(term, Reduce) for term in terms):
         return None
-    *others, outer, inner = axes
-    if isinstance(inner.extent, int) and inner.extent % _WHOLE_VECTORS == 0:
-        return None
-    for term in walk(stores):
-        if isinstance(term, Reduce):
-            return None
-        for size in term.sizes:
-            slow, fast = linear_in(size, outer), linear_in(size, inner)
-            if not (slow and fast and slow[0] == fast[0] * inner.extent):
-                return None
-    return [*(axis.extent for axis in others), outer.extent * inner.extent]
+
+    # Besides the last axis, one along which a load is contiguous may hold vectors.
+    offsets = [x.offset for x in terms if isinstance(x, Load) and axes[-1] in x.axes]
+    for place, (outer, inner) in reversed(list(enumerate(itertools.pairwise(axes)))):
+        if inner is axes[-1]:
+            gains = not (isinstance(inner.extent, int) and inner.extent % _WHOLE_VECTORS == 0)
+        else:
+            gains = any(stride_along(offset, inner) == 1 for offset in offsets)
+        pairs = ((stride_along(x, outer), stride_along(x, inner)) for t in terms for x in t.sizes)
+        if gains and all(fast is not None and slow == fast * inner.extent for slow, fast in pairs):
+            extents = [axis.extent for axis in axes]
+            return [*extents[:place], outer.extent * inner.extent, *extents[place + 2 :]]
+    return None

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from anyshape.dims import estimate
 from anyshape.fusion.cpu_templates import AttentionGroup, MatmulGroup
 from anyshape.fusion.device_templates import BlockAttentionGroup, BlockMatmulGroup
 from anyshape.fusion.elements import Elements, MustStoreError
@@ -20,6 +19,7 @@ from anyshape.fusion.materialization import Materialization
 from anyshape.fusion.patterns import Patterns
 from anyshape.fusion.recomputation import recomputed_values
 from anyshape.fusion.structural_keys import Lowered, structural_key
+from anyshape.fusion.window_layouts import is_read_piecemeal, stored_for_windows
 from anyshape.graph import Graph, Kind, Module, Node, Value
 from anyshape.loops import Buffer, Kernel
 from anyshape.loops.broadcasts import broadcast_scalars
@@ -41,7 +41,6 @@ from anyshape.primitives.views import (
     View,
     Window,
     behind_reshapes,
-    moves_last_axis,
     unbroadcast,
 )
 from anyshape.target import TargetMachine
@@ -114,12 +113,6 @@ def _is_weight_read_across(value: Value) -> bool:
         return False
     moved = [axis for axis, size in zip(value.op.order, value.shape, strict=True) if size != 1]
     return bool(moved) and moved[-1] != max(moved)
-
-
-def _joins_tensors(value: Value) -> bool:
-    """Whether `value` is a concatenation other than padding."""
-    tensors = [x for x in value.operands if not isinstance(x.op, Broadcast)]
-    return isinstance(value.op, Concat) and len(tensors) > 1
 
 
 def _is_free_to_repeat(value: Value) -> bool:
@@ -235,6 +228,11 @@ class _Fuser:
                 )
             ):
                 self.storage.store(value, reason)
+            if kernels.get(value):
+                roots, users = kernels[value], self.users[value]
+                for x in stored_for_windows(value, users, roots, value in reread, self.target):
+                    if x not in self.inside_templates:
+                        self.storage.store(x, "windows need it in this layout")
             if value in self.storage.reasons:
                 kernels[value], depth[value] = {value}, 0
                 reread.discard(value)
@@ -275,29 +273,11 @@ class _Fuser:
             return "several kernels need it"
         if computes and reread and not isinstance(op, Concat | Gather):
             return "a matmul or a gather reads it many times"
-        if self._is_awkward_for_windows(value, kernels, reread) or (
-            in_windows and _joins_tensors(value)
-        ):
+        if in_windows and is_read_piecemeal(value, reread, self.target):
             return "windows would read it piecemeal"
         if isinstance(op, Concat) and len(value.operands) > _MOST_INLINED_PIECES:
             return "it joins many pieces"
         return "the kernel is large enough" if depth > _DEEPEST_INLINING else ""
-
-    def _is_awkward_for_windows(self, value: Value, kernels: set[Value], reread: bool) -> bool:
-        """Whether windows would read padded rows shorter than a vector, or strided rows."""
-        windows = [user.op for user in self.users[value] if isinstance(user.op, Window)]
-        if isinstance(value.op, Window) or not windows:
-            return False
-        is_single = all(window.size == 1 for window in windows)
-        source = value
-        while isinstance(source.op, Concat):
-            source = max(source.operands, key=lambda piece: not isinstance(piece.op, Broadcast))
-        if moves_last_axis(source):
-            # A loop nest from channels-first to channels-first takes its vectors along the rows.
-            stays_across = not reread and all(map(moves_last_axis, kernels))
-            return not is_single if self.target.device else not stays_across
-        is_short = estimate(value.shape[-1]) < self.target.lanes(4)
-        return source is not value and is_short and not is_single
 
     def _group(self, root: Value) -> Group:
         if isinstance(root.op, Standalone):
@@ -374,6 +354,8 @@ class _Fuser:
             return False
         if not all(isinstance(self._group(root), LoopGroup) for root in (a, b)):
             return False
+        if any(isinstance(member.op, Window) for member in second.members):
+            return False  # its taps would compute the first one's results again
         touched = {x for member in first.members for x in member.operands if not x.is_static}.union(
             first.roots
         )

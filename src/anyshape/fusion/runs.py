@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
-from anyshape.dims import Shape, Size, floordiv, product
+from anyshape.dims import Shape, Size, exact_quotient, floordiv, product
 from anyshape.fusion.domains import nest_over
 from anyshape.fusion.elements import Elements
 from anyshape.graph import Value
 from anyshape.graph.dtypes import INT64
-from anyshape.loops import Axis, Buffer, Load, Nest, Store
+from anyshape.loops import Axis, Buffer, Load, Nest, Store, TermBuilder
 from anyshape.loops.access import linear_in
 from anyshape.loops.kernels import Runs
-from anyshape.loops.terms import Apply, Broadcast, Literal, Term, Test, axes_of
-from anyshape.primitives.views import behind_reshapes
+from anyshape.loops.terms import Apply, Literal, Term, Test
+from anyshape.loops.terms import Broadcast as Spread
+from anyshape.primitives.views import Broadcast, Concat, View, behind_reshapes
 
-_FEWEST_STEPS = 4  # in a shorter run, fetching its address costs more than copying it
+_FEWEST_STEPS = 3  # in a shorter run, fetching its address costs more than copying it
 _MOST_STEPS = 256  # a long sum is blocked for the cache, and only between runs
 
 
@@ -39,27 +41,52 @@ def address_runs(
 
 
 def _lengths(left: Value, terms: int) -> Iterator[int]:
-    """A window's whole row is contiguous unless it is padded or dilated; a pixel always is."""
+    """Tries a window's whole row, a pixel, and then the pieces that a pixel is joined from."""
     shape, inner = behind_reshapes(left).shape, left.shape[-1]
-    for size in dict.fromkeys(product(shape[axis:]) for axis in range(len(shape))):
+    sizes = [*(product(shape[axis:]) for axis in range(len(shape))), _joined_width(left)]
+    for size in dict.fromkeys(sizes):
         if isinstance(size, int) and isinstance(inner, int) and size and inner % size == 0:
             steps = range(_MOST_STEPS, _FEWEST_STEPS - 1, -1)
             yield from [n * terms for n in steps if size % (n * terms) == 0][:1]
 
 
-def _unpadded(term: Term) -> tuple[Term, int | float]:
-    """Looks behind padding, such as a zero point: gives a load, and what stands for it outside."""
-    inner, fills, tests = term, set[int | float](), set[Size]()
-    while isinstance(inner, Apply) and inner.function == "select":
-        test, inner, fill = (
-            x.operands[0] if isinstance(x, Broadcast) else x for x in inner.operands
-        )
-        if not (isinstance(test, Test) and isinstance(fill, Literal)):
-            return term, 0
-        fills.add(fill.value)
-        tests.update(test.when)
-    is_padded = isinstance(inner, Load) and len(fills) == 1 and tests == set(inner.when)
-    return (inner, fills.pop()) if is_padded else (term, 0)
+def _joined_width(x: Value) -> int:
+    """Returns the `common_width` of the nearest concatenation that `x` views, or else 0."""
+    while isinstance(x.op, View) and not common_width(x):
+        x = max(x.operands, key=lambda piece: not isinstance(piece.op, Broadcast))
+    return common_width(x)
+
+
+def common_width(x: Value) -> int:
+    """If `x` joins tensors along its last axis, returns what divides their widths, or else 0."""
+    widths = [piece.shape[-1] for piece in x.operands] if x.op == Concat(x.rank - 1) else []
+    return math.gcd(*(width if isinstance(width, int) else 1 for width in widths))
+
+
+def _address(terms: TermBuilder, element: Term, within: Axis, length: int) -> Term:
+    """Returns where the run starts whose `element` this is."""
+
+    def for_whole_run(size: Size) -> Size:
+        match linear_in(size, within):
+            case (0, base):
+                return base
+            case (1 | -1 as step, base) if exact_quotient(base + (step == -1), length) is not None:
+                return base
+        raise _NoRunsError
+
+    match element:
+        case Literal():
+            return terms.padding(element, length)
+        case Load(buffer=buffer) if (parts := linear_in(element.offset, within)) and parts[0] == 1:
+            return terms.address(buffer, parts[1], tuple(map(for_whole_run, element.when)), length)
+        case Apply(function="select"):
+            test, *pieces = (
+                x.operands[0] if isinstance(x, Spread) else x for x in element.operands
+            )
+            if isinstance(test, Test):
+                then, otherwise = (_address(terms, piece, within, length) for piece in pieces)
+                return terms.choose(tuple(map(for_whole_run, test.when)), then, otherwise)
+    raise _NoRunsError
 
 
 def _addresses(
@@ -71,13 +98,8 @@ def _addresses(
     def body(index: Shape, every: tuple[Axis, ...]) -> list[Store]:
         elements.forget()
         within = terms.axis(length, set(every))
-        load, fill = _unpadded(elements.at(left, (*row, index[0] * length + within.size)))
-        if not isinstance(load, Load) or within in axes_of(load.when):
-            raise _NoRunsError
-        parts = linear_in(load.offset, within)
-        if not parts or parts[0] != 1:
-            raise _NoRunsError
-        address = terms.address(load.buffer, parts[1], load.when, length, fill)
+        element = elements.at(left, (*row, index[0] * length + within.size))
+        address = _address(terms, element, within, length)
         return [terms.store(table, index[0] * pitch.size + axes[-1].size, address, every)]
 
     return nest_over(terms, (floordiv(left.shape[-1], length),), body, axes[:-1], axes[-1:])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from anyshape.dims import Atom, Call, Size, atoms_of, split_linear, terms_of
 from anyshape.dims.expr import from_terms
+from anyshape.dims.functions import map_atoms
 from anyshape.loops.terms import Indirect, axes_of
 from anyshape.loops.views import Axis
 
@@ -40,6 +41,16 @@ def linear_in(size: Size, axis: Axis) -> tuple[Size, Size] | None:
     """`(stride, base)` with `size == stride*axis + base`, if neither depends on `axis`."""
     parts = split_linear(size, axis)
     return parts if parts and axis not in axes_of(parts) else None
+
+
+def with_axes(size: Size, positions: Mapping[Axis, Size]) -> Size:
+    """A plain `size` at these `positions`. The atoms that the host passes in stay as they are."""
+    return map_atoms(size, lambda x: positions.get(x, x.size) if isinstance(x, Axis) else x.size)
+
+
+def stride_along(size: Size, axis: Axis) -> Size | None:
+    parts = linear_in(size, axis)
+    return parts[0] if parts else None
 
 
 def is_flag(size: Size) -> bool:

@@ -22,6 +22,7 @@ from anyshape.loops.terms import (
     Indirect,
     Literal,
     Load,
+    Padding,
     Reduce,
     Reinterpret,
     Store,
@@ -134,11 +135,13 @@ class TermBuilder:
             Load, buffer.dtype, axes_of([offset, *when]).union(axes), [], buffer, offset, when
         )
 
-    def address(
-        self, buffer: Buffer, offset: Size, when: When, length: int, fill: int | float
-    ) -> Term:
-        axes = axes_of([offset, *when])
-        return self._term(Address, INT64, axes, [], buffer, offset, when, length, fill)
+    def address(self, buffer: Buffer, offset: Size, when: When, length: int) -> Term:
+        return self._term(
+            Address, INT64, axes_of([offset, *when]), [], buffer, offset, when, length
+        )
+
+    def padding(self, fill: Literal, length: int) -> Term:
+        return self._term(Padding, INT64, frozenset(), [], fill.dtype, length, fill.value)
 
     def store(
         self, buffer: Buffer, offset: Size, value: Term, axes: Iterable[Axis], when: When = ()
@@ -163,7 +166,7 @@ class TermBuilder:
         if not when or then is otherwise:
             return then
         is_zero = isinstance(otherwise, Literal) and repr(otherwise.value) in ("0", "0.0")
-        if is_zero and isinstance(then, Load) and set(when) <= set(then.when):
+        if is_zero and type(then) is Load and set(when) <= set(then.when):
             return then
         test = self._term(Test, BOOL, axes_of(when), [], tuple(when))
         return self._combine(Apply, then.dtype, [test, then, otherwise], "select")

@@ -107,8 +107,16 @@ class Load(Term):
 
 @dataclass(eq=False, repr=False)
 class Address(Load):
-    """The int64 address of a run of `length` elements: of `fill`, where `when` does not hold."""
+    """The int64 address of a run of `length` elements: of zeros, where `when` does not hold."""
 
+    length: int
+
+
+@dataclass(eq=False, repr=False)
+class Padding(Term):
+    """The int64 address of `length` elements that are all `fill`."""
+
+    element: DType
     length: int
     fill: int | float
 

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from anyshape.dims import Call, Size, estimate, symbols_of
-from anyshape.loops.access import LONGEST_STRIDE, is_contiguous, is_plain, linear_in
+from anyshape.dims import Call, estimate, symbols_of
+from anyshape.loops.access import LONGEST_STRIDE, is_contiguous, is_plain, stride_along
 from anyshape.loops.functions import FUNCTIONS
 from anyshape.loops.kernels import Nest
 from anyshape.loops.terms import (
@@ -77,7 +77,7 @@ def suits_vectors(axis: Axis, roots: Sequence[Term]) -> bool:
                     and is_contiguous(load.offset, term.axis)
                     and not is_contiguous(load.offset, axis)
                     and estimate(term.axis.extent) >= 8
-                    and _stride(load, axis) not in range(2, 4)
+                    and stride_along(load.offset, axis) not in range(2, 4)
                 ):
                     return False
     return True
@@ -89,22 +89,17 @@ def is_transposed(term: Term, axis: Axis, across: Axis) -> bool:
         return False
     is_indirect = any(isinstance(s, Indirect) for size in term.sizes for s in symbols_of(size))
     return (
-        _stride(term, across) == 1
-        and _stride(term, axis) is not None
+        stride_along(term.offset, across) == 1
+        and stride_along(term.offset, axis) is not None
         and not (is_contiguous(term.offset, axis) or is_indirect)
         and axes_of(term.when).isdisjoint([axis, across])
         and not (isinstance(term, Store) and term.when)
     )
 
 
-def _stride(access: Load | Store, axis: Axis) -> Size | None:
-    parts = linear_in(access.offset, axis)
-    return parts[0] if parts else None
-
-
 def _stored_axis(nest: Nest) -> Axis | None:
     for axis in reversed(nest.axes):
-        strides = [_stride(store, axis) for store in nest.stores]
+        strides = [stride_along(store.offset, axis) for store in nest.stores]
         if axis not in nest.ordered and 1 in strides:
             return axis if None not in strides and suits_vectors(axis, nest.stores) else None
     return None
@@ -113,18 +108,21 @@ def _stored_axis(nest: Nest) -> Axis | None:
 def _alternatives(nest: Nest, terms: Sequence[Term], stored: Axis) -> Iterator[Vectorization]:
     reductions = [term for term in terms if isinstance(term, Reduce)]
     loads = [term for term in terms if isinstance(term, Load)]
-    if any(store.when or _stride(store, stored) != 1 for store in nest.stores):
+    if any(store.when or stride_along(store.offset, stored) != 1 for store in nest.stores):
         return
     for other in nest.axes:
         if other is stored or not all({stored, other} <= term.axes for term in reductions):
             continue
         if (
             stored.extent in range(2, _LONGEST_INTERLEAVED + 1)
-            and all(_stride(store, other) == stored.extent for store in nest.stores)
+            and all(stride_along(store.offset, other) == stored.extent for store in nest.stores)
             and sum(map(own_cost, terms)) * estimate(stored.extent) <= _MOST_UNROLLED_COST
         ):
             yield Vectorization(other, interleaved=stored)
-        if any(_stride(x, other) == 1 and not is_contiguous(x.offset, stored) for x in loads):
+        if any(
+            stride_along(x.offset, other) == 1 and not is_contiguous(x.offset, stored)
+            for x in loads
+        ):
             for axis, across in ((stored, other), (other, stored)):
                 tiles = sum(is_transposed(term, axis, across) for term in terms)
                 is_short = isinstance(across.extent, int) and across.extent < _LANES
@@ -143,10 +141,10 @@ def _cost(nest: Nest, terms: Sequence[Term], choice: Vectorization) -> float:
             return own_cost(term)
         if across and reduced.isdisjoint(term.axes) and is_transposed(term, axis, across):
             return _TRANSPOSING_COST
-        stride = _stride(term, axis)
+        stride = stride_along(term.offset, axis)
         is_shuffled = isinstance(term, Load) or choice.interleaved
-        if is_shuffled and isinstance(stride, int) and 0 < stride <= LONGEST_STRIDE:
-            return stride
+        if is_shuffled and isinstance(stride, int) and -1 <= stride <= LONGEST_STRIDE:
+            return max(stride, 2)
         return _GATHERING_COST
 
     total = sum(
@@ -159,7 +157,7 @@ def _cost(nest: Nest, terms: Sequence[Term], choice: Vectorization) -> float:
 
 
 def _jammed_axis(nest: Nest, terms: Sequence[Term], axis: Axis) -> Axis | None:
-    """Returns the axis next to the vectors, if it slides weights over a small window."""
+    """Returns the axis next to the vectors, if its small windows can share weights or tests."""
     if len(nest.axes) < 2 or nest.axes[-1] is not axis:
         return None
     other, reductions = nest.axes[-2], [term for term in terms if isinstance(term, Reduce)]
@@ -170,7 +168,7 @@ def _jammed_axis(nest: Nest, terms: Sequence[Term], axis: Axis) -> Axis | None:
         and all({axis, other} <= term.axes for term in reductions)
         and all(a.extent in range(_LONGEST_WINDOW + 1) for a in reduced)
         and all(is_plain(size) for load in taps for size in load.sizes)
-        and any(other not in load.axes for load in taps)
+        and any(other not in load.axes or other in axes_of(load.when) for load in taps)
         and sum(map(own_cost, terms)) * JAM <= _MOST_UNROLLED_COST
     )
     return other if fits else None

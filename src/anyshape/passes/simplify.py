@@ -37,6 +37,7 @@ from anyshape.primitives.views import (
 Simplification = Callable[[GraphBuilder, Any, Sequence[Value]], Value | None]
 
 _WORTH_TWO_STAGES = 16_384
+_LONGEST_REPEATED_WEIGHT = 4096
 
 
 def simplify(graph: Graph) -> Graph:
@@ -142,6 +143,14 @@ def _reshape_early(b: GraphBuilder, op: Reshape, operands: Sequence[Value]) -> V
             product(x.shape[old]), product(shape[new])
         ):
             small += shape[new]
+        elif source.is_weight and product(shape[new]) in range(_LONGEST_REPEATED_WEIGHT + 1):
+            # A bias that repeats along a merged axis is written out, or each read would divide.
+            repeated = list(source.shape)
+            repeated[old] = x.shape[old]
+            if product(repeated) not in range(_LONGEST_REPEATED_WEIGHT + 1):
+                return None
+            source = b.emit(Copy(), b.broadcast_to(source, repeated))
+            small += shape[new]
         else:
             return None
     return b.broadcast_to(b.reshape(source, small), shape)
@@ -183,6 +192,15 @@ def _widen_matmul(b: GraphBuilder, op: MatMul, operands: Sequence[Value]) -> Val
     return b.cast(b.emit(op, *(b.cast(x, wide) for x in operands)), dtype)
 
 
+def _reduce_planes_as_rows(b: GraphBuilder, op: Reduce, operands: Sequence[Value]) -> Value | None:
+    """Merges the last axes of an input, as in global pooling, so that short rows fill vectors."""
+    (x,), kept = operands, operands[0].rank - len(op.axes)
+    if x.op is not None or len(op.axes) < 2 or op.axes[0] != kept or product(x.shape[:kept]) == 1:
+        return None
+    rows = b.reshape(x, (*x.shape[:kept], product(x.shape[kept:])))
+    return b.reshape(b.emit(Reduce(op.kind, (kept,)), rows), (*x.shape[:kept], *[1] * len(op.axes)))
+
+
 def _reduce_rows_first(b: GraphBuilder, op: Reduce, operands: Sequence[Value]) -> Value | None:
     """Reduces a whole tensor in two stages, so that threads can share the rows of the first."""
     (x,) = operands
@@ -207,4 +225,5 @@ _RULES: list[tuple[type[Primitive], Simplification]] = [
     (Reshape, _reshape_early),
     (MatMul, _widen_matmul),
     (Reduce, _reduce_rows_first),
+    (Reduce, _reduce_planes_as_rows),
 ]

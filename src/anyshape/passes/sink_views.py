@@ -16,7 +16,17 @@ from anyshape.primitives import GraphBuilder
 from anyshape.primitives.indexing import Gather
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Pointwise
-from anyshape.primitives.views import Broadcast, Concat, Reshape, Slice, Transpose, Window
+from anyshape.primitives.views import (
+    Broadcast,
+    Concat,
+    Reshape,
+    Slice,
+    Transpose,
+    Window,
+    unbroadcast,
+)
+
+_FEWEST_COLUMNS = 16  # a narrower epilogue has idle lanes
 
 
 def sink_views(graph: Graph) -> Graph:
@@ -69,13 +79,30 @@ def _rule_for(graph: Graph) -> Rule:
         )
         return views if follows_matmul(x) or (moves_last_axis and _has_own_layout(x)) else []
 
+    def shuffle_behind(x: Value) -> list[Value]:
+        """The views, last first, that deal a wide matmul's columns out to neighbouring pixels."""
+        views = []
+        while isinstance(x.op, Reshape | Transpose):
+            views.append(x)
+            x = x.operands[0]
+        moves_pixels = any(isinstance(view.op, Transpose) for view in views[1:-1])
+        is_wide = follows_matmul(x) and x.shape[-1] not in range(_FEWEST_COLUMNS)
+        return views if moves_pixels and is_wide else []
+
+    def shuffle_to_sink(operands: Sequence[Value]) -> list[Value]:
+        shuffles = [shuffle_behind(x) for x in operands if not unbroadcast(x).is_weight]
+        kinds = {tuple(view.op for view in views) for views in shuffles}
+        return shuffles[0] if len(kinds) == 1 else []
+
     def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
         if isinstance(node.op, Concat | Slice | Gather):
             return _along_transposed_axis(b, node.op, operands)
         if not isinstance(node.op, Pointwise):
             return None
         views = (
-            [] if any(map(follows_matmul, operands)) else max(map(views_to_sink, operands), key=len)
+            []
+            if any(map(follows_matmul, operands))
+            else shuffle_to_sink(operands) or max(map(views_to_sink, operands), key=len)
         )
         for view in views:
             if isinstance(view.op, Transpose):

@@ -53,6 +53,19 @@ def joined_branches(g, x):
 
 
 @step(2)
+def lone_convolution(g, x):
+    """From a channels-first input to such an output, it may have its operands swapped."""
+    channels, outputs, rank = g.pick(1, 2, 5), g.pick(5, 40, 70), g.pick(1, 2)
+    y, size = picture(g, channels, rank), g.pick(1, 1, 2)
+    if g.chance(0.3):
+        weights = g.weights(tuple(map(fixed, (channels, outputs, *[size] * rank))), FLOAT32, 0.5)
+        return g.op("ConvTranspose", y, weights, strides=[size] * rank)
+    weights = g.weights(tuple(map(fixed, (outputs, channels, *[size] * rank))), FLOAT32, 0.5)
+    options = {"strides": [g.pick(1, size)] * rank, "pads": [size - 1] * 2 * rank}
+    return epilogue(g, g.op("Conv", y, weights, g.weights((fixed(outputs),), FLOAT32), **options))
+
+
+@step(2)
 def permuted_copy(g, x):
     """Long axes are transposed in tiles, and short ones are interleaved."""
     dtype = np.dtype(g.pick(np.float32, np.float32, np.float16, np.uint8, np.int64))

@@ -12,6 +12,7 @@ import numpy as np
 from anyshape.backends.llvm.ir import BIT, I32, I64, Type, Value
 from anyshape.backends.llvm.sizes import Sizes
 from anyshape.dims import Size, terms_of
+from anyshape.graph import DType
 from anyshape.loops import Axis, When
 from anyshape.loops.access import LONGEST_STRIDE, is_flag, linear_in, local_part
 from anyshape.loops.terms import Address, axes_of
@@ -66,6 +67,10 @@ def _deinterleaved(first: Value, stride: int, vector: Type, mask: Value | None) 
         result = fn.shuffle(result, load(start), picks)
         picks = list(range(lanes))
     return result
+
+
+def _reversed(vector: Value) -> Value:
+    return vector.fn.shuffle(vector, vector, range(vector.type.lanes)[::-1])
 
 
 class Accesses:
@@ -134,10 +139,12 @@ class Accesses:
     def address(self, pointer: Value, run: Address) -> Value:
         fn, count, dtype = self.fn, self.lanes.count if self.lanes else 0, run.buffer.dtype
         offset = fn.splat(self.sizes(run.offset), count) * dtype.itemsize
-        words = np.full(-(-run.length // 8) * 8, run.fill, dtype).view(np.int64)
-        padding = fn.address_of(fn.module.table(words.tolist()))
-        start, otherwise = (fn.splat(x.to(I64), count) for x in (pointer, padding))
-        return fn.select(self.holds(run.when), start + offset, otherwise)
+        start, zeros = fn.splat(pointer.to(I64), count), self.padding(dtype, run.length, 0)
+        return fn.select(self.holds(run.when), start + offset, fn.splat(zeros, count))
+
+    def padding(self, dtype: DType, length: int, fill: int | float) -> Value:
+        words = np.full(-(-length // 8) * 8, fill, dtype).view(np.int64)
+        return self.fn.address_of(self.fn.module.table(words.tolist())).to(I64)
 
     def load(self, pointer: Value, offset: Size, when: When, element: Type) -> Value:
         fn, lanes = self.fn, self.lanes
@@ -165,6 +172,12 @@ class Accesses:
                 return _deinterleaved(
                     self._or_zeros(first, uniform, span), known_stride, vector, mask
                 )
+            if known_stride == -1:
+                last = fn.at(
+                    pointer, self._at_first_lane(stride, base) - (lanes.count - 1), element
+                )
+                flipped = None if mask is None else _reversed(mask)
+                return _reversed(fn.load(self._or_zeros(last, uniform), vector, flipped))
             if known_stride not in (0, 1):
                 steps = fn.vector(range(lanes.count), I64) * fn.splat(
                     self.sizes(stride), lanes.count

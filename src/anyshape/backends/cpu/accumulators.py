@@ -66,4 +66,5 @@ class Accumulator:
     def _combine(self, total: Value, value: Value) -> Value:
         if self._term.kind == "max_number":
             return self._fn.max(value, total)
-        return scalars.apply(REDUCTIONS[self._term.kind], total, value)
+        # A maximum tests its first operand for NaN, which should not wait for the total.
+        return scalars.apply(REDUCTIONS[self._term.kind], value, total)

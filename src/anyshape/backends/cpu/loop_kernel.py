@@ -13,14 +13,15 @@ from anyshape.backends.cpu.points import Point, Span
 from anyshape.backends.llvm.ir import BIT, I64, Value
 from anyshape.dims import atoms_of
 from anyshape.loops import Load, LoopKernel, Nest, Store, Term
-from anyshape.loops.schedule import Loop, Step, nest_loops, schedule
-from anyshape.loops.terms import Indirect
+from anyshape.loops.schedule import Loop, Step, evaluations, nest_loops, schedule
+from anyshape.loops.terms import Indirect, Reduce
 from anyshape.loops.vectorization import own_cost
 from anyshape.target import TargetMachine
 from anyshape.tiling.threads import TASKS_PER_THREAD, useful_threads
 
 _MOST_WORK_LOG2 = 24  # bounds a task, since a run can only be stopped between tasks
 _OWNED_ROWS_LOG2 = 5  # rows are owned in runs, or prefetchers would take other threads' lines
+_SHORT_LOOP = 1 << 16  # in scalar instructions
 _GOLDEN_FRACTION = 40503  # of 2**16
 
 
@@ -61,7 +62,17 @@ def _shared_loops(nest: Nest, steps: Sequence[Step]) -> list[Loop]:
         if loop.strip:
             break
         steps = loop.steps
+    if len(shared) > 1 and _is_short(shared[-1]):  # whole, it has constant bounds and masks
+        shared.pop()
     return shared
+
+
+def _is_short(loop: Loop) -> bool:
+    counts = list(evaluations([loop]))
+    extents = [loop.axis.extent, *(x.axis.extent for x, _ in counts if isinstance(x, Reduce))]
+    is_fixed = loop.is_vector and all(isinstance(extent, int) for extent in extents)
+    is_innermost = loop is nest_loops([loop])[-1]
+    return is_fixed and is_innermost and sum(own_cost(x) * n for x, n in counts) <= _SHORT_LOOP
 
 
 def _scattered_row(nest: Nest, steps: Sequence[Step]) -> tuple[Loop, Term] | None:
@@ -86,7 +97,9 @@ def _emit_owned_rows(task: Task, steps: Sequence[Step], row_loop: Loop, position
         fraction = (point.terms[position] >> _OWNED_ROWS_LOG2) * _GOLDEN_FRACTION & 0xFFFF
         whole = Span.over(loop.axis, point.sizes)
         is_owner = (fraction * task.count >> 16).eq(task.number)
-        return dataclasses.replace(whole, stop=task.fn.select(is_owner, whole.stop, 0))
+        return dataclasses.replace(
+            whole, stop=task.fn.select(is_owner, whole.stop, 0), is_exact=False
+        )
 
     NestEmitter(task, span).emit(steps, task.sizes)
 
@@ -141,4 +154,6 @@ def _emit_share(task: Task, steps: Sequence[Step], shared: Sequence[Loop]) -> No
         stop = fn.select(at_end, fn.min((ends[loop][1] + 1) * unit, whole.stop), whole.stop)
         return Span(fn.select(at_start, ends[loop][0] * unit, 0), stop, whole.granule, whole.most)
 
-    NestEmitter(task, span).emit(steps, task.sizes)
+    loops = nest_loops(steps)
+    is_image = len(loops) > 2 and loops[-1].is_vector
+    NestEmitter(task, span, {loops[-1]: loops[-2].axis} if is_image else {}).emit(steps, task.sizes)

@@ -25,6 +25,7 @@ from anyshape.backends.cpu.panel_sources import (
 from anyshape.backends.cpu.points import Span
 from anyshape.backends.cpu.prefetching import prefetch_row
 from anyshape.backends.cpu.strided_panels import StridedPacker
+from anyshape.backends.cpu.upcoming_rows import upcoming_rows
 from anyshape.backends.llvm.ir import I64, Value
 from anyshape.dims import Size, floordiv
 from anyshape.loops import MatmulKernel, Nest
@@ -77,7 +78,10 @@ def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel, plan: Matmu
     whole = Span.over(kernel.column, sizes)
     granule, most = math.gcd(width, whole.granule), min(width, whole.most or width)
     columns = Span(left, fn.min(left + width, whole.stop), granule, most)
+    if whole.most and (whole.most <= width or granule == width):  # all panels are alike
+        columns = Span(left, left + most, most, most, is_exact=True)
     packed_terms = round_up(plan.block_inner, micro.tile.lanes if kernel.lines else 1)
+    upcoming = upcoming_rows(kernel, task, Span(top, bottom), panel, panels)
 
     with fn.loop(0, fn.max(inner, 1), block_inner, opaque=True) as k:
         count = fn.min(block_inner, inner - k)
@@ -94,7 +98,8 @@ def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel, plan: Matmu
             is_last = k + count >= inner
             with fn.when(is_last):
                 _prefetch_epilogue(kernel, task, Span(first, end), left)
-            multiply(RowTile(number, end - first, rows, Matrix(c, width), k))
+            ahead = upcoming.share(number, first, end) if upcoming else None
+            multiply(RowTile(number, end - first, rows, Matrix(c, width), k, ahead))
             with fn.when(is_last):
                 task.pointers[kernel.tile] = fn.at(c, -(first * width + left), element)
                 spans = {kernel.row: Span(first, end), kernel.column: columns}

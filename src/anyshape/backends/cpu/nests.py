@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.accesses import MOST_LANES, Accesses, Lanes, all_of
 from anyshape.backends.cpu.accumulators import Accumulator
 from anyshape.backends.cpu.frame import Task
+from anyshape.backends.cpu.pixel_prefetch import prefetch_pixels
 from anyshape.backends.cpu.points import Point, Span, known_of
 from anyshape.backends.cpu.transposition import Tile
 from anyshape.backends.llvm.ir import BIT, F64, I64, U8, Type, Value
@@ -18,7 +20,7 @@ from anyshape.backends.llvm.sizes import Sizes
 from anyshape.dims import Call, as_atom, estimate, symbols_of
 from anyshape.loops import Axis, Nest
 from anyshape.loops import terms as ir
-from anyshape.loops.access import is_contiguous
+from anyshape.loops.access import is_contiguous, stride_along
 from anyshape.loops.functions import LONGEST_PLAIN_SUM
 from anyshape.loops.schedule import Loop, Step, evaluations, schedule
 from anyshape.loops.vectorization import JAM, own_cost
@@ -51,7 +53,7 @@ def vector_width(loop: Loop, target: TargetMachine, span: Span | None = None) ->
     )
     widest = lanes if is_heavy else min(lanes * target.vector_registers // 8, MOST_LANES)
     if loop.is_in_jam:  # registers hold the sums and the inputs of each point
-        widest = min(widest, 2 * lanes)
+        widest = lanes if most is None else min(widest, 2 * lanes)
     if granule % lanes == 0:
         return math.gcd(widest, granule)
     if most is None:
@@ -61,13 +63,21 @@ def vector_width(loop: Loop, target: TargetMachine, span: Span | None = None) ->
     return min(widest, 1 << most.bit_length() - 1)
 
 
-def _is_worth_unrolling(loop: Loop, is_jammed: bool) -> bool:
+def _is_worth_unrolling(loop: Loop, jammed: Axis | None) -> bool:
     """The taps of a small window are unrolled, since counting them costs more than they do."""
     if not (loop.reduction and isinstance(loop.axis.extent, int)):
         return False
-    if is_jammed:  # one row of the window is enough for neighbours to share their loads
+    if jammed:  # only as far out as the axis along which neighbours share their loads
+        loads = [
+            (x, n) for x, n in evaluations(loop.steps, loop.axis.extent) if isinstance(x, ir.Load)
+        ]
+        shares = any(
+            (stride := stride_along(x.offset, loop.axis)) is not None
+            and stride_along(x.offset, jammed) in {stride, 2 * stride} - {0}
+            for x, _ in loads
+        )
         is_innermost = not any(isinstance(step, Loop) for step in loop.steps)
-        return is_innermost and loop.axis.extent <= _MOST_JAMMED_TAPS
+        return (is_innermost or shares) and all(n <= _MOST_JAMMED_TAPS for _, n in loads)
     counts = evaluations(loop.steps, loop.axis.extent)
     return sum(own_cost(item) * count for item, count in counts) <= _MOST_UNROLLED
 
@@ -99,8 +109,9 @@ def emit_nest(task: Task, sizes: Sizes, nest: Nest, spans: Mapping[Axis, Span]) 
 class NestEmitter:
     """Emits each step at a list of points: one, or several that differ along the `_spread` axis."""
 
-    def __init__(self, task: Task, spans: Spans) -> None:
+    def __init__(self, task: Task, spans: Spans, prefetched: Mapping[Loop, Axis] = {}) -> None:
         self.task, self.fn, self._spans = task, task.fn, spans
+        self._prefetched = prefetched  # loops over a pixel's channels, with the pixels' axis
         self._strips: dict[Axis, Span] = {}
         self._spread: Axis | None = None
         self._is_rare = False  # such code should rather be small than fast
@@ -219,6 +230,8 @@ class NestEmitter:
                 earlier: Sequence[Accumulator | None] = [*totals] or [None] * len(points)
                 totals = [Accumulator(fn, summed, count, most_steps, x) for x in earlier]
             for inner in iterations:
+                if loop in self._prefetched and not self._is_rare:
+                    prefetch_pixels(self.task, loop, self._prefetched[loop], inner)
                 run(window, points, inner)
         for total, point in zip(totals, points, strict=False):
             assert reduction
@@ -227,12 +240,12 @@ class NestEmitter:
     def _scalars(
         self, loop: Loop, span: Span | None, points: Sequence[Point], around: Lanes | None
     ) -> Iterator[list[Point]]:
-        is_jammed = points[0].origin is not None
-        if around and not self._is_rare and _is_worth_unrolling(loop, is_jammed):
-            self._loaded = {} if is_jammed else None
+        jammed, outer = self._spread if points[0].origin else None, self._loaded
+        if around and not self._is_rare and _is_worth_unrolling(loop, jammed):
+            self._loaded = {} if jammed and outer is None else outer
             for tap in range(estimate(loop.axis.extent)):
                 yield [point.unrolled_at(loop.axis, tap, around) for point in points]
-            self._loaded = None
+            self._loaded = outer
             return
         span = span or Span.over(loop.axis, points[0].sizes)
         with self.fn.loop(span.start, span.stop, opaque=True) as position:
@@ -247,22 +260,28 @@ class NestEmitter:
         """
         fn, axis, most = self.fn, loop.axis, math.inf if span.most is None else span.most
 
-        def vectors(start: Value, stop: Value, count: int, masked: bool) -> Iterator[list[Point]]:
-            with fn.loop(start, stop, count, opaque=True) as first:
+        def vectors(start: Value, length: Value, count: int, masked: bool) -> Iterator[list[Point]]:
+            is_single = length.known in range(1, count + 1)
+            steps = fn.loop(start, start + length, count, opaque=True)
+            with nullcontext(start) if is_single else steps as first:
                 positions = fn.splat(first, count) + fn.vector(range(count), I64)
-                lanes = Lanes(axis, count, first, stop - first if masked else None)
+                left = length if is_single else start + length - first
+                lanes = Lanes(axis, count, first, left if masked else None)
                 yield [point.inside(axis, positions, lanes) for point in points]
 
         if not width:
             yield around.count if around else 0, most, self._scalars(loop, span, points, around)
             return
-        has_tail, whole = span.granule % width != 0, span.start
+        length = fn.constant(most, I64) if span.is_exact else span.stop - span.start
+        has_tail, whole = span.granule % width != 0, fn.constant(0, I64)
         if not has_tail or most >= width:
-            whole = span.stop - ((span.stop - span.start) & width - 1) if has_tail else span.stop
+            whole = fn.max(length, 0) & -width if has_tail else length
             yield width, most / width, vectors(span.start, whole, width, masked=False)
         if has_tail:
             narrow = min(width, self.task.target.lanes(4))
-            yield narrow, width / narrow, vectors(whole, span.stop, narrow, masked=True)
+            rest = length - whole
+            is_ragged = span.granule % narrow != 0
+            yield narrow, width / narrow, vectors(span.start + whole, rest, narrow, is_ragged)
 
     def _save(self, loop: Loop, rows: Mapping[ir.Term, Value], point: Point) -> None:
         for term in loop.saved:
@@ -299,6 +318,8 @@ class NestEmitter:
                 return scalars.from_memory(
                     bits.bits_as(scalars.memory_type(term.dtype)), term.dtype
                 )
+            case ir.Padding():
+                return accesses.padding(term.element, term.length, term.fill)
             case ir.Address():
                 return accesses.address(self.task.pointers[term.buffer], term)
             case ir.Load():

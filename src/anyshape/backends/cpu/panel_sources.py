@@ -40,6 +40,7 @@ class RowTile(NamedTuple):
     a: Matrix | Addressed
     c: Matrix
     adds: Operand = 0
+    upcoming: tuple[Value, Value] | None = None  # an address and bytes to prefetch, not a panel
 
 
 Multiply = Callable[[RowTile], None]
@@ -82,6 +83,12 @@ def _reading(
 ) -> Multiply:
     def multiply(tile: RowTile) -> None:
         prefetch = prefetcher(tile) if prefetcher else None
+        if prefetch and tile.upcoming:
+            fn, (start, size) = inner.fn, tile.upcoming
+            lines = fn.max(inner / micro.dot.terms * micro.prefetches, 1)
+            gap = fn.min(ceil_div(size, lines), LINE_BYTES)
+            choices = zip((start, gap, gap * micro.prefetches), prefetch, strict=True)
+            prefetch = Prefetch(*(fn.select(size > 0, *pair) for pair in choices))
         right = Matrix(panel, micro.tile.width)
         micro.call(tile.rows, inner, tile.a, right, tile.c, tile.adds, prefetch)
 

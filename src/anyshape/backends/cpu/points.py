@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from anyshape.backends.cpu.accesses import Lanes
 from anyshape.backends.llvm.ir import I64, Value
 from anyshape.backends.llvm.sizes import Sizes
-from anyshape.dims import Size, Symbol, substitute, terms_of
+from anyshape.dims import Size, terms_of
 from anyshape.loops import Axis, When
 from anyshape.loops import terms as ir
-from anyshape.loops.access import is_plain
+from anyshape.loops.access import is_plain, with_axes
 
 _ORIGIN = -1  # an ordinal that no axis of a nest has
 
@@ -25,10 +25,12 @@ class Span:
     stop: Value
     granule: int = 1
     most: int | None = None
+    is_exact: bool = False  # the length is `most`
 
     @classmethod
     def over(cls, axis: Axis, sizes: Sizes) -> Span:
-        return cls(sizes.fn.constant(0, I64), sizes(axis.extent), *known_of(axis.extent))
+        granule, most = known_of(axis.extent)
+        return cls(sizes.fn.constant(0, I64), sizes(axis.extent), granule, most, most is not None)
 
 
 def known_of(extent: Size) -> tuple[int, int | None]:
@@ -46,7 +48,7 @@ class Point:
     lanes: Lanes | None = None
     rows: dict[ir.Term, Value] = field(default_factory=dict)  # what the passes here have saved
     tiles: Mapping[ir.Term, Value] = field(default_factory=dict)  # where transposed accesses go
-    unrolled: Mapping[Symbol, Size] = field(default_factory=dict)  # such axes, as expressions
+    unrolled: Mapping[Axis, Size] = field(default_factory=dict)  # such axes, as expressions
     origin: Axis | None = None  # counts the first of the points that are jammed together
 
     def inside(self, axis: Axis, position: Value, lanes: Lanes | None) -> Point:
@@ -73,7 +75,7 @@ class Point:
 
     def offset(self, size: Size) -> Size:
         """Returns `size` with unrolled axes put in, so that neighbours' accesses compare equal."""
-        return substitute(size, self.unrolled) if self.unrolled and is_plain(size) else size
+        return with_axes(size, self.unrolled) if self.unrolled and is_plain(size) else size
 
     def conditions(self, when: When) -> When:
         """Leaves out what holds wherever this point is, as the borders do inside a window."""
@@ -89,6 +91,6 @@ class Point:
             )
 
         if (origin := self.origin) and is_plain(size):
-            from_the_end = substitute(size, {origin: origin.extent - 1 - origin.size})
+            from_the_end = with_axes(size, {origin: origin.extent - 1 - origin.size})
             return is_sum_of_counters(size) or is_sum_of_counters(from_the_end)
         return is_sum_of_counters(size)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from anyshape.backends.cpu import scalars
-from anyshape.backends.cpu.accesses import Accesses, Lanes
+from anyshape.backends.cpu.accesses import Accesses, Lanes, lanes_below
 from anyshape.backends.cpu.panel_readers import Matrix
 from anyshape.backends.cpu.points import Span
 from anyshape.backends.llvm.ir import VOID, Function, Type, Value
@@ -83,22 +83,29 @@ class Tile:
 def _emit_transfer(fn: Function, vector: Type, fills: bool) -> None:
     """Moves `rows` rows of `length` elements between memory and the columns of a tile.
 
-    Nothing is masked: the last square overlaps its neighbour, and the last row stands in for
-    missing ones.
+    The last square overlaps its neighbour, and the last row stands in for missing ones.
     """
     (tile, start, stride, rows, length), lanes = fn.parameters, vector.lanes
-    for has_squares in fn.either(length >= lanes):
-        if has_squares:
-            with fn.loop(0, length, lanes, opaque=True) as column:
-                first = fn.min(column, length - lanes)
-                memory = [
-                    fn.at(start, fn.min(rows - 1, n) * stride + first, vector) for n in range(lanes)
-                ]
-                own = [fn.at(tile, (first + n) * lanes, vector) for n in range(lanes)]
-                sources, targets = (memory, own) if fills else (own, memory)
-                square = transposed([fn.load(source, vector) for source in sources])
-                for n in reversed(range(lanes)):  # so a row is written after those it stands in for
-                    fn.store(targets[n], square[n])
+
+    def squares(mask: Value | None) -> None:
+        with fn.loop(0, length, lanes, opaque=True) as column:
+            first = fn.max(fn.min(column, length - lanes), 0)
+            memory = [
+                fn.at(start, fn.min(rows - 1, n) * stride + first, vector) for n in range(lanes)
+            ]
+            own = [fn.at(tile, (first + n) * lanes, vector) for n in range(lanes)]
+            for place in memory:  # more rows are under way than the hardware would follow
+                fn.prefetch(fn.at(place, STRIP, vector), level=2, writes=not fills)
+            sources, targets = (memory, own) if fills else (own, memory)
+            square = transposed([fn.load(x, vector, mask if fills else None) for x in sources])
+            for n in reversed(range(lanes)):  # so a row is written after those it stands in for
+                fn.store(targets[n], square[n], None if fills else mask)
+
+    for is_long in fn.either(length >= lanes):
+        if is_long:
+            squares(None)
+        elif "avx512bw" in fn.module.features:
+            squares(lanes_below(length, lanes))
         else:
             with fn.loop(0, lanes if fills else rows) as row, fn.loop(0, length) as column:
                 place = fn.at(start, fn.min(rows - 1, row) * stride + column, vector)

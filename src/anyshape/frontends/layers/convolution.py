@@ -18,6 +18,7 @@ from anyshape.graph.dtypes import widened
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import expect, replaced
 from anyshape.primitives.reductions import OverlapAdd
+from anyshape.primitives.views import Copy
 
 _NARROW_GROUP = 4
 _FEWEST_GROUPS = 8
@@ -64,7 +65,8 @@ def _contract(b: GraphBuilder, windows: Value, filters: Value) -> Value:
     ):
         # Likewise where each group's matmul would leave most lanes empty.
         split = b.moveaxis(b.reshape(windows, (*rows, *kernel, groups, 1, inputs)), -1, -3)
-        terms = b.mul(b.cast(split, wide), b.cast(b.moveaxis(filters, 0, -2), wide))
+        factors = b.moveaxis(b.emit(Copy(), b.cast(b.moveaxis(filters, 0, -1), wide)), -1, -2)
+        terms = b.mul(b.cast(split, wide), factors)
         return b.reduce("sum", terms, [*kernel_axes, -3], keepdims=False)
     split = b.moveaxis(b.reshape(windows, (*rows, *kernel, groups, inputs)), -2, 0)
     matrices = b.reshape(split, (groups, product(rows), taps * inputs))

@@ -83,14 +83,24 @@ def pad_axis(
     x = b.slice(x, axis, low - before, kept)
     if low != 0 or high != 0:
         facts.require(le(minimum(low + high, 1), kept), f"an empty axis has no {mode} padding")
-        sources = _sources(b, mode, kept, low, high)
-        if axis < x.rank - 1:
-            return b.gather(x, sources, axis)
-        # Along the rows a gather is slow, so only the borders are gathered.
-        borders = b.slice(sources, 0, 0, low), b.slice(sources, 0, low + kept, high)
-        first, last = (b.gather(x, border, axis) for border in borders)
-        return b.concat([first, x, last], axis)
+        # Along the rows a gather is slow, so borders that are plain views are joined on.
+        is_plain = axis == x.rank - 1 and isinstance(low + high, int)
+        needed = 1 if mode == "edge" else maximum(low, high) + (mode == "reflect")
+        if is_plain and facts.assume(le(needed, kept), "a padded axis is longer than its padding"):
+            first, last = _borders(b, x, mode, low, high)
+            return b.concat([first, x, last], axis)
+        x = b.gather(x, _sources(b, mode, kept, low, high), axis)
     return x
+
+
+def _borders(b: GraphBuilder, x: Value, mode: str, low: Size, high: Size) -> tuple[Value, Value]:
+    *others, length = x.shape
+    if mode == "wrap":
+        return b.slice(x, -1, length - low, low), b.slice(x, -1, 0, high)
+    if mode == "reflect":
+        return b.slice(x, -1, low, low, -1), b.slice(x, -1, length - 2, high, -1)
+    first, last = (b.slice(x, -1, place, 1) for place in (0, length - 1))
+    return b.broadcast_to(first, (*others, low)), b.broadcast_to(last, (*others, high))
 
 
 def _sources(b: GraphBuilder, mode: str, length: Size, low: Size, high: Size) -> Value:
