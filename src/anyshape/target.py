@@ -73,11 +73,6 @@ class TargetMachine:
     def converts_halves(self) -> bool:
         return not self.features.isdisjoint(HALF_CONVERSIONS)
 
-    @property
-    def converts_for_free(self) -> bool:
-        """Most CPUs widen 16-bit floats on the units that multiply; AMD's Zen has spare ones."""
-        return self.cpu.startswith("znver")
-
     def lanes(self, element_bytes: int) -> int:
         return self.vector_bytes // element_bytes
 

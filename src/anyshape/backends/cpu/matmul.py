@@ -133,7 +133,7 @@ def _right_operand(
     stride = sizes(kernel.b.stride)
     if lines is None:
         offset = panel * stride + terms.start / format.block * (format.block_elements * width)
-        return stored_source(micro, fn.at(b, offset, element), count, rows, task.target)
+        return stored_source(micro, fn.at(b, offset, element), count, rows)
 
     def at(k: Value | int, column: Value) -> Value:
         return fn.at(b, column * stride + k if lines.are_columns else stride * k + column, element)

@@ -21,7 +21,6 @@ from anyshape.backends.cpu.transposition import transpose_square
 from anyshape.backends.llvm.ir import I64, U8, Operand, Value
 from anyshape.loops.kernels import Lines
 from anyshape.loops.weight_formats import Quantized
-from anyshape.target import TargetMachine
 
 # Up to this many rows, quantized weights are decoded in registers.
 _MOST_ROWS_IN_PLACE = 3
@@ -95,9 +94,7 @@ def _reading(
     return multiply
 
 
-def stored_source(
-    micro: MicroKernel, panel: Value, inner: Value, rows: Value, target: TargetMachine
-) -> PanelSource:
+def stored_source(micro: MicroKernel, panel: Value, inner: Value, rows: Value) -> PanelSource:
     """Returns the source of a panel that is stored in `micro.format`, for a task of `rows` rows."""
     fn, format, decoded = panel.fn, micro.format, micro.for_decoded
     decode = partial(micro.decode, panel, inner)
@@ -107,6 +104,7 @@ def stored_source(
         return PanelSource(decoded, inner, decode, is_tall, _reading(short, panel, inner))
     element = scalars.memory_type(format.dtype)
     tiles, size = ceil_div(rows, micro.tile.rows), inner * micro.tile.width
+    share = size / tiles
     distance = fn.select(tiles > 1, size, _STREAMING_BYTES // element.bytes)
 
     def prefetcher(reader: MicroKernel) -> _Prefetcher:
@@ -114,13 +112,13 @@ def stored_source(
         per_line = LINE_BYTES * element.bytes // reader.format.dtype.itemsize
         gap = ceil_div(fn.constant(per_line, I64), tiles)
         return lambda tile: Prefetch(
-            fn.at(panel, distance + tile.number * size / tiles, element),
+            fn.at(panel, distance + tile.number * share, element),
             gap,
             gap * reader.prefetches,
         )
 
     in_place = _reading(micro, panel, inner, prefetcher(micro))
-    if decoded == micro or target.converts_for_free:
+    if decoded == micro:
         return PanelSource(decoded, inner, decode, None, in_place)
     is_tall = tiles >= _FEWEST_TILES_TO_WIDEN
     return PanelSource(decoded, inner, decode, is_tall, in_place, prefetcher(decoded))
