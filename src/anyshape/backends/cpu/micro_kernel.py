@@ -73,6 +73,10 @@ class MicroKernel:
         operands = [rows, inner, run, fn.operand(adds, I64), *a[:2], *b, *c, *(prefetch or ())]
         fn.call_routine(name, VOID, operands, lambda f: emit_variants(f, tile.rows, emit))
 
+    def _has_spare_slots(self, rows: int) -> bool:
+        """Whether a step multiplies for long enough to issue a few more instructions for free."""
+        return rows * self.tile.vectors >= 20 and self.tile.lanes * self.element.bytes == 64
+
     def _emit(self, fn: Function, rows: int, is_addressed: bool = False) -> None:
         _, inner, run, adds, a, a_stride, b, b_stride, c, c_stride, *ahead = fn.parameters
         tile, element, a_element = self.tile, self.element, scalars.memory_type(self.dot.left)
@@ -81,6 +85,10 @@ class MicroKernel:
 
         def multiply(starts: list[Value], lines: Value, prefetch: Prefetch | None) -> None:
             for k, vectors in self._reader.steps(Matrix(lines, b_stride), run, prefetch):
+                if prefetch and not is_addressed and self._has_spare_slots(rows):
+                    # The rows of the next tile take turns, at the same term.
+                    below = rows + (k >> self.dot.terms.bit_length() - 1 & _turns(rows) - 1)
+                    fn.prefetch(fn.at(a, below * a_stride + k, a_element), level=2)
                 for start, row in zip(starts, sums, strict=True):
                     left = fn.splat(fn.load(fn.at(start, k, a_element), element), tile.lanes)
                     for total, right in zip(row, vectors, strict=True):
@@ -99,6 +107,10 @@ class MicroKernel:
         else:
             multiply([fn.at(a, a_stride * row, a_element) for row in range(rows)], b, prefetch)
         _store_sums(sums, Matrix(c, c_stride), adds)
+
+
+def _turns(rows: int) -> int:
+    return 1 << (rows - 1).bit_length()
 
 
 def emit_variants(fn: Function, most_rows: int, emit: Callable[[Function, int], None]) -> None:

@@ -17,6 +17,7 @@ from anyshape.loops.weight_formats import Quantized, WeightFormat
 from anyshape.tiling.matmul import Tile
 
 LINE_BYTES = 64
+_MOST_ROW_POINTERS = 6  # that registers hold beside the others
 _QUANTIZED_PREFETCH_BYTES = 4096
 
 # The number of a step's first term, and the right operands of that step's dot instructions.
@@ -72,7 +73,8 @@ class PanelReader:
         vector = scalars.memory_type(lane).times(tile.lanes)
         line = fn.variable(panel.pointer)
         ahead = fn.variable(prefetch.pointer) if prefetch else None
-        with fn.loop(0, inner, terms) as k:
+        # Strength reduction would step from row to row, with an addition for each.
+        with fn.loop(0, inner, terms, opaque=tile.rows <= _MOST_ROW_POINTERS) as k:
             start = line.get()
             places = [fn.at(start, n * tile.lanes, vector) for n in range(tile.vectors)]
             vectors = [scalars.from_memory(fn.load(place, vector), lane) for place in places]
