@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from native import RUNNABLE, Native, weights
 
-from anyshape.dims import ceildiv
+from anyshape.dims import ceildiv, le
 from anyshape.frontends.layers.convolution import apply_filters
 from anyshape.frontends.layers.windows import Sliding, patches
 from anyshape.host.program import Launch
@@ -35,6 +35,7 @@ def test_any_part_of_a_matrix_in_either_layout(target, dtype):
 
     def build(b, x, like):  # the parts end where their matrices do
         (inner,), (columns,) = x.shape[1:], like.shape
+        b.facts.require(le(inner, 1700), "a part lies within its matrix")
         by_rows, by_columns = live(b, 1700, 131, dtype=dtype), live(b, 131, 1700, dtype=dtype)
         parts = (
             b.slice(b.slice(w, 0, 1700 - inner, inner), 1, 131 - columns, columns)
