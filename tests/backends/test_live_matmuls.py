@@ -113,9 +113,10 @@ def test_an_input_is_read_in_place_along_a_computed_length():
         return b.matmul(next(halves), b.moveaxis(next(halves), 0, 1))
 
     native = Native(build, ("m", "k"), ("n", "k"))
-    assert lines_of(native) == [COLUMNS] and native.program.launches == 1
+    assert lines_of(native) == [COLUMNS] * 2 and native.program.launches == 2  # parts, and the rest
     for rows in (3, 30):
         native.check(m=rows, k=37, n=70)
+        native.check(m=rows, k=9001, n=70, tolerance=1e-3)
 
 
 def test_a_norm_between_linear_layers_is_no_attention():

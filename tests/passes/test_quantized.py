@@ -1,5 +1,7 @@
 """Quantized layers must multiply and store bytes, stay right, and leave their near misses alone."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from native import RUNNABLE, Native, program_of
@@ -9,7 +11,7 @@ from anyshape.frontends.layers.pooling import pool_maxima
 from anyshape.frontends.layers.windows import Sliding, channels_first, channels_last, patches
 from anyshape.graph.dtypes import FLOAT32, INT8, UINT8
 from anyshape.host.program import Launch
-from anyshape.loops import AttentionKernel, MatmulKernel
+from anyshape.loops import AttentionKernel, MatmulKernel, dots
 from anyshape.loops.dots import select_dot
 from anyshape.target import resolve_target
 
@@ -44,9 +46,14 @@ def launched(program):
     return [program.kernels[step.kernel][0] for step in program.main if isinstance(step, Launch)]
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [*TARGETS, "signed"])
 @pytest.mark.parametrize("dtype", [UINT8, INT8])
-def test_a_network_multiplies_and_stores_only_bytes(target, dtype):
+def test_a_network_multiplies_and_stores_only_bytes(target, dtype, monkeypatch):
+    if target == "signed":  # Arm's instructions take int8 activations
+        rows = (dot for dot in dots.DOTS if dot.terms == 1 or dot.feature == "neon")
+        monkeypatch.setattr(dots, "DOTS", [replace(dot, feature=None) for dot in rows])
+        target = "cpu"
+
     def build(b, q):
         first = rounded(b, b.apply("max", convolved(b, real(b, q, 99, 0.25), 32), 0), 3, 0.5, dtype)
         x = real(b, first, 3, 0.5)
