@@ -1,6 +1,7 @@
 """Triton's own compiler, which needs no GPU."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ from typer.testing import CliRunner
 import anyshape
 from anyshape import ops
 from anyshape.backends.triton import cubins
+from anyshape.backends.triton.codegen import routines_of
 from anyshape.backends.triton.cuda_backend import CudaBackend
 from anyshape.cli import app
 from anyshape.compiler import compile_module
@@ -30,6 +32,7 @@ def build(module):
         assert cubin.code[:4] == b"\x7fELF"
         assert int.from_bytes(cubin.code[18:20], "little") == _ELF_MACHINE_CUDA
         assert b"sm_90" in cubin.code
+        assert (cubin.code[8] >= 8) == (cubin.cuda >= 13)  # the version of the ELF ABI
         assert cubin.shared_bytes <= BACKEND.device.buffer_bytes
     return {cubin.name for cubin in image.cubins}
 
@@ -45,6 +48,21 @@ def build(module):
 )
 def test_models_compile(triton, model, names):
     assert build(OnnxSource(model()).to_module()) >= names
+
+
+def test_each_lane_of_a_signed_quotient_is_computed(triton, tmp_path, monkeypatch):
+    """The quotients of -64, -63, ... by 8 change within a vector; Triton took them for equal."""
+    from anyshape.backends.triton import worker
+
+    module = OnnxSource(models.quotients()).to_module()
+    ((routine,),) = routines_of(compile_module(module, BACKEND, until="host"), BACKEND.device)
+    (source := tmp_path / "routine.py").write_text(routine.source)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(worker, "launch_of", lambda kernel, _: kernel.asm["ptx"])
+    _, ptx = worker.compile_job(source, json.loads(cubins._job(routine, BACKEND.device)))
+    stored = re.findall(r"st\.global\S* \[.*?\], \{(.*?)\}", ptx)
+    registers = re.findall(r"%\w+", " ".join(stored))
+    assert len(set(registers)) == len(registers) > 0
 
 
 def _zeros(rank, dtype=ml_dtypes.bfloat16):
