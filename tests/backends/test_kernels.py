@@ -286,3 +286,13 @@ def test_neon_code_compiles():
     program = host_program(module_of(build, ("h", "m", 40), (bool, "m", "m")), neon)
     assert "fmla" in disassemble(emit_program(program, neon), neon)
     assert build_image(program, neon).pool_code
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrow"), [(np.int32, np.uint8), (np.int32, np.int16), (np.int64, np.int32)]
+)
+def test_a_tail_of_one_narrowed_integer_stores_no_more(wide, narrow):
+    def build(b, x):
+        return b.cast(b.matmul(x, b.constant(np.ones((3, 17), wide))), np.dtype(narrow))
+
+    Native(build, (wide, "m", 3)).check(m=2)

@@ -173,6 +173,10 @@ class Function:
             BIT, f"extractvalue {pair} {both}, 1"
         )
 
+    def opaque(self, number: Value) -> Value:
+        """The int64 `number`, of which LLVM then knows nothing."""
+        return self.emit(I64, f'call i64 asm "", "=r,0"({number}) memory(none)')
+
     def bitcast(self, value: Value, type: Type) -> Value:
         return self.pure(type, f"bitcast {value} to {type}")
 
@@ -261,6 +265,10 @@ class Function:
             return
         name = f"llvm.masked.{'scatter' if pointer.type.lanes else 'store'}"
         mask = self.constant(1, BIT.times(type.lanes)) if mask is None else mask
+        if type.kind in "iu" and type.bits < 64 and "avx512f" in self.module.features:
+            # If LLVM 22 sees a mask of one lane, it stores a truncated integer at its former width.
+            bits = Type("u", type.lanes)
+            mask = self.bitcast(self.opaque(self.bitcast(mask, bits).to(I64)).to(bits), mask.type)
         operands = [value, pointer, self.constant(type.bytes, I32), mask]
         self.call(f"{name}.{type.suffix}.{pointer.type.suffix}", VOID, operands)
 
@@ -370,7 +378,7 @@ class Function:
             yield index
             following = self.emit(I64, f"add nsw {index}, {self.operand(step, I64).ref}")
             if opaque:
-                following = self.emit(I64, f'call i64 asm "", "=r,0"({following}) memory(none)')
+                following = self.opaque(following)
             counter.set(following)
             leave.unless(following < end)
 
