@@ -39,7 +39,8 @@ def upcoming_rows(
     kernel: MatmulKernel, task: Task, rows: Span, panel: Value, panels: Value
 ) -> UpcomingRows | None:
     weights = kernel.inner * kernel.column.extent * kernel.format.dtype.itemsize
-    if not isinstance(weights, int) or weights > task.target.cache_bytes // 2:
+    fits = task.sizes(weights) <= task.target.cache_bytes // 2
+    if fits.known == 0:
         return None
     if isinstance(kernel.a, Nest):
         loads = [x for x in walk(kernel.a.stores) if isinstance(x, Load) and kernel.row in x.axes]
@@ -52,7 +53,7 @@ def upcoming_rows(
         sources, taps = [(kernel.a.buffer, kernel.a.offset + kernel.row.size * kernel.a.stride)], []
     fn, count = task.fn, rows.stop - rows.start
     has_weights = (rows.start > 0) | panels.eq(1)  # the first block brings them into the cache
-    is_wanted = has_weights & (rows.stop < task.sizes(kernel.row.extent))
+    is_wanted = fits & has_weights & (rows.stop < task.sizes(kernel.row.extent))
     here, beyond = task.sizes.inner(), task.sizes.inner()
     here.values.update([*taps, (kernel.row, rows.stop)])
     beyond.values.update([*taps, (kernel.row, rows.stop + count)])
