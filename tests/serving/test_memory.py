@@ -2,12 +2,14 @@
 
 import contextlib
 import gc
+import mmap
 import sys
 import time
 import weakref
 
 import numpy as np
 import pytest
+from serving.children import in_child
 from serving.models import OUTER, compiled, outer_feed
 
 import anyshape
@@ -136,3 +138,20 @@ def test_the_limits_of_any_cgroup_around_the_process_hold(tmp_path, monkeypatch,
     with pytest.raises(anyshape.InputError, match="'a' must be copied"):
         model(np.broadcast_to(np.float32(1), (1 << 25, 1)), [[1.0]])
     assert model(outer_feed(1))["y"].tolist() == [[1]]
+
+
+def load_between_distant_holes():
+    def pages(count):
+        return [mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE) for _ in range(count)]
+
+    text = "g (float[n, m] x) => (y) { t = Transpose(x) p = MatMul(x, t) y = Softmax(p) }"
+    model = compiled(text)
+    held = [pages(40_000), mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE, prot=0), pages(2000)]
+    for page in held[0][:200:2]:
+        page.close()
+    again = compiled(text)
+    print(np.array_equal(model(np.eye(3, dtype="f4"))["y"], again(np.eye(3, dtype="f4"))["y"]))
+
+
+def test_code_loads_where_the_free_addresses_lie_gigabytes_apart():
+    assert in_child(load_between_distant_holes) == "True\n"

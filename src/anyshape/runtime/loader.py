@@ -46,8 +46,9 @@ class Library:
                 binding.get_process_triple()
             ).create_target_machine()
             context = binding.create_context()
+            # llvmlite's memory manager keeps an object's code and constants within 2 GB.
             self._engine = binding.create_mcjit_compiler(
-                binding.parse_assembly("", context), machine
+                binding.parse_assembly("", context), machine, use_lmm=True
             )
             # Not at exit, since worker threads still run then.
             weakref.finalize(self, _unload, self._engine, context, code).atexit = False

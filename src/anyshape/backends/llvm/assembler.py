@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
@@ -34,9 +35,20 @@ def _machine(target: TargetMachine) -> binding.TargetMachine:
     )
 
 
+def _without_plt(text: str) -> str:
+    """Calls other objects through the GOT, as `-fno-plt` does: they may be loaded over 2 GB away.
+
+    The loader would link a direct call to them, and reserves no room for a stub's address.
+    """
+    declared = re.sub(r"^declare (?!.*@llvm\.).*", r"\g<0> nonlazybind", text, flags=re.MULTILINE)
+    return f'{declared}\n!llvm.module.flags = !{{!0}}\n!0 = !{{i32 7, !"RtLibUseGOT", i32 1}}'
+
+
 def _prepared(text: str, target: TargetMachine) -> tuple[binding.TargetMachine, binding.ModuleRef]:
     """Parses `text` and runs only the cheapest passes: CSE and hoisting are already done."""
     machine = _machine(target)
+    if target.triple.startswith("x86_64"):
+        text = _without_plt(text)
     module = binding.parse_assembly(text, binding.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
