@@ -68,7 +68,7 @@ MODELS = {
 }
 CALLS = [
     ("be allocated", expanded(2, "y = Neg(e)"), [2**16, 2**16]),
-    ("be allocated", expanded(1, "y, i = TopK(e, one)"), [2**44]),
+    ("be allocated", expanded(1, "y, i = TopK(e, s)"), [2**44]),
     (r"\(Expand\).*2\^48", expanded(2, "y = ReduceSum(e)"), [2**32, 2**32]),
     ("NumPy has no array", expanded(3, "y = Neg(e)"), [0, 2**40, 2**40]),
     (r"\(Pad\)", "g (float[n] x, int64[2] s) => (float y) { y = Pad(x, s) }", [2**63 - 1] * 2),

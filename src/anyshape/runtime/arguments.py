@@ -92,9 +92,14 @@ def _always_fits(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
     """Whether a cast is lossless for every value.
 
     NumPy's "safe" is not enough: it rounds int64 to float64, and a byte to a float of 8 bits.
+    Some releases of ml_dtypes round between their narrow types, so every value of those is tried.
     """
     if source == target:
         return True
+    if source.kind == "V" and source.itemsize == 1 and np.can_cast(source, target):
+        values = np.arange(256, dtype=np.uint8).view(source)
+        with np.errstate(invalid="ignore"):
+            return np.array_equal(values.astype(target).astype(float), values.astype(float), True)
     if source.kind in "biu" and "float" in target.name:
         if source.kind == "b":
             return target.name != "float8_e8m0fnu"  # which has no zero

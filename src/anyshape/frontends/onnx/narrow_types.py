@@ -43,11 +43,13 @@ def encode(
     """Converts `x` to `dtype`. `rounding` is for float8e8m0; other floats round to even.
 
     An integer type wraps integers. For a float that it cannot hold ONNX defines nothing, and its
-    reference gives 0.
+    reference does as ml_dtypes does: that wraps too before 0.7, and gives 0 since.
     """
     if "int" in dtype.name:
         limits, whole = _limits(dtype), b.cast(x, INT64)
-        if is_float(x.dtype):
+        with np.errstate(invalid="ignore"):
+            wraps = np.float32(2**limits.bits + 1).astype(dtype) == 1
+        if is_float(x.dtype) and not wraps:
             inside = b.apply(
                 "and", b.apply("le", limits.min, whole), b.apply("le", whole, limits.max)
             )
