@@ -85,6 +85,7 @@ def graphs():
     return [generate(seed)[:2] for seed in range(150)]
 
 
+@pytest.mark.xdist_group("planted faults")  # they share their graphs
 @pytest.mark.parametrize(("wrong", "right"), [("Softsign", "Tanh"), ("Add", "Sub")])
 def test_a_planted_fault_is_found_and_traced_to_its_node(wrong, right):
     engine, culprits = miscompiling(wrong, right), collections.Counter()
