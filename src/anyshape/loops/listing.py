@@ -55,7 +55,7 @@ class _Printer:
         )
 
     def field(self, name: str, value: Any) -> str:
-        is_size = name in ("extent", "offset", "stride", "inner")
+        is_size = name in ("extent", "offset", "stride", "inner") and not isinstance(value, Axis)
         return self._polynomial(value, self._spell) if is_size else self.show(value)
 
     def _polynomial(self, size: Size, spell: Callable[[int], str]) -> str:
