@@ -94,6 +94,20 @@ def test_fixed_sizes(rows):
         graph.check(arrays, 1e-4)
 
 
+def test_a_mask_that_is_indexed_may_have_a_batch_size_of_its_own():
+    def build(b, x, mask):
+        b.facts.require(dims.le(1, x.shape[1]), "a test")
+        keep = b.unsqueeze(b.gather(mask, b.iota(x.shape[0])), [1, 2])
+        bias = b.where(keep, b.scalar(0, x.dtype), float(LOWEST))
+        return first_token(b, layer(b, layer(b, x, bias), bias), mask)
+
+    graph = Native(build, ("batch", "seq", WIDTH), (bool, "masks", "seq"))
+    assert ragged_kernels(graph)
+    for x, mask in feeds(3, 7):
+        graph.check([x, mask], 1e-4)
+        graph.check([x[:2], mask], 1e-4)
+
+
 def test_memory_follows_the_live_rows():
     graph, used = encoder(mean_pool), []
     x = np.ones((8, 200, WIDTH), np.float32)

@@ -63,16 +63,30 @@ def find_demand(graph: Graph) -> Demand | None:
     ]
     late = _descendants(graph, {each.match.result for each in found})
     found = [each for each in found if late.isdisjoint(each.mask_operands)]
-    sources = postorder(found[0].mask_operands, lambda x: x.operands) if found else []
-    given = next((x for x in sources if x.op is None and x.rank and not x.is_weight), None)
-    if given is None:
+    if not found or (batch := _guess_batch(graph, found[0])) is None:
         return None
     seq = found[0].match.scores.shape[-1]
-    batch = next((size for size in given.shape[:2] if size != seq), given.shape[0])
     demand = Demand(batch, seq, late, dict.fromkeys(graph.outputs))
     _walk_back(graph, demand, {each.match.result: each for each in found})
     _choose_packed(graph, demand)
     return demand if any(result in demand.packed for result in demand.attentions) else None
+
+
+def _guess_batch(graph: Graph, attention: MaskedAttention) -> Size | None:
+    """The batch size of the mask's input. A mask that is only indexed may have one of its own."""
+    scores = attention.match.scores
+    sources = postorder(attention.mask_operands, lambda x: x.operands)
+    masks, others = (
+        [x for x in values if x.op is None and x.rank and not x.is_weight]
+        for values in (sources, graph.inputs)
+    )
+    sizes = [
+        next((size for size in x.shape[:2] if size != scores.shape[-1]), x.shape[0])
+        for x in masks + others
+    ]
+    if not masks:
+        return None
+    return next((size for size in sizes if size == 1 or _batch_factor(scores, size)), None)
 
 
 def _descendants(graph: Graph, values: set[Value]) -> set[Value]:
