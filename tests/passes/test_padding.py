@@ -5,7 +5,7 @@ import pytest
 from native import Native, weights
 
 from anyshape import dims
-from anyshape.loops import AttentionKernel
+from anyshape.loops import AttentionKernel, MatmulKernel
 
 LOWEST = np.finfo(np.float32).min
 WIDTH = 32
@@ -106,6 +106,25 @@ def test_a_mask_that_is_indexed_may_have_a_batch_size_of_its_own():
     for x, mask in feeds(3, 7):
         graph.check([x, mask], 1e-4)
         graph.check([x[:2], mask], 1e-4)
+
+
+def test_one_matmul_for_q_k_and_v_and_the_heads_in_the_batch():
+    def build(b, x, mask):
+        batch, seq, _ = x.shape
+        y = b.reshape(b.matmul(x, weights(b, WIDTH, 3 * WIDTH)), (batch, seq, 3, 2, 16))
+        y = b.transpose(y, (2, 0, 3, 1, 4))
+        q, k, v = (b.reshape(b.gather(y, b.constant(n)), (2 * batch, seq, 16)) for n in range(3))
+        scores = b.reshape(b.matmul(q, b.moveaxis(k, 1, 2)), (batch, 2, seq, seq))
+        bias = b.where(b.unsqueeze(mask, [1, 2]), b.scalar(0, x.dtype), float(LOWEST))
+        shares = b.reshape(b.softmax(b.add(scores, bias), [3]), (2 * batch, seq, seq))
+        mixed = b.reshape(b.matmul(shares, v), (batch, 2, seq, 16))
+        return mean_pool(b, b.reshape(b.transpose(mixed, (0, 2, 1, 3)), x.shape), mask)
+
+    graph = Native(build, ("batch", "seq", WIDTH), (bool, "batch", "seq"))
+    (product,) = (k for k, _ in graph.program.kernels if isinstance(k, MatmulKernel))
+    assert ragged_kernels(graph) and any(s.born for s in dims.symbols_of(product.row.extent))
+    for arrays in feeds(3, 7):
+        graph.check(arrays, 1e-4)
 
 
 def test_memory_follows_the_live_rows():

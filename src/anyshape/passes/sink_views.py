@@ -16,6 +16,7 @@ from anyshape.primitives import GraphBuilder
 from anyshape.primitives.indexing import Gather
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Pointwise
+from anyshape.primitives.reductions import Reduce
 from anyshape.primitives.views import (
     Broadcast,
     Concat,
@@ -58,9 +59,24 @@ def _along_transposed_axis(
 
 def _rule_for(graph: Graph) -> Rule:
     after_matmul: set[Value] = set()  # pointwise functions of a matmul, in its shape
+    after_scores: set[Value] = set()  # those of a matmul of two activations
 
     def follows_matmul(x: Value) -> bool:
         return isinstance(x.op, MatMul) or x in after_matmul
+
+    def follows_scores(x: Value) -> bool:
+        return x in after_scores or (isinstance(x.op, MatMul) and not x.operands[1].is_weight)
+
+    def reduce_scores(b: GraphBuilder, op: Reduce, x: Value) -> Value | None:
+        """Gives a softmax the shape of its matmul, which in PyTorch has the heads in the batch."""
+        if op.axes != (x.rank - 1,) or not isinstance(x.op, Reshape):
+            return None
+        (scores,) = x.operands
+        if scores.shape[-2:] != x.shape[-2:] or not follows_scores(scores):
+            return None
+        result = b.emit(replace(op, axes=(scores.rank - 1,)), scores)
+        after_matmul.add(result)
+        return b.reshape(result, (*x.shape[:-1], 1))
 
     def views_to_sink(x: Value) -> list[Value]:
         """The views that end in `x`, last first. None of them splits or merges the last axis."""
@@ -97,6 +113,8 @@ def _rule_for(graph: Graph) -> Rule:
     def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
         if isinstance(node.op, Concat | Slice | Gather):
             return _along_transposed_axis(b, node.op, operands)
+        if isinstance(node.op, Reduce):
+            return reduce_scores(b, node.op, *operands)
         if not isinstance(node.op, Pointwise):
             return None
         views = (
@@ -112,6 +130,8 @@ def _rule_for(graph: Graph) -> Rule:
         result = b.emit(node.op, *operands)
         if any(map(follows_matmul, operands)):
             after_matmul.add(result)
+        if any(map(follows_scores, operands)):
+            after_scores.add(result)
         for view in reversed(views):
             if isinstance(view.op, Transpose):
                 result = b.transpose(result, view.op.order)

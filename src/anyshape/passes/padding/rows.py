@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anyshape.dims import Shape, Size, exact_quotient, product
 from anyshape.graph import Node, Value
 from anyshape.passes.factors import Factor, factors_behind
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import replaced
-from anyshape.primitives.indexing import Reindex
+from anyshape.primitives.indexing import Gather, Reindex
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,9 @@ class Rows:
 
     def behind(self, node: Node) -> list[Rows | None] | None:
         """The rows of each operand, if `node` works row by row. None is the same for all rows."""
+        if isinstance(node.op, Gather) and node.operands[1].is_static:
+            # One matmul often makes q, k and v, which a fixed index then tells apart.
+            return None if node.operands[1].rank else [self._with_axis(node.op.axis), None]
         seqs = factors_behind(node, self.seq)
         batches = factors_behind(node, self.batch) if self.batch else [None] * len(node.operands)
         if not seqs or not batches:
@@ -43,6 +46,14 @@ class Rows:
         if self.batch and any((batch is None) != (seq is None) for batch, seq in pairs):
             return None
         return [Rows(batch, seq) if seq else None for batch, seq in pairs]
+
+    def _with_axis(self, axis: int) -> Rows:
+        """The same rows, in a tensor that has one more axis."""
+
+        def moved(factor: Factor) -> Factor:
+            return replace(factor, axis=factor.axis + (factor.axis >= axis))
+
+        return Rows(self.batch and moved(self.batch), moved(self.seq))
 
     def packed_shape(self, shape: Shape, count: Size) -> Shape:
         for factor, size in ((self.batch, 1), (self.seq, count)):
