@@ -18,7 +18,7 @@ from anyshape.frontends.layers.slicing import repeat_elements
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import converter
 from anyshape.graph import Value
-from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT64, is_float, is_integer, widened
+from anyshape.graph.dtypes import FLOAT32, INT64, is_integer
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import replaced
 from anyshape.primitives.views import Concat
@@ -132,8 +132,6 @@ def _resize(n: NodeContext, method: _Method, plan: dict[int, _Axis]) -> Value:
     plan = {axis: how for axis, how in plan.items() if crops or how.factor != 1}
     order = resizing_order(x, plan)
     y = b.transpose(x, order)
-    if method.mode != "nearest":
-        y = b.cast(y, widened(x.dtype) if is_float(x.dtype) else FLOAT64)
     for axis, how in plan.items():
         place = order.index(axis)
         if how.factor and _only_repeats(method):
