@@ -58,3 +58,19 @@ def test_a_convolution_reads_joined_and_padded_pixels_where_they_are():
     assert product.runs.length == 16 and native.program.launches == 1
     for h, w in zip(SIDES, SIDES[::-1], strict=True):
         native.check(h=h, w=w)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda b, x: b.sub(x, b.reduce("max", x, [1])),
+        lambda b, x: b.cumulative("sum", x, 1),
+        lambda b, x: b.matmul(x, weights(b, 3, 4)),
+    ],
+)
+def test_a_vector_takes_many_short_rows(target, build):
+    native = Native(build, ("n", 3), target=target)
+    assert "interleaved" in ways(native) and native.program.launches == 1
+    for n in (0, *SIDES):
+        native.check(n=n)

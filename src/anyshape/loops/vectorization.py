@@ -31,7 +31,7 @@ _LONGEST_INTERLEAVED = 8
 _MOST_UNROLLED_COST = 256
 _MOST_TRANSPOSED = 8  # each takes a tile of the stack
 _LONGEST_WINDOW = 64
-_TRANSPOSING_COST, _GATHERING_COST = 4, 20
+_TRANSPOSING_COST, _FOLDING_COST, _GATHERING_COST = 4, 16, 20
 
 
 class Vectorization(NamedTuple):
@@ -111,15 +111,17 @@ def _alternatives(nest: Nest, terms: Sequence[Term], stored: Axis) -> Iterator[V
     if any(store.when or stride_along(store.offset, stored) != 1 for store in nest.stores):
         return
     for other in nest.axes:
-        if other is stored or not all({stored, other} <= term.axes for term in reductions):
+        if other is stored or not all(other in term.axes for term in reductions):
             continue
+        of_rows = [term for term in reductions if stored not in term.axes]
         if (
             stored.extent in range(2, _LONGEST_INTERLEAVED + 1)
             and all(stride_along(store.offset, other) == stored.extent for store in nest.stores)
+            and all(term.axis.extent in range(_LONGEST_INTERLEAVED + 1) for term in of_rows)
             and sum(map(own_cost, terms)) * estimate(stored.extent) <= _MOST_UNROLLED_COST
         ):
             yield Vectorization(other, interleaved=stored)
-        if any(
+        if not of_rows and any(
             stride_along(x.offset, other) == 1 and not is_contiguous(x.offset, stored)
             for x in loads
         ):
@@ -147,11 +149,14 @@ def _cost(nest: Nest, terms: Sequence[Term], choice: Vectorization) -> float:
             return max(stride, 2)
         return _GATHERING_COST
 
-    total = sum(
-        cost(term) * math.prod(estimate(a.extent) for a in reduced & term.axes)
-        for term in terms
-        if axis in term.axes
-    )
+    def share(term: Term) -> float:
+        times = math.prod(estimate(a.extent) for a in reduced & term.axes)
+        short = choice.interleaved
+        return times / estimate(short.extent) if short and short not in term.axes else times
+
+    total = sum(cost(term) * share(term) for term in terms if axis in term.axes)
+    # A row's own reduction, as in a softmax, ends by folding the lanes of a vector.
+    total += _FOLDING_COST * sum(isinstance(x, Reduce) and axis not in x.axes for x in terms)
     extent = axis.extent if isinstance(axis.extent, int) else _LANES
     return total * -(-extent // _LANES) * _LANES / extent
 

@@ -16,7 +16,8 @@ from anyshape.dims import Size
 from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.layers.indexing import position_of_extreme
 from anyshape.graph import Graph, Node, Value
-from anyshape.graph.dtypes import INT64
+from anyshape.graph.dtypes import FLOAT64, INT64, is_float
+from anyshape.loops.functions import REDUCTIONS
 from anyshape.loops.row_kernels import overlap
 from anyshape.passes.fourier import transform_on_cpu, transform_on_device
 from anyshape.passes.rewrite import Rule, rewrite
@@ -26,6 +27,8 @@ from anyshape.primitives.reductions import Cumulative, Scan
 from anyshape.primitives.regions import Turn
 from anyshape.primitives.selection import ArgSort, Suppress, TruePositions
 from anyshape.target import TargetMachine
+
+_LONGEST_UNROLLED_SCAN = 6
 
 
 def choose_algorithms(graph: Graph, target: TargetMachine) -> Graph:
@@ -41,8 +44,21 @@ def choose_algorithms(graph: Graph, target: TargetMachine) -> Graph:
 
 
 def _scan_columns(b: GraphBuilder, op: Cumulative, x: Value) -> Value:
+    if x.shape[op.axis] in range(1, _LONGEST_UNROLLED_SCAN + 1):
+        return _scan_unrolled(b, op, x)
     columns = b.reshape(x, (*x.shape[: op.axis + 1], dims.product(x.shape[op.axis + 1 :])))
     return b.reshape(b.emit(Scan(op.kind), columns), x.shape)
+
+
+def _scan_unrolled(b: GraphBuilder, op: Cumulative, x: Value) -> Value:
+    """Elementwise work fuses, and takes many short rows at once. It rounds as `Scan` does."""
+    length, rounds = x.shape[op.axis], is_float(x.dtype) and op.kind in ("sum", "prod")
+    wide, places = b.cast(x, FLOAT64 if rounds else x.dtype), b.iota(length, op.axis, x.rank)
+    total = b.broadcast_to(b.slice(wide, op.axis, 0, 1), x.shape)
+    for step in range(1, dims.estimate(length)):
+        joined = b.apply(REDUCTIONS[op.kind], total, b.slice(wide, op.axis, step, 1))
+        total = b.where(b.apply("lt", places, step), total, joined)
+    return b.cast(total, x.dtype)
 
 
 def _least_by_reductions(b: GraphBuilder, op: ArgSort, keys: Value) -> Value | None:

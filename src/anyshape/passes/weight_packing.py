@@ -29,6 +29,8 @@ from anyshape.primitives.views import Copy, Slice, Transpose, behind_reshapes, u
 from anyshape.target import TargetMachine
 from anyshape.tiling.matmul import matmul_tile, round_up
 
+_TINY = 4  # as the transforms of points and of colours are
+
 
 def pack_weights(graph: Graph, target: TargetMachine) -> Graph:
     turns: dict[Graph, Size] = {}
@@ -166,9 +168,10 @@ def _unpacked(b: GraphBuilder, panels: Value, shape: Shape) -> Value:
 
 
 def _is_plain_reduction(left: Value, right: Value) -> bool:
-    """Where no packed element would be used twice, a loop nest does better."""
+    """A loop nest does better where no packed element is used twice, or a tile is mostly empty."""
+    is_tiny = all(size in range(_TINY + 1) for size in right.shape[-2:])
     one_pass = left.shape[-2] == 1 and not (live_weight_behind(right) or right).is_weight
-    return one_pass or right.shape[-1] == 1 or 0 in (*left.shape, *right.shape)
+    return one_pass or is_tiny or right.shape[-1] == 1 or 0 in (*left.shape, *right.shape)
 
 
 def _uncast(b: GraphBuilder, x: Value, dtype: DType) -> Value | None:

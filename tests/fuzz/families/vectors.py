@@ -75,3 +75,22 @@ def permuted_copy(g, x):
     if dtype == FLOAT32 and g.chance(0.5):
         y = g.op("Add", y, g.input(g.broadcastable(y.shape), dtype))
     return y
+
+
+@step(2)
+def short_rows(g, x):
+    """Points, colours and a few classes: the vectors run across the rows."""
+    width = g.pick(2, 3, 3, 4, 5, 6, 8, 9)
+    batch, _, length = picture(g, 1, rank=1).shape
+    y = g.input((batch, length, fixed(width)), FLOAT32)
+    for _ in range(g.pick(1, 2)):
+        match g.random.randrange(4):
+            case 0:
+                y = g.op(g.pick("Softmax", "LogSoftmax"), y, axis=2)
+            case 1:
+                y = g.op("LpNormalization", y, p=g.pick(1, 2))
+            case 2:
+                y = g.op("CumSum", y, g.constant(2, np.int64), reverse=g.pick(0, 1))
+            case 3:
+                y = g.op("MatMul", y, g.weights((y.shape[2], fixed(g.pick(2, 3, 4))), FLOAT32, 0.5))
+    return y

@@ -9,7 +9,7 @@ import numpy as np
 from anyshape import dims
 from anyshape.dims import Size
 from anyshape.graph import Value
-from anyshape.graph.dtypes import BOOL, INT64, is_float
+from anyshape.graph.dtypes import BOOL, INT32, INT64, is_float
 from anyshape.primitives import GraphBuilder, build_loop
 from anyshape.primitives.regions import Turn
 from anyshape.primitives.selection import TruePositions
@@ -35,10 +35,11 @@ def position_of_extreme(
     found = b.apply("eq", x, b.reduce(kind, x, [axis]))
     if is_float(x.dtype):
         found = b.apply("or", found, b.apply("ne", x, x))
-    places = b.where(
-        found, b.iota(x.shape[axis], axis, x.rank), -1 if last else np.iinfo(INT64).max
-    )
-    return b.reduce("max" if last else "min", places, [axis])
+    # Narrow positions have twice the lanes.
+    dtype = INT32 if b.facts.proves(dims.le(x.shape[axis], 2**31 - 1)) else INT64
+    positions = b.cast(b.iota(x.shape[axis], axis, x.rank), dtype)
+    places = b.where(found, positions, -1 if last else np.iinfo(dtype).max)
+    return b.cast(b.reduce("max" if last else "min", places, [axis]), INT64)
 
 
 def insertion_points(b: GraphBuilder, ordered: Value, x: Value, is_right: bool) -> Value:
