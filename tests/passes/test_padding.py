@@ -127,6 +127,24 @@ def test_one_matmul_for_q_k_and_v_and_the_heads_in_the_batch():
         graph.check(arrays, 1e-4)
 
 
+def test_time_major_rows():
+    def build(b, x, mask):
+        seq, batch, _ = x.shape
+        heads = (
+            b.reshape(b.matmul(x, weights(b, WIDTH, WIDTH)), (seq, batch, 2, 16)) for _ in "qkv"
+        )
+        q, k, v = (b.transpose(y, (1, 2, 0, 3)) for y in heads)
+        bias = b.where(b.unsqueeze(mask, [1, 2]), b.scalar(0, x.dtype), float(LOWEST))
+        mixed = b.matmul(b.softmax(b.add(b.matmul(q, b.moveaxis(k, 2, 3)), bias), [3]), v)
+        y = b.matmul(b.reshape(b.transpose(mixed, (2, 0, 1, 3)), x.shape), weights(b, WIDTH, WIDTH))
+        return mean_pool(b, b.transpose(y, (1, 0, 2)), mask)
+
+    graph = Native(build, ("seq", "batch", WIDTH), (bool, "batch", "seq"))
+    assert ragged_kernels(graph)
+    for x, mask in feeds(3, 7):
+        graph.check([x.swapaxes(0, 1).copy(), mask], 1e-4)
+
+
 def test_memory_follows_the_live_rows():
     graph, used = encoder(mean_pool), []
     x = np.ones((8, 200, WIDTH), np.float32)

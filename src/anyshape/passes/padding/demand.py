@@ -151,11 +151,11 @@ def _rows_read(demand: Demand, node: Node) -> list[Rows | None] | None:
     x, rows = node.operands[place], None
     if isinstance(op, Slice | Gather | Take) and place == 0:
         if 2 * estimate(node.results[0].count) <= estimate(x.count):
-            rows = Rows.within(x.shape, *sizes, None if isinstance(op, Take) else op.axis)
+            rows = Rows.within(x, *sizes, None if isinstance(op, Take) else op.axis)
     elif op == Elementwise("mul") or (op == Elementwise("select") and place):
         mask = unbroadcast(node.operands[not place])
         if mask.count == demand.batch * demand.seq and not mask.is_weight:
-            rows = Rows.within(mask.shape, *sizes)
+            rows = Rows.within(mask, *sizes)
     return [rows if n == place else None for n in range(len(node.operands))] if rows else None
 
 

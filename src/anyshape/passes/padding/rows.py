@@ -10,6 +10,7 @@ from anyshape.passes.factors import Factor, factors_behind
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import replaced
 from anyshape.primitives.indexing import Gather, Reindex
+from anyshape.primitives.views import behind_reshapes
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,16 @@ class Rows:
     seq: Factor
 
     @staticmethod
-    def within(shape: Shape, batch: Size, seq: Size, along: int | None = None) -> Rows | None:
+    def within(x: Value, batch: Size, seq: Size, along: int | None = None) -> Rows | None:
         """A guess from sizes alone. A wrong one skips less, and nothing else."""
+        shape = x.shape
         for axis in range(len(shape)) if along is None else [along]:
             others = [other for other, size in enumerate(shape) if size == batch and other != axis]
             if shape[axis] == seq and (batch == 1 or others):
                 return Rows(None if batch == 1 else Factor(others[0], batch), Factor(axis, seq))
             if shape[axis] == batch * seq:
+                if batch != seq and behind_reshapes(x).shape[:2] == (seq, batch):  # time-major
+                    return Rows(Factor(axis, batch, outer=seq), Factor(axis, seq, inner=batch))
                 return Rows(Factor(axis, batch, inner=seq), Factor(axis, seq, outer=batch))
         return None
 
