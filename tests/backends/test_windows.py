@@ -74,3 +74,12 @@ def test_a_vector_takes_many_short_rows(target, build):
     assert "interleaved" in ways(native) and native.program.launches == 1
     for n in (0, *SIDES):
         native.check(n=n)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+def test_a_short_row_may_still_span_two_panels(target):
+    def build(b, x):
+        w, bias = (b.cast(weights(b, rows, 5), x.dtype) for rows in (6, 1))
+        return b.add(b.matmul(x, w), bias)
+
+    Native(build, (np.float64, "n", 6), target=target).check(n=17)

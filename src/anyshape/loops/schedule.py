@@ -8,7 +8,7 @@ term that one pass over a row computes is saved for the later passes.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -53,10 +53,13 @@ class Loop:
     is_in_jam: bool = False
 
 
-def schedule(nest: Nest) -> list[Step]:
-    """The steps of `nest`. The caller must bind any axes that are not the nest's own."""
+def schedule(nest: Nest, cut: Collection[Axis] = ()) -> list[Step]:
+    """The steps of `nest`. The caller must bind any axes that are not the nest's own.
+
+    It may run only a part of the `cut` axes.
+    """
     reductions = [term for term in walk(nest.stores) if isinstance(term, Reduce)]
-    axes, how = list(nest.axes), vectorization_of(nest)
+    axes, how = list(nest.axes), vectorization_of(nest, cut)
     if not nest.ordered:  # axes that reductions vary along go outside, so no reduction repeats
         axes.sort(key=lambda axis: -sum(axis in term.axes for term in reductions))
     if how.axis and (partner := how.across or how.interleaved):

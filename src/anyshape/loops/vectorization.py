@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from anyshape.dims import Call, estimate, symbols_of
@@ -52,14 +52,16 @@ def own_cost(item: Term | Call) -> int:
     return 0 if isinstance(item, Broadcast | Literal) else 1
 
 
-def vectorization_of(nest: Nest) -> Vectorization:
+def vectorization_of(nest: Nest, cut: Collection[Axis] = ()) -> Vectorization:
+    """Only parts of the `cut` axes are run, so those cannot be unrolled."""
     stored = _stored_axis(nest)
     terms = walk(nest.stores)
     written = {store.buffer for store in nest.stores}
     reads_results = any(isinstance(term, Load) and term.buffer in written for term in terms)
     if stored is None or nest.ordered or reads_results:
         return Vectorization(stored)
-    choices = [Vectorization(stored), *_alternatives(nest, terms, stored)]
+    others = (x for x in _alternatives(nest, terms, stored) if x.interleaved not in cut)
+    choices = [Vectorization(stored), *others]
     best = (
         min(choices, key=lambda choice: _cost(nest, terms, choice)) if choices[1:] else choices[0]
     )

@@ -229,7 +229,7 @@ class _Attention:
             NestEmitter(
                 self.task,
                 lambda loop, _: one if loop.axis is kernel.row and not loop.reduction else others,
-            ).emit(schedule(kernel.weigh), sizes)
+            ).emit(schedule(kernel.weigh, kernel.weigh.axes), sizes)
 
     def _prefetch_next_head(self, row: Value) -> None:
         """A short head spends much of its time waiting for rows that lie pages apart."""

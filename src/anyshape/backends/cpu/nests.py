@@ -103,7 +103,8 @@ def _window_of(loop: Loop) -> list[Loop]:
 
 def emit_nest(task: Task, sizes: Sizes, nest: Nest, spans: Mapping[Axis, Span]) -> None:
     emitter = NestEmitter(task, lambda loop, _: None if loop.reduction else spans.get(loop.axis))
-    emitter.emit(schedule(nest), sizes)
+    cut = [axis for axis, span in spans.items() if not (span.is_exact and span.most == axis.extent)]
+    emitter.emit(schedule(nest, cut), sizes)
 
 
 class NestEmitter:
