@@ -51,7 +51,7 @@ def test_a_wrong_name_is_refused(options, message):
         anyshape.compile(model(), **options)
 
 
-def test_a_module():
+def test_a_module(tmp_path):
     from transformers import BertConfig, BertModel
 
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
@@ -67,3 +67,6 @@ def test_a_module():
         got, want = compiled(**given), module(**given)
     want.last_hidden_state *= given["attention_mask"][..., None]
     torch.testing.assert_close(tuple(got.values()), tuple(want.values()))
+    compiled.save(tmp_path / "m.anyshape")
+    loaded = anyshape.load(tmp_path / "m.anyshape")({k: x.numpy() for k, x in given.items()})
+    torch.testing.assert_close(tuple(map(torch.tensor, loaded.values())), tuple(want.values()))

@@ -14,6 +14,7 @@ from anyshape.api.provider import ProgramProvider
 from anyshape.backends.selection import backend_for
 from anyshape.compiler import Options
 from anyshape.errors import ModelError
+from anyshape.frontends.aten.archive import AtenSource
 from anyshape.frontends.signature import DeclaredInput, Signature
 from anyshape.pytorch.arrays import tensors_for_arrays
 from anyshape.pytorch.capture.exported import ExportedModule, read_exported
@@ -63,5 +64,18 @@ class Subject:
         shapes = dict(self.options.shapes or {})
         if isinstance(self.module, ExportedModule):
             shapes = self.module.axis_names | shapes
+        shapes = self._axes_of_mask(source) | shapes
         options = Options.of(shapes, True, self.options.skip_padding)
         return ProgramProvider(lambda: source, options, backend_for(self.options.target or "cpu"))
+
+    def _axes_of_mask(self, source: AtenSource) -> dict[str, list[str | None]]:
+        """Gives the mask's axes to the inputs that it goes with, which a trace need not equate."""
+        tensors, types = tensors_in(self.example), source.signature(None)
+        if not (mask := self.options.skip_padding) or mask not in types.keys() & tensors.keys():
+            return {}
+        names = [None if isinstance(size, int) else str(size) for size in types[mask].shape]
+        return {
+            path: [*names, *[None] * (x.ndim - 2)]
+            for path, x in tensors.items()
+            if path in types and x.shape[:2] == tensors[mask].shape
+        }
