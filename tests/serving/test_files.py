@@ -69,7 +69,7 @@ def test_paths_in_any_script(tmp_path, name):
         (POINTER, "Git LFS pointer"),
         (b"\n<!DOCTYPE html>\n<html><body>Sign in</body></html>", "HTML page"),
         (b'{"error": "Entry not found"}', "JSON"),
-        (gzip.compress(b"model"), "gzip"),
+        (gzip.compress(b"model", mtime=0), "gzip"),
         (b"", "empty"),
     ],
 )
