@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 Origin: TypeAlias = Literal["compiled", "cached", "loaded", "rebuilt"]
 
+_FEWEST_KERNELS_TO_TRIM = 10  # fewer leave little behind, and trimming a large heap takes time
+
 
 @dataclass(frozen=True)
 class Interface:
@@ -82,7 +84,8 @@ class ProgramProvider:
         """May raise `NeedsValuesError`."""
         with without_collections():
             provided = self.compile(self.module(variant))
-        trim_heap()
+        if provided.outline.kernels >= _FEWEST_KERNELS_TO_TRIM:
+            trim_heap()
         return provided
 
     def compile(self, module: Module) -> ProvidedProgram:

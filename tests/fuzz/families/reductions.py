@@ -28,6 +28,9 @@ def reduce(g, x):
     reduced = axes or range(x.rank)
     if kind in ("Max", "Min") and not x.is_float:
         require_filled(x, reduced)
+    if kind in ("Sum", "L1") and not x.is_float:  # where a sum overflows, onnxruntime saturates
+        totals = (np.abs(v.astype(float)).sum(tuple(reduced)).max(initial=0) for v in x.values)
+        require(max(totals) <= min(np.iinfo(x.dtype).max, 2**53))
     if kind == "LogSum":
         x = g.positive(x)
     if kind == "Prod":
