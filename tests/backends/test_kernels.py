@@ -296,3 +296,17 @@ def test_a_tail_of_one_narrowed_integer_stores_no_more(wide, narrow):
         return b.cast(b.matmul(x, b.constant(np.ones((3, 17), wide))), np.dtype(narrow))
 
     Native(build, (wide, "m", 3)).check(m=2)
+
+
+@pytest.mark.parametrize("length", [4, 8, 16, 24, 32, 64, "k"])
+def test_sums_of_bytes_that_llvm_has_instructions_for(length):
+    def build(b, x, y, z):
+        x, y, z = (b.cast(each, np.dtype(np.int32)) for each in (x, y, z))
+        sums = b.mul(x, y), b.apply("abs", b.sub(x, z)), x
+        return [b.reduce("sum", each, [1]) for each in sums]
+
+    dtypes = np.uint8, np.int8, np.uint8
+    graph = Native(build, *((dtype, "n", length) for dtype in dtypes))
+    rng = np.random.default_rng(0)
+    shape = 9, 75 if length == "k" else length
+    graph.check([rng.integers(0, 256, shape).astype(dtype) for dtype in dtypes], 0)
