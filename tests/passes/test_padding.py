@@ -108,6 +108,20 @@ def test_a_mask_that_is_indexed_may_have_a_batch_size_of_its_own():
         graph.check([x[:2], mask], 1e-4)
 
 
+def test_a_mask_whose_batch_is_broadcast_at_run_time():
+    def build(b, x, mask):
+        b.facts.require(dims.le(1, x.shape[1]), "a test")
+        bias = b.where(b.unsqueeze(mask, [1, 2]), b.scalar(0, x.dtype), float(LOWEST))
+        bias = b.broadcast_to(bias, (x.shape[0], 1, 1, x.shape[1]))
+        return first_token(b, layer(b, layer(b, x, bias), bias), mask)
+
+    graph = Native(build, ("batch", "seq", WIDTH), (bool, "masks", "seq"))
+    assert ragged_kernels(graph)
+    for x, mask in feeds(3, 7):
+        graph.check([x, mask], 1e-4)
+        graph.check([x, mask[1:2]], 1e-4)
+
+
 def test_one_matmul_for_q_k_and_v_and_the_heads_in_the_batch():
     def build(b, x, mask):
         batch, seq, _ = x.shape

@@ -90,6 +90,8 @@ class _Sight(NamedTuple):
 
 def _sight(b: GraphBuilder, attention: MaskedAttention, new: Mapping[Value, Value]) -> _Sight:
     mask = mask_of(b, attention.match, attention.steps, new.__getitem__)
+    sizes = zip(mask.shape, attention.match.scores.shape, strict=True)
+    mask = b.broadcast_to(mask, [1 if own == 1 else full for own, full in sizes])
     batch = attention.batch if attention.batch and mask.shape[attention.batch.axis] != 1 else None
     queries, keys = (Rows(batch, Factor(n, mask.shape[n])) for n in (mask.rank - 2, mask.rank - 1))
     peak = b.reduce("max", mask, [-1])
