@@ -8,6 +8,7 @@ from fuzz.tensors import count, is_fixed
 
 # Large enough that a row of nearly equal numbers is well conditioned.
 _EPSILONS = (0.1, 0.25, 1.0)
+_LONGEST_SOFTMAX = 20_000  # old opsets flatten, and onnxruntime's sum of 70,000 terms is 3e-5 off
 
 
 def require_filled(x, axes):
@@ -61,7 +62,9 @@ def arg_extreme(g, x):
 def softmax(g, x):
     require(x.is_float)
     op_type = g.pick("Softmax", "Softmax", "LogSoftmax", "Hardmax" if x.exact else "Softmax")
-    return g.op(op_type, x, axis=g.axis(x.rank) if g.chance(0.6) else x.rank - 1)
+    axis = g.axis(x.rank) if g.chance(0.6) else x.rank - 1
+    require(g.opset >= 13 or count(x.shape[axis:]).max() <= _LONGEST_SOFTMAX)
+    return g.op(op_type, x, axis=axis)
 
 
 @step()
