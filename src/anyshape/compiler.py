@@ -13,15 +13,18 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from anyshape import progress
-from anyshape.errors import ModelError, refusing_excess
+from anyshape.errors import ModelError, UnsupportedError, refusing_excess
 from anyshape.runtime.system import forks
 
 if TYPE_CHECKING:
     from anyshape.backends.base import Backend
     from anyshape.frontends.source import ShapesOption
     from anyshape.graph import Graph, Module
+    from anyshape.passes.precision.lowering import Probe
     from anyshape.target import TargetMachine
     from anyshape.tiling.targets import Target
+
+PRECISIONS = ("full", "half", "int8", "int4")
 
 # Is called with each stage's name and result: a `Module` up to the last pass, then a
 # `FusedModule`, a host `Program`, and the back end's image.
@@ -35,18 +38,30 @@ class Options:
     shapes: ShapesOption | None = None
     strict: bool = False
     skip_padding: str | None = None  # the mask whose padded rows are zeros in the outputs
+    precision: str = "full"
+    probe: Probe | None = None  # sees each layer that a lower precision rounds
     tiling: Target | None = None  # the machine that kit operators plan for, if not the target
     check_bounds: bool = False  # kit kernels check every access to memory
     profile: bool = False  # main times each launch
 
     @classmethod
-    def of(cls, shapes: Any, strict: Any, skip_padding: Any = None) -> Options:
+    def of(
+        cls, shapes: Any, strict: Any, skip_padding: Any = None, precision: Any = "full"
+    ) -> Options:
         """Copies a user's options as plain data. The front end refuses whatever is malformed."""
         if isinstance(shapes, Mapping):
             shapes = {name: _plain_shape(shape) for name, shape in shapes.items()}
         if not isinstance(skip_padding, str | None):
             raise ModelError(f"skip_padding is the name of an input, not {skip_padding!r}")
-        return cls(shapes, bool(strict), skip_padding)
+        return cls(shapes, bool(strict), skip_padding, checked_precision(precision))
+
+
+def checked_precision(precision: Any) -> str:
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise ModelError(
+            f"precision is one of {', '.join(map(repr, PRECISIONS))}, not {precision!r}"
+        )
+    return precision
 
 
 def compile_module(
@@ -104,6 +119,8 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
     from anyshape.passes.one_hot import gather_one_hot_rows
     from anyshape.passes.output_copies import copy_aliased_outputs
     from anyshape.passes.padding.packing import skip_padding
+    from anyshape.passes.precision.device import round_to_float16
+    from anyshape.passes.precision.lowering import lower_precision
     from anyshape.passes.reciprocals import use_reciprocals
     from anyshape.passes.requantization import simplify_requantization
     from anyshape.passes.simplify import simplify
@@ -116,8 +133,16 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
     from anyshape.passes.winograd import use_winograd
     from anyshape.tiling.targets import KernelTarget
 
+    if target.device and options.precision not in ("full", "half"):
+        raise UnsupportedError(
+            f"precision {options.precision!r} is only for CPUs: a device takes 'full' or 'half'"
+        )
+    rounds = options.precision != "full"
     cpu, device = target.device is None, target.device is not None
     kernel_target = KernelTarget.of(target, options.tiling, options.check_bounds)
+    rounding = partial(
+        lower_precision, target=target, precision=options.precision, probe=options.probe
+    )
     table: list[tuple[str, bool, Callable[[Graph], Graph]]] = [
         ("lower-operators", True, partial(lower_operators, target=kernel_target)),
         ("choose-algorithms", True, partial(choose_algorithms, target=target)),
@@ -126,6 +151,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
         ("gather-one-hot", True, gather_one_hot_rows),
         ("int8-matmuls", cpu, partial(use_int8_matmuls, target=target)),
         ("requantize", True, simplify_requantization),
+        ("round-to-float16", device and rounds, round_to_float16),
         ("half-matmuls", device, narrow_matmuls),
         ("use-reciprocals", True, use_reciprocals),
         ("push-down-slices", True, push_down_slices),
@@ -135,6 +161,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
         ("merge-matmuls", True, merge_matmuls),
         ("skip-padding", cpu, skip_padding),
         ("skip-masked-keys", cpu, skip_masked_keys),
+        ("lower-precision", cpu and rounds, rounding),
         ("winograd", cpu, use_winograd),
         ("pack-weights", cpu, partial(pack_weights, target=target)),
         ("split-reductions", device, split_long_reductions),

@@ -49,7 +49,7 @@ class ExecutionMode(enum.IntEnum):
 
 @dataclass
 class SessionOptions:
-    """Of the fields, only the first has an effect: the rest tune machinery that anyshape lacks."""
+    """Only `intra_op_num_threads` and `precision` have an effect: anyshape lacks the rest."""
 
     intra_op_num_threads: int = 0  # 0 takes all the cores that the process may use
     inter_op_num_threads: int = 0
@@ -66,6 +66,7 @@ class SessionOptions:
     logid: str = ""
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
+    precision: str = "full"
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _initializers: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
     _files: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
@@ -150,8 +151,14 @@ class InferenceSession:
 
     def _open(self, source: Any, provider: str) -> None:
         threads = max(self._options.intra_op_num_threads, 0) or None
+        precision = getattr(self._options, "precision", "full")  # onnxruntime's options have none
         try:
-            model = api.compile(source, target=_TARGETS[provider], threads=threads)
+            model = api.compile(
+                source,
+                target=_TARGETS[provider],
+                threads=threads,
+                precision=precision,
+            )
         except Error as error:
             raise _catchable(error) from error.__cause__
         self._model, self._run, self._provider = model, model._run, provider

@@ -27,6 +27,7 @@ def compile(
     threads: int | None = None,
     shapes: ShapesOption | None = None,
     strict: bool = False,
+    precision: str = "full",
     frozen: bool = False,
     skip_padding: str | None = None,
 ) -> Model:
@@ -36,7 +37,8 @@ def compile(
     `ExportedProgram` or its ".pt2" file, or an `nn.Module`, which alone needs `example_inputs`.
     `shapes` renames, fixes, bounds or frees the sizes of inputs. `strict` refuses a call in which
     axes of one name differ. A module's weights are read in place, unless `frozen`, which packs a
-    copy of them. `skip_padding` names a mask: where it is 0, outputs are zeros and cost nothing.
+    copy of them, as does a `precision` of "half", "int8" or "int4". Those multiply faster and less
+    exactly. `skip_padding` names a mask: where it is 0, outputs are zeros and cost nothing.
     """
     if _is_from_torch(source):
         _require_torch(source)
@@ -44,9 +46,12 @@ def compile(
         from anyshape.pytorch.model import TorchModel
         from anyshape.pytorch.subject import Subject
 
-        chosen = TorchOptions(frozen, thread_count(threads), target, shapes, skip_padding)
+        chosen = TorchOptions(
+            frozen, thread_count(threads), target, shapes, skip_padding, precision
+        )
         return TorchModel(Subject(source, example_inputs, chosen))
-    return Model(source, target, thread_count(threads), shapes, strict, skip_padding)
+    options = Options.of(shapes, strict, skip_padding, precision)
+    return Model(source, target, thread_count(threads), options)
 
 
 @forks.held_off()
@@ -60,7 +65,7 @@ def load(
     if not isinstance(path, str | os.PathLike):
         raise ModelError(f"a saved model is given by its path, not as {type(path).__name__}")
     provider = SavedProvider(path, backend_for(target) if target else None)
-    return Model(provider, provider.backend, thread_count(threads), None, False)
+    return Model(provider, provider.backend, thread_count(threads))
 
 
 def open_provider(source: str, target: str, options: Options) -> ProgramProvider:
@@ -71,7 +76,9 @@ def open_provider(source: str, target: str, options: Options) -> ProgramProvider
     from anyshape.pytorch.compiled_graph import TorchOptions
     from anyshape.pytorch.subject import Subject
 
-    chosen = TorchOptions(target=target, shapes=options.shapes, skip_padding=options.skip_padding)
+    chosen = TorchOptions(
+        True, None, target, options.shapes, options.skip_padding, options.precision
+    )
     return Subject(source, None, chosen).provider(is_saved=True)
 
 

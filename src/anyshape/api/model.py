@@ -20,7 +20,7 @@ from anyshape.backends.base import Backend, Runnable
 from anyshape.backends.selection import backend_for
 from anyshape.compiler import Options
 from anyshape.errors import ChangedFileError, Error, InputError, ModelError, UnsupportedError
-from anyshape.frontends.source import NeedsValuesError, ShapesOption, Source
+from anyshape.frontends.source import NeedsValuesError, Source
 from anyshape.runtime.failures import AssumptionError
 from anyshape.runtime.image import Array
 from anyshape.runtime.random_numbers import RandomKeys
@@ -52,16 +52,9 @@ class Model:
     """Call it with arrays by name, by position or in one dict, from any number of threads."""
 
     def __init__(
-        self,
-        source: Any,
-        target: str | Backend,
-        threads: int,
-        shapes: ShapesOption | None,
-        strict: bool,
-        skip_padding: str | None = None,
+        self, source: Any, target: str | Backend, threads: int, options: Options | None = None
     ) -> None:
-        options = Options.of(shapes, strict, skip_padding)
-        self._provider = provider = provider_of(source, target, options)
+        self._provider = provider = provider_of(source, target, options or Options())
         self._backend, self._options, self._threads = provider.backend, provider.options, threads
         self._backend.check_runs_here()
         interface = provider.interface
@@ -263,7 +256,14 @@ def provider_of(source: Any, target: str | Backend, options: Options) -> Program
     if isinstance(source, str | os.PathLike) and is_container(source):
         if options.shapes or options.strict:
             raise Error(f"'{source}' is a saved model, so its shapes and strict are settled")
-        return SavedProvider(source, backend)
+        saved = SavedProvider(source, backend)
+        for name in ("skip_padding", "precision"):
+            if getattr(options, name) not in (
+                getattr(Options(), name),
+                own := getattr(saved.options, name),
+            ):
+                raise Error(f"'{source}' is a saved model, so its {name} is settled: {own!r}")
+        return saved
     return onnx_provider(source, options, backend)
 
 

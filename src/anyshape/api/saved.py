@@ -65,6 +65,7 @@ def save(
                         "shapes": provider.options.shapes,
                         "strict": provider.options.strict,
                         "skip_padding": provider.options.skip_padding,
+                        "precision": provider.options.precision,
                     },
                     compiled=compiled,
                 )
@@ -124,7 +125,12 @@ class SavedProvider(ProgramProvider):
             if "graph" not in file.manifest:
                 raise ModelError(f"'{path}' is an entry of the cache, not a saved model")
             saved = file.manifest["options"]
-            options = Options.of(saved["shapes"], saved["strict"], saved.get("skip_padding"))
+            options = Options.of(
+                saved["shapes"],
+                saved["strict"],
+                saved.get("skip_padding"),
+                saved.get("precision", "full"),
+            )
             target = printable(str(saved["target"]))
         backend = backend or _backend_here(target)
         super().__init__(self._restore, options, backend)

@@ -29,11 +29,12 @@ def bench(
     seed: options.Seed = 0,
     threads: options.Threads = None,
     target: options.Target = "cpu",
+    precision: options.Precision = "full",
     as_json: options.AsJson = False,
 ) -> None:
     """Compile a model once and time it. Each --size is a row: -s batch=1,seq=8 -s batch=4,seq=64"""
     cases = [feeds.parse_sizes([text]) for text in sizes or []] or [{}]
-    model, seconds = compile_timed(source, target, threads)
+    model, seconds = compile_timed(source, target, threads, precision)
     rows: list[dict[str, Any]] = []
     used: list[feeds.Feed] = []
     for wanted in cases:

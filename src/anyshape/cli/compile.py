@@ -36,6 +36,7 @@ def compile(
     skip_padding: Annotated[
         str | None, Option(metavar="MASK", help="Return zeros where this input is 0, at no cost.")
     ] = None,
+    precision: options.Precision = "full",
     inputs: options.InputFiles = None,
     sizes: options.Sizes = None,
     as_json: options.AsJson = False,
@@ -53,7 +54,7 @@ def compile(
     if (inputs or sizes) and not is_ascend:
         raise Error("--input and --size are for the self-check of an Ascend target")
     began = time.perf_counter()
-    chosen = Options.of(_parse_shapes(shapes or []), strict, skip_padding)
+    chosen = Options.of(_parse_shapes(shapes or []), strict, skip_padding, precision)
     provider = open_provider(source, target, chosen)
     if is_ascend:
         from anyshape.api.ascend_export import export

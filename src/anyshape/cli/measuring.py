@@ -21,15 +21,17 @@ if TYPE_CHECKING:
 _FEWEST_CALLS = 3
 
 
-def compile_timed(source: Any, target: str, threads: int | None) -> tuple[Model, float]:
+def compile_timed(
+    source: Any, target: str, threads: int | None, precision: str = "full"
+) -> tuple[Model, float]:
     """The model takes and gives arrays by name, even if it is an exported program."""
     from anyshape.api.entry import open_provider
     from anyshape.compiler import Options
     from anyshape.runtime.system.cores import thread_count
 
     began, count = time.perf_counter(), thread_count(threads)
-    provider = open_provider(source, target, Options())
-    model = anyshape.Model(provider, provider.backend, count, None, False)
+    provider = open_provider(source, target, Options.of(None, False, precision=precision))
+    model = anyshape.Model(provider, provider.backend, count)
     return model, time.perf_counter() - began
 
 

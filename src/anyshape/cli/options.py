@@ -35,6 +35,7 @@ Threads = Annotated[int | None, Option(min=1, help="Default: every available cor
 Target = Annotated[
     str, Option(help="cpu, cpu:NAME with LLVM's name for a CPU, cuda, or cuda:sm_NN.")
 ]
+Precision = Annotated[str, Option(help="full, half, int8 or int4: the lower, the faster.")]
 OutputFile = Annotated[Path | None, Option("--output", "-o", help="Write the result to this file.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, for programs to read.")]
 

@@ -54,7 +54,7 @@ class ProfiledModel(Model):
         self._stages: dict[str, Any] = {}
         self._probed: dict[Variant, Probed] = {}
         afresh.observer = self._stages.__setitem__
-        super().__init__(afresh, provider.backend, threads or default_threads(), None, False)
+        super().__init__(afresh, provider.backend, threads or default_threads())
 
     def _program(self, variant: Variant) -> Any:
         compiled = super()._program(variant)

@@ -25,12 +25,13 @@ def run(
     seed: options.Seed = 0,
     threads: options.Threads = None,
     target: options.Target = "cpu",
+    precision: options.Precision = "full",
     as_json: options.AsJson = False,
 ) -> None:
     """Compile a model and run it once. -o saves the outputs as .npz, or a single one as .npy."""
     options.check_output(output, source)
     wanted = feeds.parse_sizes(sizes)
-    model, seconds = compile_timed(source, target, threads)
+    model, seconds = compile_timed(source, target, threads, precision)
     call = feeds.prepare(files, model.inputs, wanted, seed)
     began = time.perf_counter()
     with call.advising():

@@ -25,7 +25,7 @@ from anyshape.loops import (
 )
 from anyshape.loops.access import linear_in
 from anyshape.loops.terms import Indirect, Reduce, axes_of, walk
-from anyshape.loops.weight_formats import Quantized
+from anyshape.loops.weight_formats import Dense
 from anyshape.primitives.base import numbers, replaced
 from anyshape.primitives.matmul import LiveRange, StridedMatMul, TiledMatMul, VisibleKeys
 from anyshape.target import TargetMachine
@@ -105,7 +105,7 @@ class MatmulGroup(Group):
         in_place = None if may_be_reordered or is_ragged else _rows_in_place(hooks, left)
         a: Rows | Nest | None = in_place
         runs = None
-        if not (a or lines or isinstance(op.format, Quantized)):
+        if not (a or lines) and isinstance(op.format, Dense):
             a, runs = address_runs(
                 elements, left, (*hooks.batch, hooks.row), hooks.row_index, op.dot.terms
             )

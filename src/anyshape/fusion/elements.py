@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from anyshape.dims import Facts, Shape, Size, dense_strides, flatten, le, lt, symbols_of
+from anyshape.fusion.domains import Body, nest_over
 from anyshape.graph import TensorType, Value
-from anyshape.loops import Axis, Buffer, Failure, Term, TermBuilder, When
+from anyshape.loops import Axis, Buffer, Failure, Nest, Store, Term, TermBuilder, When
 from anyshape.loops.terms import Indirect, axes_of
 from anyshape.primitives.base import Fusible
 from anyshape.primitives.views import Concat
@@ -145,6 +146,13 @@ class NodeSite:
 
     def next_nest(self) -> None:
         self.elements.next_nest()
+
+    def nest(self, shape: Shape, body: Body, outer: Sequence[Axis]) -> Nest:
+        def afresh(index: Shape, axes: tuple[Axis, ...]) -> Sequence[Store]:
+            self.elements.forget()
+            return body(index, axes)
+
+        return nest_over(self.terms, shape, afresh, outer)
 
     def new_axis(self, extent: Size) -> Axis:
         axis = self.terms.axis(extent, self.taken)

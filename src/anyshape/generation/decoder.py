@@ -11,6 +11,7 @@ import numpy as np
 
 from anyshape.api.model import Model, Stats
 from anyshape.api.variants import TensorInfo, tensor_info
+from anyshape.compiler import Options
 from anyshape.errors import InputError
 from anyshape.frontends.source import ShapesOption
 from anyshape.generation.kv_cache import CacheLayout, KVCache
@@ -37,10 +38,12 @@ class Decoder:
         self,
         source: Any,
         *,
+        precision: str = "full",
         threads: int | None = None,
         shapes: ShapesOption | None = None,
         constants: Mapping[str, Any] | None = None,
     ) -> None:
+        options = Options.of(None, False, precision=precision)
         rewritten = DecoderSource(source, shapes, constants or {})
         types, caches = rewritten.types, rewritten.caches
         self._layouts = tuple(CacheLayout(name, types[name], axis) for name, _, axis in caches)
@@ -50,7 +53,7 @@ class Decoder:
             for name, each in types.items()
             if name not in self._cache_outputs
         }
-        self._model = Model(rewritten, "cpu", thread_count(threads), None, False)
+        self._model = Model(rewritten, "cpu", thread_count(threads), options)
 
     @property
     def inputs(self) -> list[TensorInfo]:

@@ -12,8 +12,11 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 BOOL: DType = np.dtype(np.bool_)
 INT8: DType = np.dtype(np.int8)
 UINT8: DType = np.dtype(np.uint8)
+INT16: DType = np.dtype(np.int16)
 INT32: DType = np.dtype(np.int32)
+UINT32: DType = np.dtype(np.uint32)
 INT64: DType = np.dtype(np.int64)
+FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anyshape.graph.dtypes import INT8, INT32, UINT8, DType
+from anyshape.graph.dtypes import INT8, INT16, INT32, UINT8, DType
 from anyshape.target import TargetMachine
 
 # Narrower operands of a matmul are widened to one of these dtypes.
@@ -39,7 +39,7 @@ class Dot:
         return has_feature and target.vector_bytes <= self.most_vector_bytes
 
 
-# Among the rows for one right operand, the faster come first and the last runs anywhere.
+# Among the rows for one right operand, the faster come first. All but int16 run anywhere.
 DOTS = [
     *(Dot("multiply_add", dtype, dtype, dtype) for dtype in map(np.dtype, SUM_DTYPES)),
     Dot("vpdpbusd", UINT8, INT8, INT32, 4, "avx512vnni"),
@@ -49,9 +49,18 @@ DOTS = [
     Dot("pmaddwd", UINT8, INT8, INT32, 4, "avx512bw"),
     Dot("pmaddwd", UINT8, INT8, INT32, 4, "sse2", most_vector_bytes=32),
     Dot("sdot", INT8, INT8, INT32, 4, "dotprod"),
+    Dot("smull", INT8, INT8, INT32, 4, "neon", largest_right=127),
     Dot("shift_multiply_add", INT8, INT8, INT32, 4, "neon"),
     Dot("shift_multiply_add", UINT8, INT8, INT32, 4),
+    Dot("vpdpwssd", INT16, INT16, INT32, 2, "avx512vnni"),
+    Dot("vpdpwssd", INT16, INT16, INT32, 2, "avxvnni", most_vector_bytes=32),
+    Dot("pmaddwd", INT16, INT16, INT32, 2, "avx512bw"),
+    Dot("pmaddwd", INT16, INT16, INT32, 2, "sse2", most_vector_bytes=32),
 ]
+
+
+def multiplies(right: DType, target: TargetMachine) -> bool:
+    return any(dot.right == right and dot.runs_on(target) for dot in DOTS)
 
 
 def select_dot(

@@ -71,6 +71,18 @@ class FourierKernel(RowKernel):
 
 
 @dataclass(frozen=True)
+class QuantizeKernel(RowKernel):
+    """Rotates each of `rows`, which `fill` writes, and rounds it if `result` holds integers."""
+
+    rows: tuple[Axis, ...]
+    length: int
+    pitch: int  # of the result's rows
+    rotation: int
+    fill: Nest
+    result: Buffer
+
+
+@dataclass(frozen=True)
 class SuppressionKernel(RowKernel):
     """For each of `rows`, picks at most `count` boxes in the order of the keys that `fill` writes.
 

@@ -10,11 +10,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from anyshape.graph.dtypes import FLOAT32, INT8, INT32, Array, DType
+from anyshape.graph.dtypes import FLOAT32, INT8, INT16, INT32, UINT32, Array, DType
 from anyshape.loops.dots import SUM_DTYPES
 from anyshape.loops.scalar_builder import NUMPY, ScalarBuilder, V
 from anyshape.runtime.dtypes import dtype_named
@@ -82,7 +82,7 @@ class Quantized(WeightFormat):
 
     @property
     def dtype(self) -> DType:
-        return np.dtype(np.uint32)
+        return UINT32
 
     @property
     def per_word(self) -> int:
@@ -118,6 +118,41 @@ class Quantized(WeightFormat):
         return self.dequantize(blocks[..., self.header_words :], *header)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Nibbles(WeightFormat):
+    """Bytes in 4.5 bits: a weight is `base + code * step`, on the grid of its `group`.
+
+    A block is two groups. Its first uint32 word has the bytes step, base, step and base. Each
+    of the other eight has four codes in its low nibbles, and the next four in its high ones.
+    """
+
+    decoded: DType = INT8
+    block: int = 64
+    group: ClassVar[int] = 32
+    shifts: ClassVar[list[int]] = [0, 8, 16, 24, 4, 12, 20, 28]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def dtype(self) -> DType:
+        return UINT32
+
+    @property
+    def block_elements(self) -> int:
+        return 9
+
+    def unpack(self, columns: Array) -> Array:
+        blocks = columns.reshape(-1, self.block_elements)
+        step, base = np.ascontiguousarray(blocks[:, :1]).view(INT8).reshape(-1, 2, 1).swapaxes(0, 1)
+        codes = (blocks[:, 1:, None] >> np.array(self.shifts) & 15).reshape(-1, self.group)
+        weights: Array = (base + codes * step).astype(INT8)
+        return weights.reshape(*columns.shape[:-1], -1)
+
+
+NIBBLES = Nibbles("nibbles")
+
+
 def _unsigned(b: ScalarBuilder[V], field: V) -> V:
     return b.convert(field, FLOAT32)
 
@@ -130,7 +165,9 @@ _ROWS = [
     *(Dense(name, np.dtype(name)) for name in SUM_DTYPES),
     Dense("bfloat16", FLOAT32),
     Dense("float16", FLOAT32),
+    Dense("int16", INT16),
     Dense("int8", INT8),
+    NIBBLES,
     Quantized("q2_symmetric", bits=2, decoder=partial(_offset_by, 2)),
     Quantized("q4_symmetric", bits=4, decoder=partial(_offset_by, 8)),
     Quantized("q8_symmetric", bits=8, decoder=partial(_offset_by, 128)),

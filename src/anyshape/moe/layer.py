@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from anyshape.compiler import checked_precision
 from anyshape.errors import InputError, ModelError, UnsupportedError
 from anyshape.graph import Array, TensorType
 from anyshape.kit.torch_operator import is_watched
@@ -34,7 +35,7 @@ class MoELayer(nn.Module):
     """
 
     # For a layer that was pickled without them.
-    norm_topk_prob, shared_intermediate_size, frozen = True, 0, False
+    norm_topk_prob, shared_intermediate_size, frozen, precision = True, 0, False, "full"
 
     def __init__(
         self,
@@ -49,6 +50,7 @@ class MoELayer(nn.Module):
         norm_topk_prob: bool = True,
         shared_intermediate_size: int = 0,
         frozen: bool = False,
+        precision: str = "full",
     ) -> None:
         super().__init__()
         span = (0, num_experts) if active_expert_range is None else tuple(active_expert_range)
@@ -66,6 +68,7 @@ class MoELayer(nn.Module):
         self.num_experts, self.top_k, self.active_expert_range = num_experts, top_k, span
         self.threads = threads or default_threads()
         self.norm_topk_prob, self.frozen = bool(norm_topk_prob), bool(frozen)
+        self.precision = checked_precision(precision)
         self.shared_intermediate_size = 0 if span[0] else shared_intermediate_size
         with torch.inference_mode(False):  # inference tensors have no version counter
             for name, shape in self._shapes().items():
@@ -138,6 +141,11 @@ class MoELayer(nn.Module):
         self._check_input(x, x.device)
         self._refuse_gradients(x)
         arrays, weights = torch_on(x.device), self._checked_weights(x.device)
+        if self.precision != "full":
+            raise UnsupportedError(
+                f"on a GPU, MoELayer multiplies in its weights' dtype and takes no precision "
+                f"{self.precision!r}: for the tensor cores, convert it with .half()"
+            )
         program = compile_for_gpu(
             arrays.gpu, numpy_dtype(x.dtype), _types(weights), self._routing()
         )
@@ -168,7 +176,7 @@ class MoELayer(nn.Module):
     def _runner(self) -> Callable[[Tensor], Tensor]:
         """Returns the function of float32 tokens on the CPU, for the weights as they are now."""
         weights, settings = self._checked_weights(_CPU), (self._routing(), self.threads)
-        if not self.frozen:
+        if not self.frozen and self.precision == "full":
             self._packed = None
             dense = [weight.resolve_neg().contiguous() for weight in weights]
             return functools.partial(_run, compile_live(_types(dense), *settings), dense)
@@ -179,12 +187,13 @@ class MoELayer(nn.Module):
             )
         key = (
             settings,
+            self.precision,
             [(w.data_ptr(), w._version, w.dtype, w.stride(), w.is_neg()) for w in weights],
         )
         packed = self._packed
         if packed is None or packed.key != key:
             self._packed = packed = None  # free the old packed weights before repacking
-            program = compile_frozen(list(map(as_array, weights)), *settings)
+            program = compile_frozen(list(map(as_array, weights)), *settings, self.precision)
             self._packed = packed = _Packed(key, weights, program)
         return functools.partial(_run, packed.program, [])
 
@@ -242,7 +251,7 @@ class MoELayer(nn.Module):
 
     def extra_repr(self) -> str:
         names = "hidden_size intermediate_size num_experts top_k active_expert_range".split()
-        names += ["norm_topk_prob", "shared_intermediate_size", "frozen"]
+        names += ["norm_topk_prob", "shared_intermediate_size", "frozen", "precision"]
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
 

@@ -10,7 +10,7 @@ from anyshape import kit
 from anyshape.backends.base import Backend
 from anyshape.backends.cpu.backend import CpuBackend
 from anyshape.backends.triton.cuda_backend import CudaBackend
-from anyshape.compiler import compile_module, without_collections
+from anyshape.compiler import Options, compile_module, without_collections
 from anyshape.dims import Facts, symbol
 from anyshape.graph import Array, DType, Module, TensorType
 from anyshape.graph.dtypes import FLOAT32, INT64
@@ -37,9 +37,9 @@ def compile_live(weights: tuple[TensorType, ...], routing: Routing, threads: int
     return _compile(CpuBackend(), FLOAT32, weights, routing, threads)
 
 
-def compile_frozen(weights: Sequence[Array], routing: Routing, threads: int) -> Any:
+def compile_frozen(weights: Sequence[Array], routing: Routing, threads: int, precision: str) -> Any:
     """The program takes float32 tokens, and has its own packed copy of the weights."""
-    return _compile(CpuBackend(), FLOAT32, weights, routing, threads)
+    return _compile(CpuBackend(), FLOAT32, weights, routing, threads, precision)
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
@@ -56,6 +56,7 @@ def _compile(
     weights: Sequence[Array | TensorType],
     routing: Routing,
     threads: int,
+    precision: str = "full",
 ) -> Any:
     parameters = tuple(weight for weight in weights if isinstance(weight, TensorType))
     types = {"x": TensorType(dtype, (symbol("tokens"), weights[0].shape[1]))}
@@ -71,4 +72,5 @@ def _compile(
         ]
         graph = b.finish(kit.apply(b, moe_block, x, *values, **routing._asdict()))
         module = Module(graph, tuple(types), tuple(types.values()), ("y",), parameters)
-        return backend.load(compile_module(module, backend), threads)
+        image = compile_module(module, backend, Options(precision=precision))
+        return backend.load(image, threads)

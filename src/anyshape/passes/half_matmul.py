@@ -40,11 +40,11 @@ def _narrowing_rule(graph: Graph) -> Rule:
             operands = [_without_factors(b, x, factors) for x in operands]
         if matmul in scores_of:
             dtype = narrow[scores_of[matmul]]
-            values = None if dtype is None else _narrowed(b, operands[1], dtype)
+            values = None if dtype is None else narrowed(b, operands[1], dtype)
             pair = [values and b.cast(operands[0], values.dtype), values]
         else:
-            dtype = next((d for d in map(_narrow_type, operands) if d is not None), None)
-            pair = [None if dtype is None else _narrowed(b, x, dtype) for x in operands]
+            dtype = next((d for d in map(narrow_type, operands) if d is not None), None)
+            pair = [None if dtype is None else narrowed(b, x, dtype) for x in operands]
         left, right = pair
         narrow[matmul] = left.dtype if left and right else None
         result = (
@@ -84,16 +84,16 @@ def _without_factors(b: GraphBuilder, x: Value, factors: list[Value]) -> Value:
     return x
 
 
-def _narrow_type(x: Value) -> DType | None:
+def narrow_type(x: Value) -> DType | None:
     while _is_plain_view(x):
         x = x.operands[0]
     return x.operands[0].dtype if _is_widening(x) else None
 
 
-def _narrowed(b: GraphBuilder, x: Value, dtype: DType) -> Value | None:
+def narrowed(b: GraphBuilder, x: Value, dtype: DType) -> Value | None:
     """`x` in `dtype`, if it was widened from `dtype` or is a constant that `dtype` holds."""
     if _is_plain_view(x):
-        source = _narrowed(b, x.operands[0], dtype)
+        source = narrowed(b, x.operands[0], dtype)
         return source and _with_operand(b, x, source)
     if _is_widening(x):
         return x.operands[0] if x.operands[0].dtype == dtype else None

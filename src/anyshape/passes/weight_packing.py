@@ -71,7 +71,7 @@ class _Packer:
         if isinstance(node.op, Gather) and node.operands[0] in self._tied:
             weights = remade(b, self._tied[node.operands[0]])
             _, panels = self._pack(b, weights)
-            table = b.transpose(_unpacked(b, panels, weights.shape), (1, 0))
+            table = b.transpose(unpacked(b, panels, weights.shape), (1, 0))
             return b.cast(b.emit(node.op, table, operands[1]), weights.dtype)
         return None
 
@@ -98,7 +98,7 @@ class _Packer:
 
     def _pack(self, b: GraphBuilder, right: Value) -> tuple[WeightFormat, Value]:
         """Chooses the format of `right`, and returns it with the panels."""
-        if chosen := _chosen_from_constants(right):  # all are packed in init, and one is chosen
+        if chosen := chosen_from_constants(right):  # all are packed in init, and one is chosen
             assert isinstance(chosen.op, Slice)
             format, stack = self._pack(b, chosen.operands[0])
             return format, b.squeeze(b.emit(chosen.op, stack), [0])
@@ -111,7 +111,7 @@ class _Packer:
         width = matmul_tile(self._target, dot.sum.itemsize, right.shape[-1]).width
         if quantized:
             return format, _quantized_panels(b, quantized, width)
-        return format, _dense_panels(b, b.cast(right, format.dtype), width, dot.terms)
+        return format, dense_panels(b, b.cast(right, format.dtype), width, dot.terms)
 
 
 def _is_within(b: GraphBuilder, weights: Value, magnitude: int) -> bool:
@@ -119,14 +119,14 @@ def _is_within(b: GraphBuilder, weights: Value, magnitude: int) -> bool:
     return array is not None and bool(-magnitude <= array.min() and array.max() <= magnitude)
 
 
-def _padded(b: GraphBuilder, x: Value, axis: int, multiple: int) -> Value:
+def padded(b: GraphBuilder, x: Value, axis: int, multiple: int) -> Value:
     return b.pad(x, axis, 0, b.facts.simplify(round_up(x.shape[axis], multiple) - x.shape[axis]))
 
 
-def _dense_panels(b: GraphBuilder, stored: Value, width: int, terms: int) -> Value:
+def dense_panels(b: GraphBuilder, stored: Value, width: int, terms: int) -> Value:
     *batch, inner, columns = stored.shape
-    padded = _padded(b, _padded(b, stored, -1, width), -2, terms)
-    cut = b.reshape(padded, (*batch, ceildiv(inner, terms), terms, ceildiv(columns, width), width))
+    whole = padded(b, padded(b, stored, -1, width), -2, terms)
+    cut = b.reshape(whole, (*batch, ceildiv(inner, terms), terms, ceildiv(columns, width), width))
     return b.emit(Copy(), b.transpose(cut, (*range(len(batch)), -2, -4, -1, -3)))
 
 
@@ -135,7 +135,7 @@ def _quantized_panels(b: GraphBuilder, quantized: Value, width: int) -> Value:
     header = [b.unsqueeze(b.bitcast(x, words.dtype), [2]) for x in per_block]
 
     def lines(x: Value) -> Value:
-        cut = b.reshape(_padded(b, x, 0, width), (count, width, *x.shape[1:]))
+        cut = b.reshape(padded(b, x, 0, width), (count, width, *x.shape[1:]))
         return b.transpose(cut, (0, 2, 3, 1))
 
     blocks = b.emit(Copy(), b.concat([lines(x) for x in (*header, words)], 2))
@@ -151,7 +151,7 @@ def quantized_weights(right: Value) -> Value | None:
     return x if isinstance(x.op, Dequantize) else None
 
 
-def _chosen_from_constants(right: Value) -> Value | None:
+def chosen_from_constants(right: Value) -> Value | None:
     """Returns the slice behind `stack[i]`, if the stack is static and only a run can tell `i`."""
     chosen = behind_reshapes(right)
     is_member = (
@@ -160,7 +160,7 @@ def _chosen_from_constants(right: Value) -> Value | None:
     return chosen if is_member and chosen.operands[0].is_static and not chosen.is_static else None
 
 
-def _unpacked(b: GraphBuilder, panels: Value, shape: Shape) -> Value:
+def unpacked(b: GraphBuilder, panels: Value, shape: Shape) -> Value:
     """Views dense `panels` as the matrix that they were packed from."""
     count, lines, width, terms = panels.shape
     whole = b.reshape(b.transpose(panels, (1, 3, 0, 2)), (lines * terms, count * width))

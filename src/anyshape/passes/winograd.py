@@ -78,7 +78,7 @@ def use_winograd(graph: Graph) -> Graph:
 def _rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
     if not isinstance(node.op, MatMul):
         return None
-    if (image := _image_behind(operands[0])) is None:
+    if (image := image_behind(operands[0])) is None:
         return convolve_line(b, *operands)
     patches, filters = operands
     batch, height, width, channels = image.shape
@@ -136,7 +136,7 @@ def _padded_to_tiles(b: GraphBuilder, image: Value, step: int, height: Size, wid
     return image
 
 
-def _image_behind(patches: Value) -> Value | None:
+def image_behind(patches: Value) -> Value | None:
     """The padded, channels-last image whose 3x3 windows are the rows of `patches`."""
     if not isinstance(patches.op, Reshape) or patches.rank != 2:
         return None

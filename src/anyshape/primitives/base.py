@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ from anyshape.errors import ModelError
 from anyshape.graph import Array, Op, TensorType
 
 if TYPE_CHECKING:
-    from anyshape.loops import Axis, Buffer, Kernel, Term, TermBuilder
+    from anyshape.loops import Axis, Buffer, Kernel, Nest, Store, Term, TermBuilder
 
 
 class DataError(Exception):
@@ -39,6 +39,14 @@ class Site(Protocol):
 
     def next_nest(self) -> None:
         """Separates the reads for one loop nest of a kernel from those for the next."""
+
+    def nest(
+        self,
+        shape: Shape,
+        body: Callable[[Shape, tuple[Axis, ...]], Sequence[Store]],
+        outer: Sequence[Axis],
+    ) -> Nest:
+        """The kernel's only nest, over `shape`, whose axes make the offsets of `body` linear."""
 
     def new_axis(self, extent: Size) -> Axis:
         """A loop axis that is not yet in use here."""

@@ -19,19 +19,20 @@ ModuleType = TypeVar("ModuleType", bound=torch.nn.Module)
 
 
 def accelerate(
-    module: ModuleType, *, frozen: bool = False, threads: int | None = None
+    module: ModuleType, *, precision: str = "full", frozen: bool = False, threads: int | None = None
 ) -> ModuleType:
     """Makes a module run on anyshape from its next call on, and returns it.
 
-    Its weights are read in place, unless `frozen`, which packs a copy. It uses as many threads as
-    torch, unless `threads` is given.
+    Its weights are read in place, unless `frozen`, which packs a copy, as does a `precision` below
+    "full". It uses as many threads as torch, unless `threads` is given.
     """
     if not isinstance(module, torch.nn.Module):
         raise ModelError(f"accelerate takes an nn.Module, not {type(module).__name__}")
     replaced = vars(module).get("forward")
     if isinstance(replaced, _Forward):
         replaced = replaced.replaced
-    options = TorchOptions(frozen, None if threads is None else thread_count(threads))
+    count = None if threads is None else thread_count(threads)
+    options = TorchOptions(frozen, count, precision=precision)
     forward = _Forward(module, replaced, options)
     vars(module).update(forward=forward, __getstate__=forward.state)
     return module

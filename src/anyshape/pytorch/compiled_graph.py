@@ -13,6 +13,7 @@ import torch
 
 from anyshape.api.model import Model
 from anyshape.backends.base import Backend
+from anyshape.compiler import Options, checked_precision
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.aten.archive import PARAMETER_TABLE, AtenSource
 from anyshape.frontends.aten.lowering import check_support
@@ -31,6 +32,11 @@ class TorchOptions:
     target: str | None = None  # or the device that the tensors are on
     shapes: ShapesOption | None = None
     skip_padding: str | None = None
+    precision: str = "full"
+
+    def __post_init__(self) -> None:
+        if checked_precision(self.precision) != "full":  # rounded weights are a copy
+            object.__setattr__(self, "frozen", True)
 
 
 class _Packed(NamedTuple):
@@ -124,7 +130,8 @@ class CompiledGraph:
         }
         try:
             threads = options.threads or torch.get_num_threads()
-            model = Model(source, self._target, threads, shapes, True)
+            chosen = Options.of(shapes, True, precision=options.precision)
+            model = Model(source, self._target, threads, chosen)
         except ModelError as error:
             self._refused(error)
             return None

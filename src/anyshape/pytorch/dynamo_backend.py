@@ -17,7 +17,7 @@ from anyshape.pytorch.compiled_graph import TorchOptions
 from anyshape.pytorch.graph_compiler import GraphCompiler
 from anyshape.runtime.system.cores import thread_count
 
-_OPTIONS = ("frozen", "threads")
+_OPTIONS = ("precision", "frozen", "threads")
 
 
 class _Backend:

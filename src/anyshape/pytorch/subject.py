@@ -65,7 +65,7 @@ class Subject:
         if isinstance(self.module, ExportedModule):
             shapes = self.module.axis_names | shapes
         shapes = self._axes_of_mask(source) | shapes
-        options = Options.of(shapes, True, self.options.skip_padding)
+        options = Options.of(shapes, True, self.options.skip_padding, self.options.precision)
         return ProgramProvider(lambda: source, options, backend_for(self.options.target or "cpu"))
 
     def _axes_of_mask(self, source: AtenSource) -> dict[str, list[str | None]]:

@@ -61,8 +61,7 @@ class Accumulator:
         total = self._total.get() + self._blocks.get() if self._blocks else self._total.get()
         if lanes == 1 < total.type.lanes and self._term.kind == "sum" and not total.type.is_float:
             # LLVM 22 loses lanes where it makes a dot instruction of a sum folded by halves.
-            name = f"llvm.vector.reduce.add.{total.type.suffix}"
-            return self._fn.splat(self._fn.call(name, total.type.times(0), [total]), 1)
+            return self._fn.splat(self._fn.reduce("add", total), 1)
         while lanes and total.type.lanes > lanes:
             total = self._combine(*self._fn.split(total, total.type.lanes // 2))
         return total

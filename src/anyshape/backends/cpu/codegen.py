@@ -13,6 +13,7 @@ from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.loop_kernel import emit_loop_kernel
 from anyshape.backends.cpu.matmul import emit_matmul
 from anyshape.backends.cpu.pool import emit_pool
+from anyshape.backends.cpu.quantization import emit_quantization
 from anyshape.backends.cpu.scan import emit_scan
 from anyshape.backends.cpu.selection import emit_compaction, emit_suppression
 from anyshape.backends.cpu.sort import emit_sort
@@ -23,7 +24,13 @@ from anyshape.backends.llvm.ir import PTR, VOID, Module
 from anyshape.host.program import Launch, Program, Timed, all_steps
 from anyshape.loops import AttentionKernel, Kernel, LoopKernel, MatmulKernel, SortKernel
 from anyshape.loops.listing import Listing
-from anyshape.loops.row_kernels import CompactKernel, FourierKernel, ScanKernel, SuppressionKernel
+from anyshape.loops.row_kernels import (
+    CompactKernel,
+    FourierKernel,
+    QuantizeKernel,
+    ScanKernel,
+    SuppressionKernel,
+)
 from anyshape.loops.statements import TaskKernel
 from anyshape.runtime.image import Image
 from anyshape.target import TargetMachine
@@ -37,6 +44,7 @@ _EMITTERS: dict[type[Kernel], Callable[[Any, KernelFunction, NewTask], None]] = 
     SuppressionKernel: emit_suppression,
     ScanKernel: emit_scan,
     FourierKernel: emit_fourier,
+    QuantizeKernel: emit_quantization,
     TaskKernel: emit_task_kernel,
 }
 _LINES_PER_PART = 2_000  # about a tenth of a second of LLVM's time

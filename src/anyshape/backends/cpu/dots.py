@@ -30,6 +30,11 @@ def _vpdpbusd(dot: Dot, left: Value, right: Value, total: Value) -> Value:
     return total.fn.call(name, total.type, [total, left, right])
 
 
+def _vpdpwssd(dot: Dot, left: Value, right: Value, total: Value) -> Value:
+    name = f"llvm.x86.avx512.vpdpwssd.{32 * total.type.lanes}"
+    return total.fn.call(name, total.type, [total, left, right])
+
+
 def _pmaddubsw(dot: Dot, left: Value, right: Value, total: Value) -> Value:
     fn, lanes = total.fn, total.type.lanes
     operands = [fn.bitcast(x, _I8.times(4 * lanes)) for x in (left, right)]
@@ -38,10 +43,10 @@ def _pmaddubsw(dot: Dot, left: Value, right: Value, total: Value) -> Value:
 
 
 def _pmaddwd(dot: Dot, left: Value, right: Value, total: Value) -> Value:
-    """Widens the bytes to 16 bits, because `pmaddubsw` saturates on weights of a full 8 bits."""
+    """Bytes are widened to 16 bits, because `pmaddubsw` saturates on weights of a full 8 bits."""
     fn, lanes = total.fn, total.type.lanes
     a, b = fn.bitcast(left, U16.times(2 * lanes)), fn.bitcast(right, _I16.times(2 * lanes))
-    for pair in ((a & 0xFF, b << 8 >> 8), (a >> 8, b >> 8)):
+    for pair in [(a, b)] if dot.terms == 2 else [(a & 0xFF, b << 8 >> 8), (a >> 8, b >> 8)]:
         total += fn.call(_PMADDWD[lanes], total.type, pair)
     return total
 
@@ -49,6 +54,15 @@ def _pmaddwd(dot: Dot, left: Value, right: Value, total: Value) -> Value:
 def _sdot(dot: Dot, left: Value, right: Value, total: Value) -> Value:
     operands = [total.fn.bitcast(x, _I8.times(4 * total.type.lanes)) for x in (left, right)]
     return total.fn.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, [total, *operands])
+
+
+def _smull(dot: Dot, left: Value, right: Value, total: Value) -> Value:
+    """Two products of bytes fit 16 bits, unless all four are -128."""
+    fn, count = total.fn, 4 * total.type.lanes
+    a, b = (fn.bitcast(x, _I8.times(count)).to(_I16) for x in (left, right))
+    halves = fn.split(a * b, count // 2)
+    pairs = fn.call("llvm.aarch64.neon.addp.v8i16", halves[0].type, halves)
+    return total + fn.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", total.type, [pairs])
 
 
 def _shift_multiply_add(dot: Dot, left: Value, right: Value, total: Value) -> Value:
@@ -65,6 +79,8 @@ def _shift_multiply_add(dot: Dot, left: Value, right: Value, total: Value) -> Va
 _INSTRUCTIONS: dict[str, Callable[[Dot, Value, Value, Value], Value]] = {
     "multiply_add": _multiply_add,
     "vpdpbusd": _vpdpbusd,
+    "vpdpwssd": _vpdpwssd,
+    "smull": _smull,
     "pmaddubsw": _pmaddubsw,
     "pmaddwd": _pmaddwd,
     "sdot": _sdot,

@@ -47,7 +47,7 @@ def _plan(kernel: MatmulKernel, function: KernelFunction, micro: MicroKernel) ->
     # Staged rows should fit the cache, unless each further block means packing all panels again.
     named = function.sizes.named
     is_staged = isinstance(kernel.a, Nest) and not (kernel.lines or kernel.runs)
-    unit = kernel.runs.length // kernel.dot.terms if kernel.runs else kernel.format.block
+    unit = -(-(kernel.runs.length if kernel.runs else kernel.format.block) // kernel.dot.terms)
     batch = named("batch", count_of(function, kernel.batch))
     rows, columns = named("rows", kernel.row.extent), named("columns", kernel.column.extent)
     steps = floordiv(named("inner", kernel.inner), kernel.dot.terms)

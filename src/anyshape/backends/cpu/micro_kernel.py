@@ -14,7 +14,7 @@ from anyshape.backends.cpu.dots import emit_dot
 from anyshape.backends.cpu.panel_readers import Addressed, Matrix, PanelReader, Prefetch
 from anyshape.backends.llvm.ir import I64, PTR, U8, VOID, Function, Operand, Type, Value, Variable
 from anyshape.loops.dots import Dot
-from anyshape.loops.weight_formats import FORMATS, WeightFormat
+from anyshape.loops.weight_formats import Dense, WeightFormat
 from anyshape.tiling.matmul import Tile
 
 
@@ -31,7 +31,7 @@ class MicroKernel:
     @property
     def for_decoded(self) -> MicroKernel:
         """The micro-kernel that reads what `decode` writes."""
-        return replace(self, format=FORMATS[self.format.decoded.name])
+        return replace(self, format=Dense(self.format.decoded.name, self.format.decoded))
 
     @property
     def prefetches(self) -> int:
@@ -51,7 +51,8 @@ class MicroKernel:
         (panel, inner, target), tile = fn.parameters, self.tile
         for k, vectors in self._reader.steps(Matrix(panel, tile.width), inner):
             for n, vector in enumerate(vectors):
-                fn.store(fn.at(target, k * tile.width + n * tile.lanes, self.element), vector)
+                lane = k / self.dot.terms * tile.width + n * tile.lanes
+                fn.store(fn.at(target, lane, self.element), vector)
 
     def call(
         self,

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from anyshape.backends.cpu import scalars
-from anyshape.backends.llvm.ir import F32, I32, U8, U32, Function, Operand, Value
+from anyshape.backends.llvm.ir import F32, I32, U8, U16, U32, Function, Operand, Value
 from anyshape.graph.dtypes import INT32, DType
 from anyshape.loops.dots import Dot
 from anyshape.loops.scalar_builder import NUMPY
-from anyshape.loops.weight_formats import Quantized, WeightFormat
+from anyshape.loops.weight_formats import Nibbles, Quantized, WeightFormat
 from anyshape.tiling.matmul import Tile
 
 LINE_BYTES = 64
@@ -65,6 +65,8 @@ class PanelReader:
         """Emits the loops over `inner` terms of `panel`, and yields inside them for each step."""
         if isinstance(self.format, Quantized):
             return self._quantized_steps(self.format, panel.pointer, inner)
+        if isinstance(self.format, Nibbles):
+            return self._nibble_steps(self.format, panel.pointer, inner)
         return self._dense_steps(panel, inner, prefetch)
 
     def _dense_steps(self, panel: Matrix, inner: Value, prefetch: Prefetch | None) -> _Steps:
@@ -85,10 +87,9 @@ class PanelReader:
                 ahead.set(fn.at(ahead.get(), prefetch.step, U8))
             yield k, vectors
 
-    def _quantized_steps(self, format: Quantized, panel: Value, inner: Value) -> _Steps:
-        """A quantized panel is always contiguous, and is prefetched at a fixed distance."""
-        fn, tile = inner.fn, self.tile
-        b, line = _VectorBuilder(fn, tile.lanes), fn.variable(panel)
+    def _line_reader(self, panel: Value) -> Callable[[], list[Value]]:
+        """A panel of words is always contiguous, and is prefetched at a fixed distance."""
+        fn, tile, line = panel.fn, self.tile, panel.fn.variable(panel)
 
         def next_line() -> list[Value]:
             start = line.get()
@@ -98,6 +99,36 @@ class PanelReader:
             starts = (fn.at(start, n * tile.lanes, U32) for n in range(tile.vectors))
             return [fn.load(pointer, U32.times(tile.lanes)) for pointer in starts]
 
+        return next_line
+
+    def _nibble_steps(self, format: Nibbles, panel: Value, inner: Value) -> _Steps:
+        """No product of a code and a step leaves its byte, so 16-bit lanes multiply two at once."""
+        fn, lanes, next_line = inner.fn, self.tile.lanes, self._line_reader(panel)
+        pairs, quads = U16.times(2 * lanes), U8.times(4 * lanes)
+
+        def spread(header: Value, byte: int, copies: int) -> Value:
+            return (header >> 8 * byte & 0xFF) * copies
+
+        def weights(codes: Value, step: Value, base: Value) -> Value:
+            steps = fn.bitcast(codes & 0x0F0F0F0F, pairs) * fn.bitcast(step, pairs)
+            return fn.bitcast(fn.bitcast(steps, quads) + fn.bitcast(base, quads), I32.times(lanes))
+
+        with fn.loop(0, inner, format.block) as first:
+            headers = next_line()
+            for group in range(2):
+                grids = [
+                    (spread(x, 2 * group, 0x00010001), spread(x, 2 * group + 1, 0x01010101))
+                    for x in headers
+                ]
+                start = first + group * format.group
+                with fn.loop(start, start + format.group, 8, opaque=True) as k:
+                    words = list(zip(next_line(), grids, strict=True))
+                    for shift in (0, 4):
+                        yield k + shift, [weights(x >> shift, *grid) for x, grid in words]
+
+    def _quantized_steps(self, format: Quantized, panel: Value, inner: Value) -> _Steps:
+        fn, next_line = inner.fn, self._line_reader(panel)
+        b = _VectorBuilder(fn, self.tile.lanes)
         with fn.loop(0, inner, format.block) as first:
             header = [[x.bits_as(F32) for x in next_line()] for _ in range(format.header_words)]
             with fn.loop(first, first + format.block, format.per_word) as k:

@@ -20,7 +20,7 @@ from anyshape.backends.cpu.strided_panels import LINES_AHEAD, StridedPacker
 from anyshape.backends.cpu.transposition import transpose_square
 from anyshape.backends.llvm.ir import I64, U8, Operand, Value
 from anyshape.loops.kernels import Lines
-from anyshape.loops.weight_formats import Quantized
+from anyshape.loops.weight_formats import Dense
 
 # Up to this many rows, quantized weights are decoded in registers.
 _MOST_ROWS_IN_PLACE = 3
@@ -98,7 +98,7 @@ def stored_source(micro: MicroKernel, panel: Value, inner: Value, rows: Value) -
     """Returns the source of a panel that is stored in `micro.format`, for a task of `rows` rows."""
     fn, format, decoded = panel.fn, micro.format, micro.for_decoded
     decode = partial(micro.decode, panel, inner)
-    if isinstance(format, Quantized):
+    if not isinstance(format, Dense):
         short = replace(micro, tile=micro.tile._replace(rows=_MOST_ROWS_IN_PLACE))
         is_tall = rows > _MOST_ROWS_IN_PLACE
         return PanelSource(decoded, inner, decode, is_tall, _reading(short, panel, inner))

@@ -31,6 +31,7 @@ def explain(
     seed: options.Seed = 0,
     threads: options.Threads = None,
     target: options.Target = "cpu",
+    precision: options.Precision = "full",
     as_json: options.AsJson = False,
 ) -> None:
     """Show what a model was compiled to, and where its time and memory go."""
@@ -42,7 +43,7 @@ def explain(
         raise Error("--ir prints one stage and --html writes a page: give one of them")
     options.check_output(html, source)
     wanted = feeds.parse_sizes(sizes)
-    provider = open_provider(source, target, Options())
+    provider = open_provider(source, target, Options.of(None, False, precision=precision))
     call = feeds.prepare(files, provider.interface.required, wanted, seed)
     if stage:
         listing = stages.listing_at(stage, examination.module_for(provider, call), provider)

@@ -219,6 +219,11 @@ class Function:
         low, high = self.join(parts[: len(parts) // 2]), self.join(parts[len(parts) // 2 :])
         return self.shuffle(low, high, range(2 * low.type.lanes))
 
+    def reduce(self, operation: str, vector: Value) -> Value:
+        """Folds the lanes of integers by `add`, `smax` or another of LLVM's operations."""
+        name = f"llvm.vector.reduce.{operation}.{vector.type.suffix}"
+        return self.call(name, vector.type.scalar, [vector])
+
     def any(self, mask: Value) -> Value:
         return self.bitcast(mask, Type("u", mask.type.lanes)).ne(0) if mask.type.lanes else mask
 

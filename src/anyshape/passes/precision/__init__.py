@@ -1,0 +1,1 @@
+"""The option `precision`: rounds weights, and the rows that are multiplied by them."""
