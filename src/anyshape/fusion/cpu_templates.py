@@ -27,7 +27,13 @@ from anyshape.loops.access import linear_in
 from anyshape.loops.terms import Indirect, Reduce, axes_of, walk
 from anyshape.loops.weight_formats import Dense
 from anyshape.primitives.base import numbers, replaced
-from anyshape.primitives.matmul import LiveRange, StridedMatMul, TiledMatMul, VisibleKeys
+from anyshape.primitives.matmul import (
+    LiveRange,
+    RoundedScores,
+    StridedMatMul,
+    TiledMatMul,
+    VisibleKeys,
+)
 from anyshape.target import TargetMachine
 from anyshape.tiling.matmul import attention_tile, matmul_tile, round_up
 
@@ -192,6 +198,7 @@ class AttentionGroup(Group):
             ends,
             live,
             ranges,
+            self.match.scores.op == RoundedScores(),
         )
 
 

@@ -190,6 +190,7 @@ class AttentionKernel(Kernel):
     ends: Buffer
     live: Nest | None
     ranges: Buffer
+    may_round: bool  # long heads then multiply in int16
 
     @property
     def private(self) -> tuple[Buffer, ...]:

@@ -65,6 +65,11 @@ class MatMul(Fusible):
 
 
 @dataclass(frozen=True)
+class RoundedScores(MatMul):
+    """The first matmul of an attention whose two products may round their operands to int16."""
+
+
+@dataclass(frozen=True)
 class BlockMatMul(Primitive):
     """Multiplies `[..., m, k]` by `[..., k, n]`, or by the transpose of `[..., n, k]`, on a device.
 

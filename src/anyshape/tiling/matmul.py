@@ -18,6 +18,7 @@ _MOST_DOT_ROWS = 64
 _ATTENTION_BLOCK_TILES = 8
 _MOST_SPLIT_HEADS = 32
 KEY_BLOCK = 512
+SUMMED_AT_ONCE = 1024  # of attention's values; a longer sum goes in blocks, or it would drift
 
 
 class Tile(NamedTuple):

@@ -12,6 +12,7 @@ its own, and the scores and each block's sums lie in a workspace.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from enum import IntEnum
 from functools import partial
 
@@ -25,6 +26,7 @@ from anyshape.backends.cpu.panel_readers import Matrix
 from anyshape.backends.cpu.panel_sources import RowTile, transposed_source
 from anyshape.backends.cpu.points import Span
 from anyshape.backends.cpu.prefetching import prefetch_row
+from anyshape.backends.cpu.rounded_attention import FEWEST_KEYS, FEWEST_ROWS, RoundedAttention
 from anyshape.backends.llvm.cells import Cells
 from anyshape.backends.llvm.ir import BIT, F32, I32, I64, Function, Value
 from anyshape.dims import Size, if_nonnegative
@@ -33,10 +35,16 @@ from anyshape.loops.dots import select_dot
 from anyshape.loops.kernels import MODERATE
 from anyshape.loops.schedule import schedule
 from anyshape.loops.weight_formats import FORMATS
-from anyshape.tiling.matmul import KEY_BLOCK, AttentionPlan, Tile, attention_tile, plan_attention
+from anyshape.tiling.matmul import (
+    KEY_BLOCK,
+    SUMMED_AT_ONCE,
+    AttentionPlan,
+    Tile,
+    attention_tile,
+    plan_attention,
+)
 
 _STREAMED_VALUES = 32
-_SUMMED_AT_ONCE = 1024  # values; a longer sum goes in blocks, or it would drift
 _UNKNOWN = -1
 _MOST_PREFETCHED_KEYS, _WIDEST_PREFETCHED = 512, 256
 
@@ -107,6 +115,12 @@ class _Attention:
         self.values = room(held(_STREAMED_VALUES, kernel.key.extent) * kernel.value_pitch)
         # Whether the keys and values that this thread has packed are moderate: 0, 1 or unknown.
         self.verdict = Cells(task.scratch(I64.bytes))
+        self.rounded = RoundedAttention(kernel, task, tile) if kernel.may_round else None
+
+    def _ways(self) -> Iterator[RoundedAttention | None]:
+        """Emits the branch for heads that multiply in int16, if there are any, and the other."""
+        for rounds in self.fn.either(self.rounds) if self.rounded else [False]:
+            yield self.rounded if rounds else None
 
     def emit(self, plan: AttentionPlan) -> None:
         kernel, task, fn, sizes = self.kernel, self.task, self.fn, self.task.sizes
@@ -120,6 +134,7 @@ class _Attention:
             ranges = task.pointers[kernel.ranges] = task.scratch(3 * I32.bytes)
             emit_nest(task, sizes, kernel.live, {})
             start, stop, self.keys = (fn.load(fn.at(ranges, n, I32), I32).to(I64) for n in range(3))
+        self.rounds = (stop - start >= FEWEST_ROWS) & (self.keys >= FEWEST_KEYS)
         top, last_top = (start + n % row_blocks * block_rows for n in (task.number, task.previous))
         is_packed = (task.previous >= 0) & (task.previous / row_blocks).eq(head) & (last_top < stop)
         is_new, bottom = self.streams | ~is_packed, fn.min(top + block_rows, stop)
@@ -195,12 +210,21 @@ class _Attention:
 
     def _score(self, rows: Value, keys: Span, packs: Value) -> None:
         fn, width = self.fn, self.tile.width
+        for rounded in self._ways():
+            if rounded:
+                rounded.take_queries(self.queries, rows)
         with fn.loop(keys.start, keys.stop, width) as key:
             stage = partial(self._stage_keys, key)
             source = transposed_source(self.micro, stage, self.depth, packs & (self.depth > 0))
             multiply = source.open(partial(self._key_panel, key))
             scores = Matrix(fn.at(self.scores, key, self.element), self.score_pitch)
-            multiply(RowTile(0, rows, Matrix(self.queries, self.depth), scores))
+            for rounded in self._ways():
+                if rounded:
+                    with fn.when(packs):
+                        rounded.take_keys(self._key_panel(key), key)
+                    rounded.score(rows, key, scores)
+                else:
+                    multiply(RowTile(0, rows, Matrix(self.queries, self.depth), scores))
 
     def _key_panel(self, first: Value) -> Value:
         offset = self.fn.select(self.streams, 0, first * self.depth)
@@ -248,7 +272,7 @@ class _Attention:
     def _mix(self, rows: Value, keys: Span, packs: Value) -> None:
         kernel, task, fn, element = self.kernel, self.task, self.fn, self.element
         pitch, every = self.value_pitch, fn.max(keys.stop, keys.start + 1)
-        block = fn.select(self.streams, _STREAMED_VALUES, fn.constant(_SUMMED_AT_ONCE, I64))
+        block = fn.select(self.streams, _STREAMED_VALUES, fn.constant(SUMMED_AT_ONCE, I64))
         with fn.loop(keys.start, every, block) as first:
             count, adds = fn.max(fn.min(block, keys.stop - first), 0), first - keys.start
             values = fn.at(self.values, fn.select(self.streams, 0, first * pitch), element)
@@ -258,11 +282,17 @@ class _Attention:
                 task.pointers[kernel.values] = fn.at(values, -(first * pitch), element)
                 emit_nest(task, task.sizes, kernel.v, {kernel.key: Span(first, first + count)})
             weights = Matrix(fn.at(self.scores, first, element), self.score_pitch)
-            with fn.loop(0, pitch, self.tile.width) as column:
-                panel, part = (fn.at(x, column, element) for x in (values, self.sums))
-                self.micro.call(
-                    rows, count, weights, Matrix(panel, pitch), Matrix(part, pitch), adds
-                )
+            for rounded in self._ways():
+                if rounded:
+                    with fn.when(packs):
+                        rounded.take_values(values, first, count)
+                    rounded.mix(rows, weights, first, count, self.sums)
+                    continue
+                with fn.loop(0, pitch, self.tile.width) as column:
+                    panel, part = (
+                        Matrix(fn.at(x, column, element), pitch) for x in (values, self.sums)
+                    )
+                    self.micro.call(rows, count, weights, panel, part, adds)
 
 
 def _test_moderation(lanes: int, fn: Function) -> None:

@@ -11,17 +11,17 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from anyshape.graph import Graph, Node, Value
-from anyshape.graph.dtypes import FLOAT32, UINT8
+from anyshape.graph.dtypes import FLOAT32, INT16, UINT8
 from anyshape.loops.dots import multiplies, select_dot
 from anyshape.loops.weight_formats import FORMATS, NIBBLES, WeightFormat
-from anyshape.passes.precision.selection import Linear, find_linears, find_lookups
+from anyshape.passes.precision.selection import Linear, find_linears, find_lookups, find_scores
 from anyshape.passes.precision.weights import Basis, Rounded, basis_for, round_weights
 from anyshape.passes.rewrite import Rule, remade, rewrite
 from anyshape.passes.weight_packing import dense_panels, unpacked
 from anyshape.passes.winograd import image_behind
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import Primitive, numbers
-from anyshape.primitives.matmul import PanelMatMul
+from anyshape.primitives.matmul import PanelMatMul, RoundedScores
 from anyshape.primitives.pointwise import Cast
 from anyshape.primitives.row_quantization import (
     LONGEST_INT16_ROW,
@@ -53,14 +53,22 @@ def lower_precision(
             for linear in find_linears(region)
             if not _suits_winograd(linear, format)
         ]
-        return _Lowering(region, linears, target, format, probe).rule if linears else None
+        scores = find_scores(region) if multiplies(INT16, target) and not probe else set()
+        lowering = _Lowering(region, linears, target, format, probe)
+
+        def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
+            if node in scores:
+                return b.emit(RoundedScores(), *operands)
+            return lowering.rule(b, node, operands)
+
+        return rule if linears or scores else None
 
     return rewrite(graph, rule_for)
 
 
 def format_of(precision: str, target: TargetMachine) -> WeightFormat:
     """A CPU that gains nothing from int16 multiplies in float32, by weights in float16."""
-    half = "int16" if multiplies(FORMATS["int16"].decoded, target) else "float16"
+    half = "int16" if multiplies(INT16, target) else "float16"
     return FORMATS[{"half": half, "int8": "int8", "int4": NIBBLES.name}[precision]]
 
 

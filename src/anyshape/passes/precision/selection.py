@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from anyshape.fusion.patterns import Patterns
 from anyshape.graph import Graph, Node, Value
 from anyshape.graph.dtypes import BOOL, FLOAT32, is_float, is_integer, widened
 from anyshape.loops.terms import postorder
@@ -12,6 +13,7 @@ from anyshape.passes.weight_packing import chosen_from_constants, quantized_weig
 from anyshape.primitives.control import Control
 from anyshape.primitives.indexing import Gather
 from anyshape.primitives.matmul import MatMul
+from anyshape.primitives.row_quantization import LONGEST_INT16_ROW, ROW_UNIT
 from anyshape.primitives.views import Slice, unbroadcast
 
 # With fewer terms or columns, rounding a row takes longer than it saves.
@@ -65,6 +67,16 @@ def find_lookups(graph: Graph, is_rounded: Callable[[Node], bool]) -> list[Node]
         if _is_table(node.operands[0]) and not node.results[0].is_static
         if any(map(is_rounded, _up_to_matmuls(node, users)))
     ]
+
+
+def find_scores(graph: Graph) -> set[Node]:
+    """The first matmuls of the attentions whose heads are whole vectors deep."""
+    depths = range(2 * ROW_UNIT, LONGEST_INT16_ROW + 1, ROW_UNIT)
+    return {
+        scores.producer
+        for scores in (match.scores for match in Patterns(graph).attentions())
+        if scores.producer and scores.dtype == FLOAT32 and scores.operands[0].shape[-1] in depths
+    }
 
 
 def _is_table(x: Value) -> bool:
