@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anyshape.graph.dtypes import INT8, INT16, INT32, UINT8, DType
+from anyshape.graph.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
 from anyshape.target import TargetMachine
 
 # Narrower operands of a matmul are widened to one of these dtypes.
@@ -59,8 +59,14 @@ DOTS = [
 ]
 
 
+def _rows_for(right: DType) -> list[Dot]:
+    if right.name == "bfloat16":  # not in the table, since its dtype takes long to import
+        return [Dot("vdpbf16ps", right, right, FLOAT32, 2, "avx512bf16")]
+    return [dot for dot in DOTS if dot.right == right]
+
+
 def multiplies(right: DType, target: TargetMachine) -> bool:
-    return any(dot.right == right and dot.runs_on(target) for dot in DOTS)
+    return any(dot.runs_on(target) for dot in _rows_for(right))
 
 
 def select_dot(
@@ -70,5 +76,5 @@ def select_dot(
 
     `is_within` tells whether that operand is known not to exceed a magnitude.
     """
-    usable = (dot for dot in DOTS if dot.right == right and dot.runs_on(target))
+    usable = (dot for dot in _rows_for(right) if dot.runs_on(target))
     return next(dot for dot in usable if not dot.largest_right or is_within(dot.largest_right))

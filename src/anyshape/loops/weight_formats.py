@@ -123,13 +123,18 @@ class Nibbles(WeightFormat):
     """Bytes in 4.5 bits: a weight is `base + code * step`, on the grid of its `group`.
 
     A block is two groups. Its first uint32 word has the bytes step, base, step and base. Each
-    of the other eight has four codes in its low nibbles, and the next four in its high ones.
+    of the other eight has eight codes. Shifting it and masking it leaves a lane of `decoded` codes.
     """
 
     decoded: DType = INT8
     block: int = 64
     group: ClassVar[int] = 32
-    shifts: ClassVar[list[int]] = [0, 8, 16, 24, 4, 12, 20, 28]
+
+    @property
+    def shifts(self) -> list[int]:
+        """Where the codes of a word lie, in their order."""
+        bits = 8 * self.decoded.itemsize
+        return [low + nibble for nibble in range(0, bits, 4) for low in range(0, 32, bits)]
 
     def __str__(self) -> str:
         return self.name
@@ -146,7 +151,7 @@ class Nibbles(WeightFormat):
         blocks = columns.reshape(-1, self.block_elements)
         step, base = np.ascontiguousarray(blocks[:, :1]).view(INT8).reshape(-1, 2, 1).swapaxes(0, 1)
         codes = (blocks[:, 1:, None] >> np.array(self.shifts) & 15).reshape(-1, self.group)
-        weights: Array = (base + codes * step).astype(INT8)
+        weights: Array = (base + codes * step).astype(self.decoded)
         return weights.reshape(*columns.shape[:-1], -1)
 
 

@@ -35,6 +35,12 @@ def _vpdpwssd(dot: Dot, left: Value, right: Value, total: Value) -> Value:
     return total.fn.call(name, total.type, [total, left, right])
 
 
+def _vdpbf16ps(dot: Dot, left: Value, right: Value, total: Value) -> Value:
+    operands = [total.fn.bitcast(x, _I16.times(2 * total.type.lanes)) for x in (left, right)]
+    name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.type.lanes}"
+    return total.fn.call(name, total.type, [total, *operands])
+
+
 def _pmaddubsw(dot: Dot, left: Value, right: Value, total: Value) -> Value:
     fn, lanes = total.fn, total.type.lanes
     operands = [fn.bitcast(x, _I8.times(4 * lanes)) for x in (left, right)]
@@ -80,6 +86,7 @@ _INSTRUCTIONS: dict[str, Callable[[Dot, Value, Value, Value], Value]] = {
     "multiply_add": _multiply_add,
     "vpdpbusd": _vpdpbusd,
     "vpdpwssd": _vpdpwssd,
+    "vdpbf16ps": _vdpbf16ps,
     "smull": _smull,
     "pmaddubsw": _pmaddubsw,
     "pmaddwd": _pmaddwd,

@@ -44,7 +44,7 @@ class MicroKernel:
 
     def decode(self, panel: Value, inner: Value, target: Value) -> None:
         """Emits a call that decodes `inner` terms of `panel` and stores them at `target`."""
-        name = f"decode_{self.format}_{self.tile.width}"
+        name = f"decode_{self.format}_to_{self.dot.right}_{self.tile.width}"
         panel.fn.call_routine(name, VOID, [panel, inner, target], self._emit_decode)
 
     def _emit_decode(self, fn: Function) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anyshape.backends.cpu import scalars
-from anyshape.backends.llvm.ir import F32, I32, U8, U16, U32, Function, Operand, Value
+from anyshape.backends.llvm.ir import F32, I32, U8, U16, U32, Function, Operand, Type, Value
 from anyshape.graph.dtypes import INT32, DType
 from anyshape.loops.dots import Dot
 from anyshape.loops.scalar_builder import NUMPY
@@ -71,16 +71,24 @@ class PanelReader:
 
     def _dense_steps(self, panel: Matrix, inner: Value, prefetch: Prefetch | None) -> _Steps:
         fn, tile, terms, stored = inner.fn, self.tile, self.dot.terms, self.format.dtype
-        lane = self.dot.sum if stored == self.dot.right else stored
-        vector = scalars.memory_type(lane).times(tile.lanes)
+        element, sums = map(scalars.memory_type, (stored, self.dot.sum))
+
+        def load(place: Value) -> Value:
+            if stored == self.dot.right:
+                return fn.load(place, sums.times(tile.lanes))
+            narrow = scalars.from_memory(fn.load(place, element.times(tile.lanes * terms)), stored)
+            widened = narrow.to(scalars.register_type(self.dot.right))
+            return fn.bitcast(widened, sums.times(tile.lanes)) if terms > 1 else widened
+
         line = fn.variable(panel.pointer)
         ahead = fn.variable(prefetch.pointer) if prefetch else None
         # Strength reduction would step from row to row, with an addition for each.
         with fn.loop(0, inner, terms, opaque=tile.rows <= _MOST_ROW_POINTERS) as k:
             start = line.get()
-            places = [fn.at(start, n * tile.lanes, vector) for n in range(tile.vectors)]
-            vectors = [scalars.from_memory(fn.load(place, vector), lane) for place in places]
-            line.set(fn.at(line.get(), panel.stride * terms, scalars.memory_type(stored)))
+            vectors = [
+                load(fn.at(start, n * tile.lanes * terms, element)) for n in range(tile.vectors)
+            ]
+            line.set(fn.at(line.get(), panel.stride * terms, element))
             if prefetch and ahead:
                 for n in range(self.cache_lines):
                     fn.prefetch(fn.at(ahead.get(), prefetch.gap * n, U8), level=2)
@@ -104,27 +112,28 @@ class PanelReader:
     def _nibble_steps(self, format: Nibbles, panel: Value, inner: Value) -> _Steps:
         """No product of a code and a step leaves its byte, so 16-bit lanes multiply two at once."""
         fn, lanes, next_line = inner.fn, self.tile.lanes, self._line_reader(panel)
-        pairs, quads = U16.times(2 * lanes), U8.times(4 * lanes)
+        terms, bits = self.dot.terms, 32 // self.dot.terms
+        pairs, decoded = U16.times(2 * lanes), Type("u", bits).times(terms * lanes)
+        ones = sum(1 << low for low in range(0, 32, bits))
 
-        def spread(header: Value, byte: int, copies: int) -> Value:
-            return (header >> 8 * byte & 0xFF) * copies
+        def grid(header: Value) -> tuple[Value, Value]:
+            base = (header.bits_as(I32) << 16 >> 24).bits_as(U32) & (1 << bits) - 1
+            return (header & 0xFF) * 0x00010001, base * ones
 
         def weights(codes: Value, step: Value, base: Value) -> Value:
-            steps = fn.bitcast(codes & 0x0F0F0F0F, pairs) * fn.bitcast(step, pairs)
-            return fn.bitcast(fn.bitcast(steps, quads) + fn.bitcast(base, quads), I32.times(lanes))
+            steps = fn.bitcast(codes & 0xF * ones, pairs) * fn.bitcast(step, pairs)
+            sums = fn.bitcast(steps, decoded) + fn.bitcast(base, decoded)
+            return fn.bitcast(sums, I32.times(lanes))
 
         with fn.loop(0, inner, format.block) as first:
             headers = next_line()
             for group in range(2):
-                grids = [
-                    (spread(x, 2 * group, 0x00010001), spread(x, 2 * group + 1, 0x01010101))
-                    for x in headers
-                ]
+                grids = [grid(header >> 16 * group) for header in headers]
                 start = first + group * format.group
                 with fn.loop(start, start + format.group, 8, opaque=True) as k:
                     words = list(zip(next_line(), grids, strict=True))
-                    for shift in (0, 4):
-                        yield k + shift, [weights(x >> shift, *grid) for x, grid in words]
+                    for n in range(8 // terms):
+                        yield k + n * terms, [weights(x >> 4 * n, *own) for x, own in words]
 
     def _quantized_steps(self, format: Quantized, panel: Value, inner: Value) -> _Steps:
         fn, next_line = inner.fn, self._line_reader(panel)

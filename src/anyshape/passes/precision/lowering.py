@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
-from anyshape.graph import Graph, Node, Value
-from anyshape.graph.dtypes import FLOAT32, INT16, UINT8
+from anyshape.graph import DType, Graph, Node, Value
+from anyshape.graph.dtypes import FLOAT32, INT8, INT16, UINT8, is_float
 from anyshape.loops.dots import multiplies, select_dot
-from anyshape.loops.weight_formats import FORMATS, NIBBLES, WeightFormat
+from anyshape.loops.weight_formats import FORMATS, NIBBLES, Dense, Nibbles, WeightFormat
+from anyshape.passes.half_matmul import narrow_type, narrowed
 from anyshape.passes.precision.selection import Linear, find_linears, find_lookups, find_scores
 from anyshape.passes.precision.weights import Basis, Rounded, basis_for, round_weights
 from anyshape.passes.rewrite import Rule, remade, rewrite
-from anyshape.passes.weight_packing import dense_panels, unpacked
+from anyshape.passes.weight_compression import lossless_format
+from anyshape.passes.weight_packing import dense_panels, padded, unpacked
 from anyshape.passes.winograd import image_behind
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import Primitive, numbers
@@ -67,9 +70,13 @@ def lower_precision(
 
 
 def format_of(precision: str, target: TargetMachine) -> WeightFormat:
-    """A CPU that gains nothing from int16 multiplies in float32, by weights in float16."""
-    half = "int16" if multiplies(INT16, target) else "float16"
-    return FORMATS[{"half": half, "int8": "int8", "int4": NIBBLES.name}[precision]]
+    """How weights are stored, and what they are multiplied as."""
+    if precision == "half":  # a CPU that gains nothing from int16 multiplies in float32
+        return FORMATS["int16" if multiplies(INT16, target) else "float16"]
+    # Where the dot for bytes only widens them, the rows may as well be int16.
+    widens = select_dot(INT8, target).instruction == "pmaddwd"
+    format = NIBBLES if precision == "int4" else FORMATS["int8"]
+    return replace(format, decoded=INT16 if widens else INT8)
 
 
 def _suits_winograd(linear: Linear, format: WeightFormat) -> bool:
@@ -97,7 +104,7 @@ class _Lowering:
         self._tied = {
             _uncast(each.weights.operands[0]): each
             for each in linears
-            if each.weights.op == Transpose((1, 0)) and self._format_of(each) != NIBBLES
+            if each.weights.op == Transpose((1, 0)) and isinstance(self._format_of(each), Dense)
             if len(self._parts(each)) == 1
         }
 
@@ -105,16 +112,29 @@ class _Lowering:
         if linear := self._linears.get(node):
             parts = (self._multiply(b, linear, operands[0], *part) for part in self._parts(linear))
             result = functools.reduce(b.add, parts)
-        elif node in self._lookups:
+        elif node in self._lookups and self._shrinks(node.operands[0]):
             result = self._look_up(b, node.operands[0], operands[1])
         else:
             return None
         assert isinstance(node.op, Primitive)
         return self._probe(b, result, b.emit(node.op, *operands)) if self._probe else result
 
+    def _shrinks(self, table: Value) -> bool:
+        is_narrow = _uncast(table).dtype.itemsize == self._format.dtype.itemsize == 2
+        return not is_narrow or _uncast(table) in self._tied
+
     def _format_of(self, linear: Linear) -> WeightFormat:
-        """Nothing averages out the last layer's errors, so it keeps 8 bits."""
-        return FORMATS["int8"] if linear.is_last and self._format == NIBBLES else self._format
+        if linear.is_last and isinstance(self._format, Nibbles):  # nothing averages out its errors
+            return format_of("int8", self._target)
+        dtype = narrow_type(linear.node.operands[0])
+        if self._format.dtype == INT16 and dtype is not None and self._prefers(dtype):
+            own = lossless_format(linear.weights, self._target)
+            return replace(own, decoded=dtype) if own.dtype == dtype else self._format
+        return self._format
+
+    def _prefers(self, dtype: DType) -> bool:
+        """CPUs with AMX have made their vector instruction for bfloat16 a slow one."""
+        return multiplies(dtype, self._target) and "amx-bf16" not in self._target.features
 
     def _parts(self, linear: Linear) -> list[tuple[int, int]]:
         """A long sum is cut up, or it would need coarser steps to fit int32."""
@@ -138,7 +158,7 @@ class _Lowering:
         basis = basis_for(b, format, list(map(columns, sharing)))
         rounded = round_weights(b, columns(linear), format, basis)
         width = matmul_tile(self._target, FLOAT32.itemsize, linear.weights.shape[-1]).width
-        terms = 1 if format == NIBBLES else select_dot(format.decoded, self._target).terms
+        terms = 1 if isinstance(format, Nibbles) else select_dot(format.decoded, self._target).terms
         return basis, rounded, dense_panels(b, b.moveaxis(rounded.stored, -1, -2), width, terms)
 
     def _multiply(self, b: GraphBuilder, linear: Linear, x: Value, start: int, count: int) -> Value:
@@ -154,8 +174,9 @@ class _Lowering:
 
         op = PanelMatMul(linear.weights.shape[-1], format, dot)
         panels = b.broadcast_to(chosen(panels), (*x.shape[:-2], *panels.shape[-4:]))
-        if dot.left == FLOAT32:
-            return b.mul(b.emit(op, x, panels), per_column(rounded.scales))
+        if is_float(dot.left):
+            left = padded(b, narrowed(b, x, dot.left) or b.cast(x, dot.left), -1, dot.terms)
+            return b.mul(b.emit(op, left, panels), per_column(rounded.scales))
         rows = basis.of_rows(b, x)
         quantized = b.emit(QuantizeRows(dot.left, basis.rotation), rows)
         sums = b.emit(op, b.slice(quantized, -1, 0, rows.shape[-1]), panels)
@@ -173,7 +194,7 @@ class _Lowering:
         else:
             wide = b.cast(remade(b, table), FLOAT32)
             # Rows of int16 are bounded by their norms, which only a matmul needs.
-            format = FORMATS["float16"] if self._format.decoded.itemsize > 1 else self._format
+            format = FORMATS["float16"] if self._format.dtype.itemsize == 2 else self._format
             basis = basis_for(b, format, [wide])
             _, stored, scales = round_weights(b, wide, format, basis)
             stored = b.emit(Copy(), stored)

@@ -7,21 +7,21 @@ import numpy as np
 from anyshape.dims import floordiv
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, INT32, UINT32
-from anyshape.loops.weight_formats import NIBBLES
+from anyshape.loops.weight_formats import Nibbles
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.views import Copy
 
-_GROUP, _TOP, _LARGEST = NIBBLES.group, 15, 127
+_GROUP, _TOP, _LARGEST = Nibbles.group, 15, 127
 # The grids that are tried: by how much the step is finer than one that spans the group, and by how
 # many steps the grid is off its centre. Ten times as many would gain 2% of the error.
 _FINER, _OFF_CENTRE = np.meshgrid([0, 1], [-0.3, -0.1, 0.1, 0.3])
 _WORST_ERROR = 2**15 - 1  # it shares an int32 with a grid, and the best is far below it
 
 
-def encode_nibbles(b: GraphBuilder, weights: Value) -> Value:
+def encode_nibbles(b: GraphBuilder, format: Nibbles, weights: Value) -> Value:
     """Codes rows of int8 within 127. Each group takes the grid with the least squared error."""
     *outer, length = weights.shape
-    blocks = floordiv(weights.count, NIBBLES.block)
+    blocks = floordiv(weights.count, format.block)
     x = b.cast(b.reshape(weights, (2 * blocks, 1, _GROUP)), FLOAT32)
     low, high = (b.reduce(kind, x, [2]) for kind in ("min", "max"))
     finer, off = (b.constant(each.reshape(1, -1, 1), FLOAT32) for each in (_FINER, _OFF_CENTRE))
@@ -35,26 +35,26 @@ def encode_nibbles(b: GraphBuilder, weights: Value) -> Value:
     grids = b.emit(Copy(), b.apply("bit_and", b.reduce("min", ranked, [1]), 0xFFFF))
     step, base = (b.cast(each, FLOAT32) for each in _grid(b, grids))
     codes = b.reshape(b.cast(_codes(b, x, step, base), INT32), (blocks, 8, 8))
-    parts = (b.reshape(grids, (blocks, 1, 2)), [0, 16]), (codes, NIBBLES.shifts)
+    parts = (b.reshape(grids, (blocks, 1, 2)), [0, 16]), (codes, format.shifts)
     words = [
         b.reduce("sum", b.apply("shift_left", fields, b.constant(shifts, INT32)), [2])
         for fields, shifts in parts
     ]
     stored = b.bitcast(b.concat(words, 1), UINT32)
-    return b.reshape(stored, (*outer, floordiv(length, NIBBLES.block) * NIBBLES.block_elements))
+    return b.reshape(stored, (*outer, floordiv(length, format.block) * format.block_elements))
 
 
-def decode_nibbles(b: GraphBuilder, stored: Value) -> Value:
+def decode_nibbles(b: GraphBuilder, format: Nibbles, stored: Value) -> Value:
     """Returns the weights as int32."""
     *outer, length = stored.shape
-    blocks = floordiv(length, NIBBLES.block_elements)
-    words = b.reshape(b.bitcast(stored, INT32), (*outer, blocks, NIBBLES.block_elements))
+    blocks = floordiv(length, format.block_elements)
+    words = b.reshape(b.bitcast(stored, INT32), (*outer, blocks, format.block_elements))
     header = b.unsqueeze(b.slice(words, -1, 0, 1), [-1, -2])
     step, base = _grid(b, b.apply("shift_right", header, b.constant([[[0]], [[16]]], INT32)))
     fields = b.reshape(b.slice(words, -1, 1, 8), (*outer, blocks, 2, 4, 1))
-    codes = b.apply("shift_right", fields, b.constant(NIBBLES.shifts, INT32))
+    codes = b.apply("shift_right", fields, b.constant(format.shifts, INT32))
     weights = b.add(b.mul(b.apply("bit_and", codes, _TOP), step), base)
-    return b.reshape(weights, (*outer, blocks * NIBBLES.block))
+    return b.reshape(weights, (*outer, blocks * format.block))
 
 
 def _grid(b: GraphBuilder, bits: Value) -> tuple[Value, Value]:

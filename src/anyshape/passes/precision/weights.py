@@ -8,8 +8,8 @@ import numpy as np
 
 from anyshape.dims import Size
 from anyshape.graph import Value
-from anyshape.graph.dtypes import FLOAT16, FLOAT32, INT16, INT32
-from anyshape.loops.weight_formats import NIBBLES, WeightFormat
+from anyshape.graph.dtypes import FLOAT16, FLOAT32, INT8, INT16, INT32, is_float
+from anyshape.loops.weight_formats import Nibbles, WeightFormat
 from anyshape.passes.precision.nibbles import decode_nibbles, encode_nibbles
 from anyshape.passes.weight_packing import padded
 from anyshape.primitives import GraphBuilder
@@ -57,7 +57,7 @@ def basis_for(b: GraphBuilder, format: WeightFormat, sharing: list[Value]) -> Ba
     A term with large weights gives half of that size to the rows, whose outliers tend to meet small
     weights. Scrambled signs keep a row's mean from becoming an outlier itself.
     """
-    if format.decoded.itemsize > 1:
+    if format.dtype.itemsize == 2:
         return Basis(None)
     (terms,) = numbers(sharing[0].shape[-1:])
     length = terms + -terms % _SMALLEST_ROTATION
@@ -82,12 +82,13 @@ class Rounded(NamedTuple):
     scales: Value  # [..., columns, 1]
 
     def integers(self, b: GraphBuilder) -> Value:
-        is_coded = self.format == NIBBLES
-        return decode_nibbles(b, self.stored) if is_coded else b.cast(self.stored, INT32)
+        if isinstance(self.format, Nibbles):
+            return decode_nibbles(b, self.format, self.stored)
+        return b.cast(self.stored, INT32)
 
     def restored(self, b: GraphBuilder, basis: Basis, terms: Size) -> Value:
         """Returns the float32 weights `[..., columns, terms]` that these stand for."""
-        levels = self.stored if self.format.dtype == FLOAT16 else self.integers(b)
+        levels = self.stored if is_float(self.format.dtype) else self.integers(b)
         return basis.undone(b, b.mul(b.cast(levels, FLOAT32), self.scales), terms)
 
 
@@ -97,8 +98,11 @@ def round_weights(b: GraphBuilder, w: Value, format: WeightFormat, basis: Basis)
         peaks = b.reduce("max", b.apply("abs", w), [-1])
         scales = b.apply("max", b.div(peaks, np.iinfo(INT16).max), SMALLEST_SCALE)
         return Rounded(format, b.cast(b.div(w, scales), FLOAT16), scales)
-    rows = basis.of_weights(b, w)
-    quantized = b.emit(QuantizeRows(format.decoded, basis.rotation), rows)
+    if is_float(format.dtype):  # the weights are bfloat16 already
+        ones = b.full((*w.shape[:-1], 1), 1, FLOAT32)
+        return Rounded(format, b.cast(padded(b, w, -1, 2), format.dtype), ones)
+    rows, dtype = basis.of_weights(b, w), INT16 if format.dtype == INT16 else INT8
+    quantized = b.emit(QuantizeRows(dtype, basis.rotation), rows)
     stored = b.slice(quantized, -1, 0, rows.shape[-1])
-    stored = encode_nibbles(b, stored) if format == NIBBLES else stored
+    stored = encode_nibbles(b, format, stored) if isinstance(format, Nibbles) else stored
     return Rounded(format, stored, b.emit(Copy(), b.emit(RowScales(), quantized)))
