@@ -20,23 +20,45 @@ if TYPE_CHECKING:
     from anyshape.api import Model
     from anyshape.frontends.onnx import OnnxSource
 
-Tolerance = Annotated[float, typer.Option(min=0, help="The largest relative L2 error that passes.")]
+Tolerance = Annotated[
+    float | None,
+    typer.Option(
+        min=0, help="The largest relative L2 error that passes. The default suits the precision."
+    ),
+]
+_TOLERANCES = {"full": 1e-4, "half": 3e-3, "int8": 0.06, "int4": 0.4}
 
 
 def check(
     source: options.Source,
     files: options.InputFiles = None,
     sizes: options.Sizes = None,
-    tolerance: Tolerance = 1e-4,
+    tolerance: Tolerance = None,
     seed: options.Seed = 0,
     threads: options.Threads = None,
     target: options.Target = "cpu",
+    precision: options.Precision = "full",
     as_json: options.AsJson = False,
 ) -> None:
-    """Compare the native code with the NumPy interpreter, and name the first node that differs."""
-    from anyshape.frontends.onnx import OnnxSource
+    """Compare the native code with the NumPy interpreter, and name the first node that differs.
 
-    wanted = feeds.parse_sizes(sizes)
+    With --precision, compare that with full precision, and name the layers with the most error.
+    """
+    from anyshape.api.entry import open_provider
+    from anyshape.cli.rounding import check_rounding
+    from anyshape.compiler import Options, checked_precision
+    from anyshape.frontends.onnx import OnnxSource
+    from anyshape.runtime.system.cores import thread_count
+
+    wanted, default = feeds.parse_sizes(sizes), _TOLERANCES[checked_precision(precision)]
+    tolerance = default if tolerance is None else tolerance
+    if precision != "full":
+        provider = open_provider(source, target, Options())
+        call = feeds.prepare(files, provider.interface.required, wanted, seed)
+        agrees = check_rounding(
+            provider, call, precision, tolerance, thread_count(threads), as_json
+        )
+        raise typer.Exit(0 if agrees else 1)
     opened = OnnxSource(source)
     model = anyshape.compile(source, target=target, threads=threads)
     call = feeds.prepare(files, model.inputs, wanted, seed)
