@@ -7,7 +7,7 @@ from fences import fenced
 
 from anyshape import dims
 from anyshape.backends.cpu.backend import CpuBackend
-from anyshape.compiler import compile_module
+from anyshape.compiler import Options, compile_module
 from anyshape.graph import Module, TensorType
 from anyshape.host.program import Launch, all_steps
 from anyshape.loops import Kernel
@@ -19,6 +19,8 @@ from anyshape.target import resolve_target
 # Either side of every vector width and of every tile's rows and columns.
 EDGES = sorted({0, 1, 2, *(n + d for n in (4, 6, 8, 12, 16, 24, 32, 48, 64) for d in (-1, 0, 1))})
 RUNNABLE = [n for n in ("cpu", "cpu:haswell", "cpu:x86-64") if resolve_target(n).runs_here]
+_OTHER_DOTS = ("cpu:skylake-avx512", "cpu:alderlake", "cpu:cortex-a72")
+EVERY_DOT = RUNNABLE + [name for name in _OTHER_DOTS if resolve_target(name).runs_here]
 
 
 class LiveBuilder(GraphBuilder):
@@ -89,12 +91,13 @@ def fenced_block(size):
 class Native:
     """One compilation. Inputs, outputs, weights, arena and scratch all end at a protected page."""
 
-    def __init__(self, build, *specs, target="cpu", threads=2):
+    def __init__(self, build, *specs, target="cpu", threads=2, precision="full"):
         self.module, self.parameters = module_and_parameters(build, *specs)
         self.rng = np.random.default_rng(0)
         target = resolve_target(target) if isinstance(target, str) else target
         backend, stages = CpuBackend(target=target), {}
-        image = compile_module(self.module, backend, observer=stages.__setitem__)
+        options = Options(precision=precision)
+        image = compile_module(self.module, backend, options, observer=stages.__setitem__)
         self.program = stages["host"]
         with mock.patch.object(memory, "allocate", fenced_block):
             self.executable = backend.load(image, threads)

@@ -5,7 +5,7 @@ import dataclasses
 import ml_dtypes
 import numpy as np
 import pytest
-from native import RUNNABLE, Native, host_program, launched, module_of
+from native import EVERY_DOT, RUNNABLE, Native, host_program, launched, module_of
 
 from anyshape.backends.cpu.codegen import emit_program
 from anyshape.backends.llvm.assembler import disassemble
@@ -14,9 +14,13 @@ from anyshape.loops import MatmulKernel, dots
 from anyshape.loops.dots import DOTS, select_dot
 from anyshape.loops.weight_formats import FORMATS, Quantized
 from anyshape.passes import weight_compression
-from anyshape.passes.weight_packing import pack_weights
+from anyshape.passes.precision.lowering import format_of
+from anyshape.passes.precision.nibbles import encode_nibbles
+from anyshape.passes.weight_packing import dense_panels, pack_weights
 from anyshape.primitives.dequantize import Dequantize
+from anyshape.primitives.matmul import PanelMatMul
 from anyshape.target import resolve_target
+from anyshape.tiling.matmul import matmul_tile
 
 # (inner, columns, block). The first has several cache blocks, the second needs no padding.
 SHAPES = [(4099, 70, 32), (64, 16, 64), (40, 7, 16)]
@@ -98,12 +102,49 @@ def check_format(format, target):
 
 
 @pytest.mark.parametrize("target", RUNNABLE)
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("int16", "nibbles")])
 def test_every_format(name, target):
     target = resolve_target(target)
     if name == "float16" and not target.converts_halves:
         pytest.skip("without conversion instructions, weights stay float32")
     check_format(FORMATS[name], target)
+
+
+def panel_matmuls(format, dot, target):
+    """Returns a model that multiplies by random panels, as a lower precision would store them."""
+
+    def build(b, *inputs):
+        rng, results = np.random.default_rng(0), []
+        for x, columns in zip(inputs, (70, 16), strict=True):
+            shape = columns, x.shape[1] // format.block * format.block_elements
+            if format.dtype.kind == "i":
+                most = dot.largest_right or np.iinfo(format.dtype).max
+                stored = rng.integers(-most, most + 1, shape).astype(format.dtype)
+            elif is_float(format.dtype):
+                stored = rng.standard_normal(shape).astype(format.dtype)
+            else:
+                levels = rng.integers(-127, 128, (columns, x.shape[1]), np.int8)
+                stored = b.known(encode_nibbles(b, format, b.constant(levels[:2])))
+                stored = np.stack([np.roll(stored[n % 2], 9 * n) for n in range(columns)])
+            terms = dot.terms if format.block == 1 else 1
+            width = matmul_tile(target, 4, columns).width
+            panels = dense_panels(b, b.constant(stored.T.copy()), width, terms)
+            results.append(b.emit(PanelMatMul(columns, format, dot), x, panels))
+        return results
+
+    return build, (dot.left, "m", 16_384), (dot.left, "m", 64)
+
+
+@pytest.mark.parametrize("target", EVERY_DOT)
+@pytest.mark.parametrize("precision", ["half", "int8", "int4"])
+def test_the_formats_of_lower_precisions(precision, target):
+    format = format_of(precision, target := resolve_target(target))
+    dot = select_dot(format.decoded, target, lambda most: most >= 127)
+    native = Native(*panel_matmuls(format, dot, target), target=target)
+    for m in (1, 3, 4, 13, 200):
+        inputs = native.inputs(m=m)
+        inputs[0][0] = 0 if is_float(dot.left) else np.iinfo(dot.left).min or np.iinfo(dot.left).max
+        native.check(inputs, 1e-3)
 
 
 def decode_e2m1(b, field):
@@ -141,7 +182,7 @@ def oldest_target_with(dot):
 def test_a_cpu_with_the_feature_gets_the_dot(dot):
     target = oldest_target_with(dot)
     assert select_dot(dot.right, target, lambda most: most == dot.largest_right) == dot
-    program = host_program(module_of(*matmuls_with(FORMATS[dot.right.name], dot)), target)
+    program = host_program(module_of(*panel_matmuls(FORMATS[dot.right.name], dot, target)), target)
     mnemonic = "mla" if dot.instruction == "shift_multiply_add" else dot.instruction
     assert mnemonic in disassemble(emit_program(program, target), target)
 

@@ -8,15 +8,16 @@ import pytest
 import torch
 from devices import models
 from devices.checks import OnGpu, assert_close
-from native import module_of
+from native import module_of, weights
 
 import anyshape
 from anyshape.backends.triton.codegen import routines_of
 from anyshape.backends.triton.cuda_backend import CudaBackend
-from anyshape.compiler import compile_module
+from anyshape.compiler import Options, compile_module
 from anyshape.frontends.onnx import OnnxSource
 from anyshape.loops.functions import FUNCTIONS
 from anyshape.primitives import interpret
+from anyshape.primitives.matmul import MatMul
 
 FLOATS = [np.float32, np.float16, ml_dtypes.bfloat16]
 CASES = sorted(Path(__file__).parents[1].glob("frontends/cases/*.json"))
@@ -38,6 +39,24 @@ def test_encoder(gpu, dtype):
     sizes = [(1, 1), (2, 37)] + [(3, 129), (26, 500)] * gpu.is_real
     tolerance = {np.float32: None, np.float16: 1.5e-2}.get(dtype, 1.2e-1)
     check_model(models.encoder(dtype), [models.encoder_feed(*each) for each in sizes], tolerance)
+
+
+def test_half_precision_multiplies_float16(gpu):
+    def build(b, x):
+        q = b.matmul(x, weights(b, 64, 64))
+        return b.matmul(b.softmax(b.mul(b.matmul(q, b.moveaxis(q, 1, 2)), 0.05), [2]), q)
+
+    module, backend = module_of(build, ("batch", "n", 64)), CudaBackend("cuda:sm_90")
+    graph = compile_module(module, backend, Options(precision="half"), until="half-matmuls").graph
+    matmuls = [node for node in graph.nodes if isinstance(node.op, MatMul)]
+    assert [x.dtype for node in matmuls for x in node.operands] == [np.float16] * 6
+
+    feed, model = models.encoder_feed(2, 37), models.encoder(np.float32)
+    got, want = anyshape.compile(model, target="cuda", precision="half"), anyshape.compile(model)
+    for pair in zip(got(feed).values(), want(feed).values(), strict=True):
+        assert_close(*pair, 1.5e-2)
+    with pytest.raises(anyshape.UnsupportedError, match="'int8' is only for CPUs"):
+        anyshape.compile(model, target="cuda", precision="int8")
 
 
 def test_glue(gpu):

@@ -24,13 +24,18 @@ from fuzz.tensors import Tensor
 
 
 class Native:
-    def __init__(self, model: onnx.ModelProto, target: str = "cpu", general: bool = False) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, target="cpu", general=False, precision="full"
+    ) -> None:
+        self.precision = precision
         # Two unequal axes of one name send every call to the general program.
         self._extra = {"one": np.zeros(1, bool), "two": np.zeros(2, bool)} if general else {}
         model = copy.deepcopy(model)
         for name in self._extra:
             model.graph.input.append(helper.make_tensor_value_info(name, onnx_type(bool), ["same"]))
-        self._model = anyshape.compile(self._source_of(model), target=target, threads=2)
+        self._model = anyshape.compile(
+            self._source_of(model), target=target, threads=2, precision=precision
+        )
 
     def _source_of(self, model: onnx.ModelProto):
         return model
@@ -53,7 +58,9 @@ class Live(Native):
 class Interpreter:
     """The front end and the NumPy interpreter alone: what fails here is no back-end fault."""
 
-    def __init__(self, model: onnx.ModelProto, target: str = "cpu", general: bool = False) -> None:
+    precision = "full"
+
+    def __init__(self, model: onnx.ModelProto, target="cpu", general=False, precision=None) -> None:
         self._source = OnnxSource(model)
         self._module = self._source.to_module(general=general)
         self.compilations = 1
@@ -110,7 +117,7 @@ def compare(
     # Only now, so that a call that overwrites an earlier result is caught too.
     for number, (gots, wants) in enumerate(zip(results, expected, strict=True)):
         for x, got, want in zip(case.outputs, gots, wants, strict=True):
-            if how := difference(got, want, x, number):
+            if how := difference(got, want, x, number, run.precision):
                 return Verdict(f"feed {number}: {x.name} {how}")
     return Verdict(None, compilations)
 

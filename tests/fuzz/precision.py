@@ -12,6 +12,7 @@ import numpy as np
 from fuzz.tensors import FEEDS, Tensor, count, peak
 
 TOLERANCE = 1e-5  # times the scale: about 80 float32 roundings
+TOLERANCES = {"full": TOLERANCE, "half": 1e-3, "int8": 0.04, "int4": 0.3}
 
 # These select or move elements.
 _MOVES = """
@@ -81,12 +82,14 @@ def scale_of(op_type: str, operands: list[Tensor], values: list[np.ndarray]) -> 
     return np.fmax(own, inherited)
 
 
-def difference(got: np.ndarray, want: np.ndarray, tensor: Tensor, feed: int) -> str | None:
+def difference(
+    got: np.ndarray, want: np.ndarray, tensor: Tensor, feed: int, precision: str = "full"
+) -> str | None:
     """How `got` is wrong, if it is."""
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
     if want.dtype.kind == "f":
-        slack = 0 if tensor.exact else TOLERANCE
+        slack = 0 if tensor.exact else TOLERANCES[precision]
         same = np.isclose(got, want, slack, slack * tensor.scale[feed], equal_nan=True)
     else:
         same = got == want

@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from anyshape.compiler import PRECISIONS
 from fuzz import oracle, reach
 from fuzz.cases import case_of, disturbed, generate
 from fuzz.compare import ENGINES, compare, describe, shrink
@@ -38,7 +39,10 @@ def try_seed(seed: int, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
         yield REFUSED, str(error)
         return
     yield FAILED, describe(g, case)
-    engine = functools.partial(ENGINES[args.engine], target=args.target, general=args.general)
+    precision = PRECISIONS[1 + seed % 3] if args.lower_precisions else "full"
+    engine = functools.partial(
+        ENGINES[args.engine], target=args.target, general=args.general, precision=precision
+    )
     doubtful = [disturbed(case, g) for _ in range(args.disturb)]
     verdict = compare(case, expected, engine, doubtful)
     if args.every_pass and not verdict.fault:
@@ -114,6 +118,7 @@ def main() -> int:
     parser.add_argument("--target", default="cpu", help="such as cpu:haswell")
     parser.add_argument("--family", choices=families, action="append", default=[], help="favour it")
     parser.add_argument("--general", action="store_true", help="the program that assumes nothing")
+    parser.add_argument("--lower-precisions", action="store_true", help="each seed draws one")
     parser.add_argument("--every-pass", action="store_true", help="also interpret after each pass")
     parser.add_argument("--disturb", type=int, default=0, help="doubtful feeds for each graph")
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one graph")

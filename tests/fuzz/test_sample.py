@@ -41,6 +41,10 @@ def test_live_weights_agree_with_onnxruntime():
     assert fuzz("--engine", "live", "--seeds", "0:30", *families) >= 28
 
 
+def test_lower_precisions_stay_near_onnxruntime():
+    assert fuzz("--lower-precisions", "--seeds", "0:18", "--family", "rounding") >= 17
+
+
 def test_the_general_program_agrees_with_onnxruntime():
     assert fuzz("--seeds", "80:100", "--general") >= 18
 

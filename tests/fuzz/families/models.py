@@ -44,7 +44,11 @@ def long_attention(g, x):
     """Masks that hide whole blocks of keys at the end of a row, or nearly do."""
     batch = tuple(max(n, 1) for n in few(g, 2))
     rows, keys = few(g, 40), tuple(g.pick(1, 33, 64, 65, 130, 200, 1030) for _ in range(FEEDS))
-    heads, times, width = fixed(g.pick(1, 2)), g.pick(1, 2, 3), fixed(g.pick(4, 16, 40))
+    return long_attention_of(g, batch, rows, keys, g.pick(4, 16, 40))
+
+
+def long_attention_of(g, batch, rows, keys, depth):
+    heads, times, width = fixed(g.pick(1, 2)), g.pick(1, 2, 3), fixed(depth)
     q = g.input((batch, fixed(heads[0] * times), rows, width), FLOAT32)
     k, v = (repeat_heads(g, g.input((batch, heads, keys, width), FLOAT32), times) for _ in "kv")
     scores = g.op("Mul", g.op("MatMul", q, g.op("Transpose", k, perm=[0, 1, 3, 2])), 0.125)

@@ -104,4 +104,6 @@ def _is_matmul(node: Node) -> bool:
 
 def _selects(node: Node) -> bool:
     """Whether `node` makes integers of floats, as the keys of a sort and an argmax do."""
-    return not isinstance(node.op, Control) and is_integer(node.results[0].dtype)
+    if isinstance(node.op, Control) and any(is_integer(x.dtype) for x in node.operands):
+        return False  # it has been told where the rows go
+    return any(is_integer(x.dtype) for x in node.results)
