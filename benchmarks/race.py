@@ -6,6 +6,10 @@ precision. The engines take turns. A turn cycles through the model's feeds, so e
 another shape than the one before. A feed's time is its median over all turns; a model's ratio
 is the geometric mean over its feeds of (the faster peer's time / the first engine's time).
 Results are compared with onnxruntime's, and a wrong result or an error gives ratio 0.
+
+An engine may have a precision after a colon. `anyshape:int8` is our option, `onnxruntime:int8` runs
+what its dynamic quantizer makes of the matmuls, and `openvino:default` is left to choose bfloat16.
+A peer with a precision is timed however large its error is.
 """
 
 from __future__ import annotations
@@ -29,20 +33,30 @@ Feed = dict[str, np.ndarray]
 THREADS = len(os.sched_getaffinity(0))
 REFERENCE = "onnxruntime"
 # Relative L2 error of each output. Rounding alone puts the peers 0.13 apart on a quantised model.
-TOLERANCE, LOOSER_MODELS = 1e-4, {"_int8": 0.2, "_qdq": 0.2, "piper": 1e-3}
+TOLERANCES = {"": 1e-4, "half": 3e-3, "int8": 0.06, "int4": 0.5}
+LOOSER_MODELS = {"_int8": 0.2, "_qdq": 0.2, "piper": 1e-3}
 
 run: Callable[[Feed], list[np.ndarray]]  # these two live in an engine's process
 feeds: dict[str, Feed]
 
 
 def open_model(engine: str, model: str) -> Callable[[Feed], list[np.ndarray]]:
+    engine, _, precision = engine.partition(":")
     module = importlib.import_module(engine)
     if engine == "openvino":
-        config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS}
+        config = {"INFERENCE_NUM_THREADS": THREADS}
+        config |= {} if precision else {"INFERENCE_PRECISION_HINT": "f32"}
         request = module.Core().compile_model(model, "CPU", config).create_infer_request()
         return lambda feed: list(request.infer(feed, share_inputs=True).to_tuple())
     options = module.SessionOptions()
     options.intra_op_num_threads = THREADS
+    if precision and engine == "anyshape":
+        options.precision = precision
+    elif precision:
+        quantized = Path(os.environ["ANYSHAPE_CACHE_DIR"], "int8.onnx")
+        quantize = importlib.import_module("onnxruntime.quantization").quantize_dynamic
+        quantize(model, quantized, op_types_to_quantize=["MatMul"], per_channel=True)
+        model = str(quantized)
     session = module.InferenceSession(model, options)
     return lambda feed: session.run(None, feed)
 
@@ -76,20 +90,25 @@ def peak_megabytes() -> int:
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
 
 
-def agrees(got: list[np.ndarray], want: list[np.ndarray], tolerance: float) -> bool:
-    return len(got) == len(want) and all(
-        g.shape == w.shape
-        and np.linalg.norm(g.astype(float) - w) <= tolerance * np.linalg.norm(w.astype(float))
-        for g, w in zip(got, want, strict=True)
-    )
+def relative_errors(got: list[np.ndarray], want: list[np.ndarray]) -> list[float]:
+    if [y.shape for y in got] != [y.shape for y in want]:
+        return [math.inf]
+    pairs = ((g.astype(float), w.astype(float)) for g, w in zip(got, want, strict=True))
+    return [np.linalg.norm(g - w) / (np.linalg.norm(w) or 1) for g, w in pairs]
+
+
+def tolerance_of(engine: str, model: str) -> float:
+    name, _, precision = engine.partition(":")
+    if precision and name != "anyshape":
+        return math.inf
+    looser = (limit for end, limit in LOOSER_MODELS.items() if model.endswith(end))
+    return max(TOLERANCES[precision], next(looser, 0))
 
 
 def race(folder: Path, engines: list[str], turns: int) -> float:
     """Print one model's table and return its ratio."""
     spawn = multiprocessing.get_context("spawn")
     pools = {engine: ProcessPoolExecutor(1, spawn) for engine in engines}
-    looser = (limit for end, limit in LOOSER_MODELS.items() if folder.name.endswith(end))
-    tolerance = next(looser, TOLERANCE)
     startup, answers = {}, {}
     for engine, pool in pools.items():
         try:
@@ -98,22 +117,25 @@ def race(folder: Path, engines: list[str], turns: int) -> float:
             print(f"{folder.name}: {engine} failed: {' '.join(repr(error).split())[:300]}")
     want = answers[REFERENCE]
     times: dict[str, dict[str, list[float]]] = {}
+    errors = {}
     for engine, got in answers.items():
-        if wrong := [label for label in want if not agrees(got[label], want[label], tolerance)]:
-            print(f"{folder.name}: {engine} differs from {REFERENCE} on {wrong}")
-        else:
+        errors[engine] = np.max([e for k in want for e in relative_errors(got[k], want[k])])
+        if errors[engine] <= tolerance_of(engine, folder.name):
             times[engine] = {label: [] for label in want}
+        else:
+            print(f"{folder.name}: {engine} differs from {REFERENCE} by {errors[engine]:.1e}")
     for _ in range(turns):
         for engine in times:
             for label, seconds in pools[engine].submit(turn, 0.5).result().items():
                 times[engine][label] += seconds
     ms = {e: {label: 1e3 * statistics.median(t) for label, t in times[e].items()} for e in times}
-    print(f"{folder.name:<28}" + "".join(f"{engine:>14}" for engine in ms))
+    print(f"{folder.name:<28}" + "".join(f"{engine:>18}" for engine in ms))
     for label in want:
-        print(f"  {label + ' (ms)':<26}" + "".join(f"{ms[e][label]:>14.3f}" for e in ms))
-    print(f"  {'start + each feed once (s)':<26}" + "".join(f"{startup[e]:>14.1f}" for e in ms))
+        print(f"  {label + ' (ms)':<26}" + "".join(f"{ms[e][label]:>18.3f}" for e in ms))
+    print(f"  {'start + each feed once (s)':<26}" + "".join(f"{startup[e]:>18.1f}" for e in ms))
+    print(f"  {'worst error':<26}" + "".join(f"{errors[e]:>18.1e}" for e in ms))
     peaks = [pools[engine].submit(peak_megabytes).result() for engine in ms]
-    print(f"  {'peak memory (MB)':<26}" + "".join(f"{peak:>14}" for peak in peaks))
+    print(f"  {'peak memory (MB)':<26}" + "".join(f"{peak:>18}" for peak in peaks))
     for pool in pools.values():
         pool.shutdown()
     ours = ms.pop(engines[0], None)

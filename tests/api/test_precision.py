@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 import anyshape
 from anyshape.loops import MatmulKernel
+from anyshape.loops.row_kernels import QuantizeKernel
 from anyshape.moe import MoELayer
 from anyshape.target import host_target
 
@@ -152,6 +153,18 @@ def test_only_tables_of_embeddings_are_rounded():
     rows, plain, _ = Native(build, (np.int64, "n"), precision="int8").run([tokens])
     assert_rounded(rows, table[tokens], "int8")
     np.testing.assert_array_equal(plain, angles[tokens])
+
+
+def test_tied_embeddings_and_a_shared_operand_are_rounded_once():
+    def build(b, tokens):
+        table = weights(b, 1100, 320)
+        rows = b.gather(table, tokens)
+        hidden = b.mul(*(b.matmul(rows, weights(b, 320, 320)) for _ in range(2)))
+        return b.matmul(hidden, b.transpose(table, (1, 0)))
+
+    program = Native(build, (np.int64, "n"), precision="int8").program
+    assert len(launched(program, QuantizeKernel)) == 3  # and one of them rotates the rows back
+    assert sum(program.layout.persistent.values()) < 1.2 * (1100 + 2 * 320) * 320
 
 
 def test_check_names_the_layer_that_causes_the_error(tmp_path):

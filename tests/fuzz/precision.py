@@ -89,7 +89,7 @@ def difference(
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
     if want.dtype.kind == "f":
-        slack = 0 if tensor.exact else TOLERANCES[precision]
+        slack = 0 if tensor.exact and precision == "full" else TOLERANCES[precision]
         same = np.isclose(got, want, slack, slack * tensor.scale[feed], equal_nan=True)
     else:
         same = got == want

@@ -81,10 +81,10 @@ def check_rounding(
     if layers:
         print()
         rows = (
-            [", ".join(x.removeprefix("node ") for x in nodes), error, f"{share:.0%}"]
-            for nodes, error, share in map(dict.values, layers)
+            [error, f"{share:.0%}", first + f" and {len(merged)} beside it" * bool(merged)]
+            for (first, *merged), error, share in map(dict.values, layers)
         )
-        print_table(["layer", "error if only it is rounded", "share"], rows)
+        print_table(["its error", "share", "layer"], rows)
     verdict = "within" if agrees else "not within"
     print(f"\nAt {precision}, the outputs are {verdict} {tolerance:g} of full precision's.")
     if call.drawn:

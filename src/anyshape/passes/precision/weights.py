@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from anyshape.dims import Size
-from anyshape.graph import Value
+from anyshape.graph import Array, Value
 from anyshape.graph.dtypes import FLOAT16, FLOAT32, INT8, INT16, INT32, is_float
 from anyshape.loops.weight_formats import Nibbles, WeightFormat
 from anyshape.passes.precision.nibbles import decode_nibbles, encode_nibbles
@@ -67,11 +68,15 @@ def basis_for(b: GraphBuilder, format: WeightFormat, sharing: list[Value]) -> Ba
         first = b.add(first, other)
     balance = b.apply("sqrt", b.div(first, b.mean(first, [0])))
     balance = b.where(b.apply("lt", 1 / _MOST_BALANCE, balance), balance, 1 / _MOST_BALANCE)
-    signs = np.where(np.random.RandomState(0).random_sample(terms) < 0.5, -1, 1)
     # No factor exceeds 1/rotation, so a finite row stays finite.
-    shrunk = b.constant(signs / (_MOST_BALANCE * rotation), FLOAT32)
-    factors = b.mul(b.apply("min", balance, _MOST_BALANCE), shrunk)
-    return Basis(b.emit(Copy(), factors), rotation)
+    shrunk = b.div(b.apply("min", balance, _MOST_BALANCE), _MOST_BALANCE * rotation)
+    return Basis(b.emit(Copy(), b.mul(shrunk, b.constant(_signs(terms)))), rotation)
+
+
+@functools.cache
+def _signs(count: int) -> Array:
+    """Always the same array, so that equal bases are common subexpressions."""
+    return np.where(np.random.RandomState(0).random_sample(count) < 0.5, -1, 1).astype(FLOAT32)
 
 
 class Rounded(NamedTuple):
