@@ -1,9 +1,10 @@
-"""Provides an ONNX model's programs through the disk cache. A hit imports no onnx and no pass."""
+"""Provides programs through the disk cache. A hit imports no onnx and no pass."""
 
 from __future__ import annotations
 
 import mmap
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from anyshape.api.variants import Variant
 from anyshape.backends.base import Backend
 from anyshape.compiler import Options
 from anyshape.frontends.model_files import ModelFiles
-from anyshape.runtime.image import Image
+from anyshape.frontends.source import Source
+from anyshape.runtime.image import Array, Image
+from anyshape.runtime.system.cores import default_threads
 from anyshape.storage import cache
 from anyshape.storage.checksums import checksum
 from anyshape.storage.container import Writer
-from anyshape.storage.encoding import Regions, decode, encode, is_storable
+from anyshape.storage.encoding import Regions, bytes_of, decode, encode, is_storable
 
 if TYPE_CHECKING:
     from anyshape.frontends.onnx import OnnxSource
@@ -117,6 +120,40 @@ class CachedProvider(ProgramProvider):
             writer.manifest["program"] = encode(record, writer, regions)
 
         cache.store({self._key_of(variant): fill})
+
+
+class KeyedProvider(ProgramProvider):
+    """Caches the usual program of a source that `key` and the contents of `weights` identify."""
+
+    def __init__(
+        self,
+        source: Source,
+        key: str,
+        weights: Mapping[str, Array],
+        options: Options,
+        backend: Backend,
+    ) -> None:
+        super().__init__(lambda: source, options, backend)
+        self._key, self._weights = key, weights
+
+    def program(self, variant: Variant) -> ProvidedProgram:
+        if variant != Variant() or not cache.size_limit():
+            return super().program(variant)
+        data = {name: bytes_of(array) for name, array in self._weights.items()}
+        sums = [checksum(each.data, threads=default_threads()) for each in data.values()]
+        key = repr((self._key, sums, self.options, self.backend.code_key))
+        if entry := cache.fetch(key):
+            outline, image = decode(entry, entry.manifest["program"], RECORDS, data.__getitem__)
+            return ProvidedProgram(outline, image, "cached")
+        provided, regions = super().program(variant), Regions(data)
+
+        def fill(writer: Writer) -> None:
+            writer.manifest["program"] = encode(provided[:2], writer, regions)
+
+        image = provided.image
+        if is_storable(image.layout) and _copied_bytes(image, regions) <= _MOST_COPIED_BYTES:
+            cache.store({key: fill})
+        return provided
 
 
 def _copied_bytes(image: Image, regions: Regions) -> int:

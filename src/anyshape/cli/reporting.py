@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import typer
@@ -36,27 +34,11 @@ def warn(message: object, *_: object) -> None:
     _tell("warning", message)
 
 
-@contextlib.contextmanager
-def _spinner(stage: str) -> Iterator[None]:
-    """It leaves no trace, so what a command prints is the same on a terminal and in a pipe."""
-    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
-
-    columns = SpinnerColumn(), "{task.description}", TimeElapsedColumn()
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as shown:
-        shown.add_task(stage, total=None)
-        yield
-
-
-def _showing_progress() -> AbstractContextManager[None]:
-    return progress.shown_by(_spinner) if sys.stderr.isatty() else contextlib.nullcontext()
-
-
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def guarded(**kwargs: Any) -> None:
         try:
-            with warnings.catch_warnings(), _showing_progress():
+            with warnings.catch_warnings(), progress.on_terminal():
                 warnings.showwarning = warn  # type: ignore[assignment]
                 command(**kwargs)
         except BrokenPipeError:

@@ -41,7 +41,7 @@ class CacheLayout:
     def with_room(self, filled: Array, capacity: int) -> Array:
         shape = (*filled.shape[: self.axis], capacity, *filled.shape[self.axis + 1 :])
         try:
-            array = np.empty(shape, filled.dtype)
+            array = np.zeros(shape, filled.dtype)  # a pickle of a view holds all of it
         except (MemoryError, ValueError):
             raise InputError(f"a cache of {capacity:,} positions cannot be allocated") from None
         array[self.between(0, filled.shape[self.axis])] = filled
@@ -84,13 +84,17 @@ class KVCache:
         counts = {parts[layout.name].shape[layout.axis] for layout in self.layouts}
         if len(counts) > 1:
             raise ModelError(f"the model's caches grow by different amounts: {sorted(counts)}")
-        end, capacity, arrays = self.length + counts.pop(), self.capacity, self.arrays
-        if end > capacity:
-            capacity = max(end, 2 * capacity)
-        if capacity > self.capacity or not self.length:
+        longer = self.extended(counts.pop(), mask)
+        for x in self.layouts:
+            longer.arrays[x.name][x.between(self.length, longer.length)] = parts[x.name]
+        return longer
+
+    def extended(self, count: int, mask: Array | None = None) -> KVCache:
+        """Returns the cache with `count` more positions, which the caller fills."""
+        end, arrays, first = self.length + count, self.arrays, self.layouts[0]
+        capacity = self.capacity if end <= self.capacity else max(end, 2 * self.capacity)
+        if capacity > arrays[first.name].shape[first.axis]:
             arrays = {x.name: x.with_room(self._filled(x), capacity) for x in self.layouts}
-        for layout in self.layouts:
-            arrays[layout.name][layout.between(self.length, end)] = parts[layout.name]
         return KVCache(self.layouts, capacity, end, self.batch, arrays, mask)
 
     def rewound(self, length: int) -> KVCache:

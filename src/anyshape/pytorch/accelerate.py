@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import types
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from anyshape.errors import ModelError
 from anyshape.pytorch.capture.dynamo import traced
 from anyshape.pytorch.compiled_graph import TorchOptions
 from anyshape.pytorch.graph_compiler import GraphCompiler
+from anyshape.pytorch.pretrained.watch import Transparent, is_eager
 from anyshape.runtime.system.cores import thread_count
 
 ModuleType = TypeVar("ModuleType", bound=torch.nn.Module)
@@ -28,35 +29,44 @@ def accelerate(
     """
     if not isinstance(module, torch.nn.Module):
         raise ModelError(f"accelerate takes an nn.Module, not {type(module).__name__}")
-    replaced = vars(module).get("forward")
-    if isinstance(replaced, _Forward):
-        replaced = replaced.replaced
     count = None if threads is None else thread_count(threads)
     options = TorchOptions(frozen, count, precision=precision)
-    forward = _Forward(module, replaced, options)
-    vars(module).update(forward=forward, __getstate__=forward.state)
+    compiler, library = GraphCompiler(options), sys.modules.get("transformers.modeling_utils")
+    is_pretrained = library is not None and isinstance(module, library.PreTrainedModel)
+    parts: list[Any] = [module]
+    if is_pretrained and parts[0].config.is_encoder_decoder:  # `generate` calls it by itself
+        parts.append(parts[0].get_encoder())
+    for part in parts:
+        forward = _Forward(part, compiler, is_pretrained)
+        vars(part).update(forward=forward, __getstate__=forward.state)
     return module
 
 
-class _Forward:
+class _Forward(Transparent):
     """Stands for a bound `forward`. `replaced` is what the instance had in place of its class's."""
 
-    def __init__(
-        self, module: torch.nn.Module, replaced: Callable[..., Any] | None, options: TorchOptions
-    ) -> None:
+    def __init__(self, module: torch.nn.Module, compiler: GraphCompiler, is_pretrained: bool):
+        replaced = vars(module).get("forward")
+        replaced = replaced.replaced if isinstance(replaced, _Forward) else replaced
         self._module, self.replaced = module, replaced
         self.__wrapped__ = replaced or types.MethodType(type(module).forward, module)
         self.__name__, self.__doc__ = "forward", inspect.getdoc(self.__wrapped__)
-        self.compiler = compiler = GraphCompiler(options)
+        self.compiler = compiler
 
         def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
             compiler.note_break(graph)
             return compiler(graph, inputs)
 
         self._compiled = traced(self.__wrapped__, backend, before_eager=compiler.note_skipped)
+        if is_pretrained:
+            from anyshape.pytorch.pretrained.forward import PretrainedForward
+
+            self._compiled = PretrainedForward(module, self.__wrapped__, self._compiled, compiler)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _is_traced():  # an outer trace takes in this module too
+        if (
+            torch.compiler.is_compiling() or _is_traced() or is_eager()
+        ):  # an outer trace takes it in
             return self.__wrapped__(*args, **kwargs)
         return self._compiled(*args, **kwargs)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.aten.archive import AtenSource
+from anyshape.frontends.aten.program import Program
 from anyshape.pytorch.capture.dynamo import explain, own_error
 from anyshape.pytorch.capture.standalone import Trace, trace_call
 from anyshape.pytorch.capture.structure import (
@@ -106,8 +107,12 @@ def _interface(trace: Trace) -> Any:
 
 
 def _holds(trace: Trace, arguments: Arguments) -> bool:
-    """The guards are evaluated, since they come from torch and never from a file."""
-    given, inputs = dict(leaves(arguments)), trace.program["inputs"]
+    return holds_for(trace.program, dict(leaves(arguments)))
+
+
+def holds_for(program: Program, given: Mapping[str, Any]) -> bool:
+    """The guards are evaluated, so they must come from torch and never from a user's file."""
+    inputs = program["inputs"]
     sizes = {entry["holds"]: int(given[entry["name"]]) for entry in inputs if "holds" in entry}
     for entry in inputs:
         shape = getattr(given.get(entry["name"]), "shape", ())
@@ -115,7 +120,7 @@ def _holds(trace: Trace, arguments: Arguments) -> bool:
             if actual != (size if isinstance(size, int) else sizes.setdefault(size, actual)):
                 return False
     scope = {"math": math, "torch": torch}
-    return all(eval(guard, scope, sizes) for guard in trace.program["guards"])
+    return all(eval(guard, scope, sizes) for guard in program["guards"])
 
 
 def _with_a_small_size(trace: Trace, arguments: Arguments) -> Iterator[Arguments]:

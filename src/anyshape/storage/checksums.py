@@ -13,7 +13,7 @@ from anyshape.runtime.system.background import BackgroundWork
 CHUNK_BYTES = 16 << 20
 
 
-def checksum(data: bytes | mmap.mmap, skip: int = 0, threads: int = 1) -> bytes:
+def checksum(data: bytes | mmap.mmap | memoryview, skip: int = 0, threads: int = 1) -> bytes:
     """XXH3-128 over the XXH3-128 of each chunk. The first `skip` bytes of chunk 0 are left out."""
     starts = range(0, len(data), CHUNK_BYTES)
     digests = [b""] * len(starts)

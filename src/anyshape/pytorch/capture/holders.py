@@ -31,6 +31,14 @@ def contents_of(holder: Any) -> Contents:
     return Contents(None, attributes_of(holder))
 
 
+def is_same(first: Contents, second: Contents) -> bool:
+    def identities(contents: Contents) -> list[Any]:
+        items = [*(contents.items or ()), *contents.attributes.items()]
+        return [tuple(map(id, x)) if type(x) is tuple else id(x) for x in items]
+
+    return identities(first) == identities(second)
+
+
 def refill(holder: Any, contents: Contents, convert: Callable[[Any], Any] = lambda x: x) -> None:
     if contents.items is not None:
         holder.clear()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from anyshape.pytorch.capture.dimensions import Dimensions
 from anyshape.pytorch.capture.dynamo import traced
 from anyshape.pytorch.capture.functional import FunctionalGraph, compile_functional
 from anyshape.pytorch.capture.graphs import GraphWriter, dtype_name
-from anyshape.pytorch.capture.holders import contents_of, refill
+from anyshape.pytorch.capture.holders import Contents, contents_of, is_same, refill
 from anyshape.pytorch.capture.layouts import hint
 from anyshape.pytorch.capture.structure import Arguments, Parameters, leaves, replaced, tensors_in
 
@@ -32,6 +33,8 @@ class Trace:
     ranks: list[tuple[int, Any]]  # and dtypes, of the outputs
     sizes: dict[str, list[Any]]  # of the caller's tensors, as the tracer has them
     changed: list[str]  # the module's attributes that the call changes, and the program does not
+    has_effects: bool  # on any object that is no part of the arguments
+    codes: list[CodeType]  # of all functions that were traced
 
 
 def trace_call(
@@ -39,8 +42,9 @@ def trace_call(
     parameters: Parameters,
     example: Arguments,
     weights: dict[str, torch.Tensor],
+    function: Callable[..., Any] | None = None,
 ) -> Trace:
-    """Adds to `weights`. Whatever the module's Python code changes is put back."""
+    """Traces `module`, or a `function` of it, and adds to `weights`. All changes are put back."""
     given = {path: x for path, x in leaves(example) if isinstance(x, torch.Tensor | DynamicInt)}
     if len(set(map(id, given.values()))) < len(given):
         raise UnsupportedError("an object of the example holds one tensor twice")
@@ -49,7 +53,9 @@ def trace_call(
     attributes = [(part, dict(vars(part))) for part in module.modules()]
     with contextlib.closing(_Recorder(given)) as recorder:
         with torch.no_grad(), recorder.undo:
-            result = traced(module, recorder, free=set(map(id, given.values())))(*args, **kwargs)
+            result = traced(function or module, recorder, free=set(map(id, given.values())))(
+                *args, **kwargs
+            )
             passed: set[int] = set()
             after = tensors_in(arguments, passed) | dict(
                 module.named_buffers(remove_duplicate=False)
@@ -61,13 +67,17 @@ def trace_call(
                 for name, value in vars(part).items()
                 if value is not before.get(name) and isinstance(value, torch.Tensor | int | float)
             ]
+            has_effects = any(
+                id(holder) not in passed and not is_same(before, contents_of(holder))
+                for holder, before in recorder.modified
+            )
         assigned = {path: x for path, x in after.items() if x is not (given | buffers).get(path)}
         state = {name: x for name, x in buffers.items() if name in assigned}
         names = {id(x): name for name, x in (*module.named_parameters(), *buffers.items())}
         writer = _ProgramWriter(recorder, names, weights)
         program, ranks = writer.write(given | state, returned, assigned)
         sizes = {path: list(recorder.fake(x).shape) for path, x in tensors_in(example).items()}
-    return Trace(program, ranks, sizes, changed)
+        return Trace(program, ranks, sizes, changed, has_effects, recorder.codes)
 
 
 class _Number(int):
@@ -83,6 +93,7 @@ class _Recorder:
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.results: dict[int, int] = {}  # their positions, by the identities of the stand-ins
         self.given, self.undo = given, contextlib.ExitStack()
+        self.modified: list[tuple[Any, Contents]] = []
 
     def close(self) -> None:
         """Dynamo never frees a backend."""
@@ -100,7 +111,9 @@ class _Recorder:
                 variable.mutation_type, AttributeMutationNew
             )
             if is_old and effects.is_modified(variable):
-                self.undo.callback(refill, holder, contents_of(holder))
+                self.modified.append((holder, contents_of(holder)))
+                self.undo.callback(refill, *self.modified[-1])
+        self.codes = list(output.tracing_context.traced_code)
         self._fakes = {
             identity: tracked[sources[0]]
             for identity, sources in output.tracked_fakes_id_to_source.items()

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from string import ascii_lowercase
 from typing import Any
 
-from anyshape.dims import Size, le
 from anyshape.frontends.aten.calls import Call, Number, lowers
+from anyshape.frontends.extensions import NodeCall, find_extension
 from anyshape.frontends.layers.einsum import einsum
 from anyshape.frontends.layers.linear import linear
 from anyshape.graph import Value
@@ -44,15 +44,9 @@ def grouped_matmul(c: Call, x: Value, weights: Value, ends: Value | None, *_: An
         return b.matmul(x, weights)
     if (x.rank, weights.rank) != (2, 3):
         c.unsupported("a grouped product of anything but rows")
-    parts: list[Value] = []
-    start: Size = 0
-    for group, end in enumerate(b.items(ends)):
-        for condition in (le(start, end), le(end, x.shape[0])):
-            c.facts.require(condition, "the groups must end in order, within the rows")
-        matrix = b.squeeze(b.slice(weights, 0, group, 1), [0])
-        parts.append(b.matmul(b.slice(x, 0, start, end - start), matrix))
-        start = end
-    return b.pad(b.concat(parts, 0), 0, 0, x.shape[0] - start)
+    extension = find_extension("grouped_matmul")
+    assert extension is not None
+    return extension(b, NodeCall("grouped_matmul", [x, weights, ends], {}, None))[0]
 
 
 @lowers("_trilinear")

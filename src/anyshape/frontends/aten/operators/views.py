@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from anyshape import dims
-from anyshape.dims import Shape, Size, le, lt, ne, product
+from anyshape.dims import Shape, Size, eq, le, lt, ne, product
 from anyshape.frontends.aten.calls import Call, Number, lowers
 from anyshape.frontends.layers import slicing
 from anyshape.graph import Value
@@ -179,6 +179,22 @@ def concat(c: Call, tensors: Sequence[Value], dim: int) -> Value:
     # An empty vector joins tensors of any rank.
     kept = [c.b.cast(x, c.dtype) for x in tensors if x.shape != (0,)]
     return c.b.concat(kept, dim) if kept else tensors[0]
+
+
+@lowers("cached")
+def cached(
+    c: Call, buffer: Value, new: Value | None, batch: Size, start: Size, total: Size
+) -> Value:
+    """A layer of a KV cache: `total` positions from `start` on, the last of them `new`."""
+    past = total - (new.shape[2] if new else 0)
+    for fits in (
+        eq(buffer.shape[0], batch),
+        le(0, start),
+        le(0, past),
+        le(start + past, buffer.shape[2]),
+    ):
+        c.facts.require(fits, "the cache must hold its past")
+    return c.b.concat([c.b.slice(buffer, 2, start, past), *([new] if new else [])], 2)
 
 
 @lowers("stack")

@@ -1,0 +1,1 @@
+"""Models of transformers: traces that outlive the process, and a KV cache that stays in place."""

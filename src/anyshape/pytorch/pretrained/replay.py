@@ -1,0 +1,97 @@
+"""Runs a recording as native code, for as long as nothing that it depends on has changed."""
+
+from __future__ import annotations
+
+import json
+import operator
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from anyshape import progress
+from anyshape.api.cached import KeyedProvider
+from anyshape.api.model import Model
+from anyshape.backends.selection import backend_for
+from anyshape.compiler import Options
+from anyshape.frontends.aten.archive import PARAMETER_TABLE, AtenSource
+from anyshape.graph import TensorType
+from anyshape.pytorch.compiled_graph import TorchOptions
+from anyshape.pytorch.pretrained.caches import InPlace
+from anyshape.pytorch.pretrained.recording import Recording, Result, weights_of
+from anyshape.pytorch.pretrained.watch import Watch
+from anyshape.pytorch.tensors import as_array, as_tensor, host_arrays, version_of
+from anyshape.runtime.dtypes import numpy_dtype
+from anyshape.runtime.system import forks
+from anyshape.storage.checksums import checksum
+
+_version = operator.attrgetter("_version")
+
+
+class Replay:
+    def __init__(self, recording: Recording, options: TorchOptions) -> None:
+        self.recording, self._options, self._lock = recording, options, threading.Lock()
+        self.model: Model | None = None
+        self._weights: list[torch.Tensor] = []  # aliases, so that no address is used twice
+        self._packed: list[Any] = []
+
+    def follow(self, module: torch.nn.Module, watch: Watch) -> None:
+        """Takes the module's weights as they are now. `watch` tells when to do so again."""
+        named = weights_of(module)
+        self._weights = weights = [named[name].detach() for name in self.recording.weights]
+        self._counting = [x for x in weights if self._options.frozen and not x.is_inference()]
+        self._table = np.array([x.data_ptr() for x in weights], np.int64)
+        self._versions: list[int] | None = None
+        self.watch = watch
+
+    def inputs(self, tensors: Sequence[torch.Tensor], step: InPlace | None) -> dict[str, Any]:
+        arrays = [*map(as_array, tensors), *(step.arrays if step else ())]
+        return dict(zip(self.recording.inputs, arrays, strict=True))
+
+    def is_ready(self) -> bool:
+        return self._versions == list(map(_version, self._counting))
+
+    def prepare(self) -> None:
+        """Compiles, unless the code and its packed weights are current."""
+        with forks.held_off(), self._lock, progress.on_terminal():
+            versions = list(map(_version, self._counting))
+            packed = list(map(version_of, self._weights)) if self._options.frozen else []
+            if self.model is None or packed != self._packed:
+                self.model = None  # the stale copy goes before the next is made
+                self.model, self._packed, self._sources = self._compiled(), packed, self._weights
+            self._versions = versions
+
+    def _compiled(self) -> Model:
+        recording, options = self.recording, self._options
+        weights = dict(zip(recording.weights, self._weights, strict=True))
+        constants = host_arrays(recording.constants | (weights if options.frozen else {}))
+        live = {
+            name: TensorType(numpy_dtype(x.dtype), tuple(x.shape))
+            for name, x in weights.items()
+            if not options.frozen
+        }
+        source, backend = AtenSource(recording.program, constants, live), backend_for("cpu")
+        key = checksum(f"{json.dumps(recording.program)} {recording.digest} {bool(live)}".encode())
+        chosen = Options(strict=True, precision=options.precision)
+        provider = KeyedProvider(source, key.hex(), constants, chosen, backend)
+        return Model(provider, backend, options.threads or torch.get_num_threads())
+
+    def run(
+        self, feed: dict[str, Any], tensors: Sequence[torch.Tensor], step: InPlace | None
+    ) -> Any:
+        """Raises `InputError`, and changes nothing, if a guard does not hold."""
+        recording, model = self.recording, self.model
+        assert model
+        is_live = self._weights and not self._options.frozen
+        outputs = model._run({**feed, PARAMETER_TABLE: self._table} if is_live else feed)
+        new = []
+        for group in reversed(recording.groups):
+            first = len(outputs) - len(group.members) * group.grows
+            new.append(outputs[first:])
+            del outputs[first:]
+        if step:
+            step.append(new[::-1], recording.updated)
+        results = list(map(as_tensor, outputs))
+        return Result(recording.result, tensors, results, step and step.cache).load()
