@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import sys
 import types
@@ -51,6 +52,8 @@ class _Forward(Transparent):
         self._module, self.replaced = module, replaced
         self.__wrapped__ = replaced or types.MethodType(type(module).forward, module)
         self.__name__, self.__doc__ = "forward", inspect.getdoc(self.__wrapped__)
+        with contextlib.suppress(ValueError):  # `generate` asks for it in every step
+            self.__signature__ = inspect.signature(self.__wrapped__)
         self.compiler = compiler
 
         def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:

@@ -68,6 +68,17 @@ class PoolCell(IntEnum):
     WORKERS = 32
 
 
+class TeamCell(IntEnum):
+    """A call that runs on the threads of OpenMP."""
+
+    MAIN = 0
+    FRAME = 1
+    THREAD_NUMBER = 2  # `omp_get_thread_num`
+    IS_DONE = 3
+    RESULT = 4
+    END = 8
+
+
 class WorkerCell(IntEnum):
     SHARE = 0  # its unclaimed tasks: the first in the low half, the end in the high half
     PARKED = 8

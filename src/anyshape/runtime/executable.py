@@ -19,7 +19,7 @@ from anyshape.runtime.fallbacks import run_fallback
 from anyshape.runtime.image import Array, Image, Port
 from anyshape.runtime.loader import Library
 from anyshape.runtime.memory import Block
-from anyshape.runtime.pool import pool_of
+from anyshape.runtime.pool import Team, pool_of
 from anyshape.runtime.retention import Retention
 from anyshape.runtime.system.available_memory import require_room
 
@@ -115,8 +115,11 @@ class Executable:
         self._earlier_arena_bytes, self._earlier_frame = self.arena_bytes, self.last_frame
         self._idle, self.recycler = [], memory.Recycler(len(self._outputs))
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        """`inputs` are contiguous and aligned, and have the ranks and dtypes of the program."""
+    def run(self, inputs: Sequence[Array], openmp: ctypes.CDLL | None = None) -> list[Array]:
+        """`inputs` are contiguous and aligned, and have the ranks and dtypes of the program.
+
+        With `openmp`, its threads do the work.
+        """
         if not self._pool.is_running:
             self._pool.start()
         idle = self._idle
@@ -131,7 +134,7 @@ class Executable:
                 cells.append(id(array) + _DATA_FIELD)
                 cells += array.shape
             self._pack_inputs(frame, _INPUTS_OFFSET, *cells)
-            if self._main(context.address):
+            if self._run_on(context, openmp) if openmp else self._main(context.address):
                 raise self._error(context)
             results = []
             try:
@@ -154,6 +157,15 @@ class Executable:
                 self._put_back_watched(context, idle)
             else:
                 idle.append(context)
+
+    def _run_on(self, context: _Context, openmp: ctypes.CDLL) -> int:
+        if context.team is None:
+            context.team = Team(self._pool, openmp, self._library.address("main"), context.address)
+        context.frame[Header.POOL] = context.team.pool_address
+        try:
+            return context.team.run()
+        finally:
+            context.frame[Header.POOL] = self._pool.address
 
     def _put_back_watched(self, context: _Context, idle: list[_Context]) -> None:
         largest, context.frame[Header.LARGEST] = context.frame[Header.LARGEST], 0
@@ -187,6 +199,7 @@ class _Context:
         self._blocks: dict[int, Block] = {}  # by address, since native code swaps slots
         self._fallbacks, self._on_progress = executable.fallbacks, on_progress
         self.recycler, self._retention = executable.recycler, executable.retention
+        self.team: Team | None = None
         self.callback = Callback(self.frame, self)
 
     def _fill(self, slot: int, block: Block) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.runtime.abi import PoolCell, WorkerCell
+from anyshape.runtime.abi import PoolCell, TeamCell, WorkerCell
 from anyshape.runtime.loader import Library
 from anyshape.runtime.memory import allocate
 
@@ -32,12 +32,14 @@ class Pool:
         self._block = allocate(8 * (PoolCell.WORKERS + threads * WorkerCell.END))
         self.address = self._block.address
         self.parallel = self._library.address("parallel")
+        self.member = self._library.address("member")
+        self.cells = self._block.array.view(np.int64)
         self._reset()
         # The workers outlive the interpreter's shutdown, and so must their code and cells.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def _reset(self) -> None:
-        api, cells = ctypes.pythonapi, self._block.array.view(np.int64)
+        api, cells = ctypes.pythonapi, self.cells
         cells[:] = 0
         cells[PoolCell.THREADS] = self.threads
         cells[PoolCell.ACQUIRE] = _address_of(api.PyThread_acquire_lock)
@@ -70,6 +72,32 @@ class Pool:
                 ).start()
 
 
+class Team:
+    """Runs one frame's calls on the threads of another library's OpenMP, in place of a pool's.
+
+    Those spin for milliseconds after each of that library's operations, and would take our cores.
+    """
+
+    def __init__(self, pool: Pool, openmp: ctypes.CDLL, main: int, frame: int) -> None:
+        self._block = allocate(
+            8 * (TeamCell.END + PoolCell.WORKERS + pool.threads * WorkerCell.END)
+        )
+        self._cells = cells = self._block.array.view(np.int64)
+        cells[:] = 0
+        cells[: TeamCell.IS_DONE] = main, frame, _address_of(openmp.omp_get_thread_num)
+        cells[TeamCell.END + PoolCell.THREADS] = pool.threads
+        cells[TeamCell.END + PoolCell.YIELD] = pool.cells[PoolCell.YIELD]
+        self.pool_address = self._block.address + 8 * TeamCell.END
+        self._parallel = _Parallel(_address_of(openmp.GOMP_parallel))
+        self._arguments = pool.member, self._block.address, pool.threads, 0
+
+    def run(self) -> int:
+        self._cells[TeamCell.IS_DONE] = 0
+        self._parallel(*self._arguments)
+        return int(self._cells[TeamCell.RESULT])
+
+
+_Parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 _pools: dict[int, Pool] = {}
 _changing = threading.Lock()
 

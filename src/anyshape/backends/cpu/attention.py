@@ -30,10 +30,11 @@ from anyshape.backends.cpu.rounded_attention import FEWEST_KEYS, FEWEST_ROWS, Ro
 from anyshape.backends.llvm.cells import Cells
 from anyshape.backends.llvm.ir import BIT, F32, I32, I64, Function, Value
 from anyshape.dims import Size, if_nonnegative
-from anyshape.loops import AttentionKernel, Nest
+from anyshape.loops import AttentionKernel, Load, Nest
 from anyshape.loops.dots import select_dot
 from anyshape.loops.kernels import MODERATE
 from anyshape.loops.schedule import schedule
+from anyshape.loops.terms import walk
 from anyshape.loops.weight_formats import FORMATS
 from anyshape.tiling.matmul import (
     KEY_BLOCK,
@@ -45,6 +46,7 @@ from anyshape.tiling.matmul import (
 )
 
 _STREAMED_VALUES = 32
+_KEYS_AHEAD = 64
 _UNKNOWN = -1
 _MOST_PREFETCHED_KEYS, _WIDEST_PREFETCHED = 512, 256
 
@@ -234,11 +236,27 @@ class _Attention:
         """Writes the keys of one panel as rows, with zeros after the last key."""
         fn, task, tile, element, depth = self.fn, self.task, self.tile, self.element, self.depth
         end = fn.min(first + tile.width, self.keys)
+        self._prefetch_ahead(self.kernel.k, Span(first, end))
         with fn.when(end - first < tile.width):
             fn.zero(self.staged, depth * (tile.width * element.bytes))
         task.pointers[self.kernel.keys] = fn.at(self.staged, -(first * depth), element)
         emit_nest(task, task.sizes, self.kernel.k, {self.kernel.key: Span(first, end)})
         return Matrix(self.staged, depth)
+
+    def _prefetch_ahead(self, hook: Nest, keys: Span) -> None:
+        """A step reads each key once. Choosing between two sources outlasts the CPU's look-ahead."""
+        if sum(isinstance(term, Load) for term in walk(hook.stores)) < 2:
+            return
+        fn, sizes, (line, *others) = self.fn, self.task.sizes.inner(), hook.axes
+        if (
+            len(others) != 1
+            or not isinstance(width := others[0].extent, int)
+            or width > _WIDEST_PREFETCHED
+        ):
+            return
+        with fn.when(self.streams), fn.loop(keys.start, keys.stop, opaque=True) as key:
+            sizes.values[line], sizes.values[others[0]] = key + _KEYS_AHEAD, fn.constant(0, I64)
+            prefetch_row(self.task, sizes, hook, (line, others[0]), width, self.kernel.private)
 
     def _weigh(self, rows: Span, keys: Value) -> None:
         kernel, sizes = self.kernel, self.task.sizes
@@ -279,6 +297,7 @@ class _Attention:
             with fn.when(packs & (count > 0)):
                 if kernel.value_pitch != kernel.column.extent:  # stale subnormals would be slow
                     fn.zero(values, count * pitch * element.bytes)
+                self._prefetch_ahead(kernel.v, Span(first, first + count))
                 task.pointers[kernel.values] = fn.at(values, -(first * pitch), element)
                 emit_nest(task, task.sizes, kernel.v, {kernel.key: Span(first, first + count)})
             weights = Matrix(fn.at(self.scores, first, element), self.score_pitch)

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 from anyshape.backends.llvm.cells import Cells, poll
 from anyshape.backends.llvm.ir import I32, I64, PTR, U8, VOID, Function, Module, Operand, Value
-from anyshape.runtime.abi import Header, PoolCell, Status, WorkerCell
+from anyshape.runtime.abi import Header, PoolCell, Status, TeamCell, WorkerCell
 
 _SPINS = 8_000  # a few tenths of a millisecond
 _END = 1 << 32
@@ -25,6 +25,7 @@ def emit_pool(module: Module) -> None:
     _emit_drain(module)
     _emit_parallel(module)
     _emit_worker(module)
+    _emit_member(module)
 
 
 def _worker(pool: Cells, number: Operand) -> Cells:
@@ -141,6 +142,30 @@ def _emit_parallel(module: Module) -> None:
 def _unpark(worker: Cells) -> Value:
     """Returns whether this thread is the one that took the worker's mark away."""
     return worker.fn.atomic("xchg", worker.address(WorkerCell.PARKED), 0).ne(0)
+
+
+def _emit_member(module: Module) -> None:
+    """What each thread of an OpenMP team runs: the first is the caller, and the others work."""
+    fn = module.function("member", VOID, [PTR], exported=True)
+    team = Cells(fn.parameters[0])
+    frame, is_done = team.pointer_in(TeamCell.FRAME), team.address(TeamCell.IS_DONE)
+    me = fn.call(team.pointer_in(TeamCell.THREAD_NUMBER), I32, []).to(I64)
+    with fn.when(me.eq(0)):
+        team[TeamCell.RESULT] = fn.call(team.pointer_in(TeamCell.MAIN), I64, [frame])
+        fn.atomic_store(is_done, 1)
+        fn.ret()
+    pool, seen, spins = Cells(Cells(frame).pointer_in(Header.POOL)), fn.variable(-1), fn.variable(0)
+    with fn.forever() as leave:
+        leave.unless(fn.atomic_load(is_done).eq(0))
+        epoch = fn.atomic_load(pool.address(PoolCell.EPOCH))
+        with fn.when(epoch.ne(seen.get())):
+            fn.call("drain", VOID, [pool.pointer, me])
+            seen.set(epoch)
+            spins.set(0)
+        fn.pause()
+        spins.set(spins.get() + 1)
+        with fn.when(spins.get() > _SPINS):
+            fn.call(pool.pointer_in(PoolCell.YIELD), I32, [])
 
 
 def _emit_worker(module: Module) -> None:

@@ -156,20 +156,18 @@ class InPlace:
                 as_tensor(array[:, :, :length]).copy_(x)
         return Buffer(kv, 0, layers[0].get_seq_length() - length, (), list(kv.arrays[""]))
 
-    def append(self, new: Sequence[Sequence[Array]], updated: Mapping[int, bool]) -> None:
-        """`new` has the positions of each member of each group that grows."""
+    def append(self, new: Sequence[Array | None], updated: Mapping[int, bool]) -> None:
+        """`new` has the stacked positions of each group that grows."""
         steps = zip(self._groups, self._layers, self._buffers, new, strict=True)
         for group, layers, buffer, parts in steps:
-            if parts or not buffer.views:
+            if parts is not None or not buffer.views:
                 self._known[group.members] = self._shown(group, layers, buffer, parts)
         getattr(self.cache, "is_updated", {}).update(updated)
 
     @staticmethod
-    def _shown(group: Group, layers: list[Any], old: Buffer, parts: Sequence[Array]) -> Buffer:
-        kv = old.kv.extended(parts[0].shape[2]) if parts else old.kv
+    def _shown(group: Group, layers: list[Any], old: Buffer, parts: Array | None) -> Buffer:
+        kv = old.kv if parts is None else old.kv.appended({"": parts}, None)
         stack = kv.arrays[""]
-        if parts:
-            stack[:, :, :, old.kv.length : kv.length] = parts
         window = getattr(layers[0], "sliding_window", None)
         start = max(kv.length - window + 1, old.start) if window else 0
         views = as_tensor(stack[:, :, :, start : kv.length]).unbind()

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers
 from torch._dynamo.exc import Unsupported
@@ -34,7 +35,7 @@ from anyshape.pytorch.pretrained.recording import (
 )
 from anyshape.pytorch.pretrained.replay import Replay
 from anyshape.pytorch.pretrained.watch import Reads, Watch, eager
-from anyshape.pytorch.saving import holds_for
+from anyshape.pytorch.tensors import as_array
 from anyshape.storage import cache as disk
 
 _CONSTANTS = (type(None), bool, int, float, str)
@@ -109,7 +110,7 @@ class PretrainedForward:
                 kinds.append(repr(x))
             else:
                 return None
-        key = repr(structure), tuple(kinds), layers, torch.get_default_dtype()
+        key = structure, tuple(kinds), layers, torch.get_default_dtype()
         return _Call(key, arguments, tensors, cache)
 
     def _replayed(self, call: _Call) -> Any:
@@ -120,9 +121,12 @@ class PretrainedForward:
                 step = self._step(replay.recording, call)
             except caches.MisfitError:
                 continue
-            feed, program = replay.inputs(call.tensors, step), replay.recording.program
+            arrays = [
+                *(np.require(as_array(x), requirements=("C", "A")) for x in call.tensors),
+                *(step.arrays if step else ()),
+            ]
             if not replay.is_ready():
-                if not holds_for(program, feed):
+                if not replay.holds_for(arrays):
                     continue
                 try:
                     replay.prepare()
@@ -130,9 +134,9 @@ class PretrainedForward:
                     self._refused.add(call.key)
                     break
             try:
-                return replay.run(feed, call.tensors, step)
+                return replay.run(arrays, call.tensors, step)
             except InputError:
-                if holds_for(program, feed):  # the input is at fault, and torch has its own errors
+                if replay.holds_for(arrays):  # the input is at fault, and torch has its own errors
                     with eager():
                         return self._forward(**call.arguments)
         return _NO_RESULT
@@ -202,11 +206,8 @@ class PretrainedForward:
         *general, own = examples
 
         def is_served(example: Arguments) -> bool:
-            recordings = (replay.recording for replay in self.replays.get(call.key, ()))
             tensors = tensors_of(example)
-            return any(
-                holds_for(x.program, dict(zip(x.inputs, tensors, strict=True))) for x in recordings
-            )
+            return any(replay.holds_for(tensors) for replay in self.replays.get(call.key, ()))
 
         with progress.on_terminal(), progress.stage(f"Tracing {type(self._module).__name__}"):
             for example in (*general, own):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import io
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from anyshape.compiler import without_collections
 from anyshape.frontends.aten.lowering import check_support
-from anyshape.frontends.aten.program import Program
+from anyshape.frontends.aten.program import Node, Program
 from anyshape.pytorch.capture.standalone import trace_call
 from anyshape.pytorch.capture.structure import Arguments, Parameters, leaves, tensors_in
 from anyshape.pytorch.pretrained.caches import Group, parts_of
@@ -53,7 +52,14 @@ class EagerCall(NamedTuple):
 
 
 def flattened(arguments: Arguments) -> tuple[list[Any], Any]:
-    return pytree.tree_flatten(without_cache(arguments))
+    """Returns the leaves, with None for the cache, and a description of their structure."""
+    items, structure = list[Any](), list[str]()
+    for name, value in without_cache(arguments).items():
+        is_leaf = value is None or isinstance(value, torch.Tensor | int)
+        own, tree = ([value], "") if is_leaf else pytree.tree_flatten(value)
+        items += own
+        structure.append(f"{name}{tree}")
+    return items, tuple(structure)
 
 
 def tensors_of(example: Arguments) -> list[torch.Tensor]:
@@ -109,20 +115,31 @@ def watch_for(module: torch.nn.Module, forward: Any, arguments: Arguments, reads
 
 
 def _with_outputs(program: Program, wanted: list[str], call: EagerCall) -> Program:
-    """Leaves out the results that only hand an argument back."""
+    """Leaves out the results that only hand an argument back, and stacks each group's new part."""
     found = dict(zip(program["outputs"], program["graph"]["results"], strict=True))
     new = {name.rpartition(".new.")[2]: name for name in found if name.startswith("updated.")}
-    slots = [
-        f"{number}_{member}"
+    slots = {
+        number: [f"{number}_{member}" for member in range(len(group.members))]
         for number, group in enumerate(call.groups)
-        for member in range(len(group.members) * group.grows)
-    ]
+        if group.grows
+    }
     returned = {name for name, _ in _returned(call)}
-    if new.keys() != set(slots) or found.keys() - new.values() != returned:
+    if new.keys() != set().union(*slots.values()) or found.keys() - new.values() != returned:
         raise UnrecordableError("it writes to a tensor, or returns a size")
-    program, names = copy.copy(program), wanted + [new[slot] for slot in slots]
-    program["graph"] = {**program["graph"], "results": [found[name] for name in names]}
-    program["outputs"] = names
+    graph = program["graph"]
+    program["outputs"], graph["results"] = list(wanted), [found[name] for name in wanted]
+    for number, members in slots.items():
+        name, parts = f"new.{number}", [found[new[member]] for member in members]
+        stack = Node(
+            name=name,
+            op="stack",
+            args=[parts, 0],
+            dtypes=[call.groups[number].stored],
+            origin="the cache",
+        )
+        graph["nodes"].append(stack)
+        graph["results"].append({"value": name})
+        program["outputs"].append(name)
     return program
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import json
 import operator
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -16,23 +19,35 @@ from anyshape.api.cached import KeyedProvider
 from anyshape.api.model import Model
 from anyshape.backends.selection import backend_for
 from anyshape.compiler import Options
-from anyshape.frontends.aten.archive import PARAMETER_TABLE, AtenSource
+from anyshape.frontends.aten.archive import AtenSource
 from anyshape.graph import TensorType
 from anyshape.pytorch.compiled_graph import TorchOptions
 from anyshape.pytorch.pretrained.caches import InPlace
 from anyshape.pytorch.pretrained.recording import Recording, Result, weights_of
 from anyshape.pytorch.pretrained.watch import Watch
-from anyshape.pytorch.tensors import as_array, as_tensor, host_arrays, version_of
+from anyshape.pytorch.saving import holds_for
+from anyshape.pytorch.tensors import as_tensor, host_arrays, version_of
 from anyshape.runtime.dtypes import numpy_dtype
+from anyshape.runtime.executable import Executable
+from anyshape.runtime.failures import AssumptionError
 from anyshape.runtime.system import forks
 from anyshape.storage.checksums import checksum
 
 _version = operator.attrgetter("_version")
+_FIRST_PROCESS = os.getpid()
+
+
+@functools.cache
+def _openmp() -> ctypes.CDLL | None:
+    library = ctypes.CDLL(torch._C.__file__)
+    return library if hasattr(library, "GOMP_parallel") else None
 
 
 class Replay:
     def __init__(self, recording: Recording, options: TorchOptions) -> None:
         self.recording, self._options, self._lock = recording, options, threading.Lock()
+        places = {name: place for place, name in enumerate(recording.inputs)}
+        self._order = [places[entry["name"]] for entry in recording.program["inputs"]]
         self.model: Model | None = None
         self._weights: list[torch.Tensor] = []  # aliases, so that no address is used twice
         self._packed: list[Any] = []
@@ -46,9 +61,10 @@ class Replay:
         self._versions: list[int] | None = None
         self.watch = watch
 
-    def inputs(self, tensors: Sequence[torch.Tensor], step: InPlace | None) -> dict[str, Any]:
-        arrays = [*map(as_array, tensors), *(step.arrays if step else ())]
-        return dict(zip(self.recording.inputs, arrays, strict=True))
+    def holds_for(self, arrays: Sequence[Any]) -> bool:
+        return holds_for(
+            self.recording.program, dict(zip(self.recording.inputs, arrays, strict=True))
+        )
 
     def is_ready(self) -> bool:
         return self._versions == list(map(_version, self._counting))
@@ -78,20 +94,23 @@ class Replay:
         provider = KeyedProvider(source, key.hex(), constants, chosen, backend)
         return Model(provider, backend, options.threads or torch.get_num_threads())
 
-    def run(
-        self, feed: dict[str, Any], tensors: Sequence[torch.Tensor], step: InPlace | None
-    ) -> Any:
+    def run(self, arrays: list[Any], tensors: Sequence[torch.Tensor], step: InPlace | None) -> Any:
         """Raises `InputError`, and changes nothing, if a guard does not hold."""
         recording, model = self.recording, self.model
         assert model
-        is_live = self._weights and not self._options.frozen
-        outputs = model._run({**feed, PARAMETER_TABLE: self._table} if is_live else feed)
-        new = []
-        for group in reversed(recording.groups):
-            first = len(outputs) - len(group.members) * group.grows
-            new.append(outputs[first:])
-            del outputs[first:]
+        arrays = [arrays[place] for place in self._order]
+        arrays += [self._table] if self._weights and not self._options.frozen else []
+        usual = model._usual and model._usual.executable
+        assert isinstance(usual, Executable)
+        # A fallback has torch's threads to itself, and a forked child has none.
+        may_borrow = not usual.fallbacks and os.getpid() == _FIRST_PROCESS
+        has_team = may_borrow and 1 < model._threads == torch.get_num_threads()
+        try:
+            outputs = usual.run(arrays, _openmp() if has_team else None)
+        except AssumptionError:
+            outputs = model._run(dict(zip(model._required, arrays, strict=True)))
         if step:
+            new = [outputs.pop() if group.grows else None for group in reversed(recording.groups)]
             step.append(new[::-1], recording.updated)
         results = list(map(as_tensor, outputs))
         return Result(recording.result, tensors, results, step and step.cache).load()

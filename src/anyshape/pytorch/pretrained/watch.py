@@ -101,12 +101,13 @@ class Watch:
         self.digest = xxhash.xxh3_128_hexdigest("\0".join(self._words).encode(errors="replace"))
         # While these hold the memory, no other can get its addresses.
         self._aliases = [x.detach() for x in self.tensors]
-        self._dicts = list({id(each): each for each in self._dicts}.values())
+        dicts = {id(each): each for each in self._dicts}.values()
+        self._dicts, self._empty = list(filter(None, dicts)), [x for x in dicts if not x]
         self._state = self._state_now()
 
     def is_unchanged(self) -> bool:
         """If not, the digest may still be the same."""
-        return self._state == self._state_now()
+        return not any(self._empty) and self._state == self._state_now()
 
     def _state_now(self) -> list[list[Any]]:
         return [
