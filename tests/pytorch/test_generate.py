@@ -45,7 +45,7 @@ MODELS = {
     ),
     "t5": lambda: T.T5ForConditionalGeneration(
         T.T5Config(
-            **WORDS, d_model=32, d_kv=16, d_ff=48, num_layers=1, num_decoder_layers=2, num_heads=2,
+            **WORDS, d_model=32, d_kv=16, d_ff=48, num_layers=2, num_heads=2,
             decoder_start_token_id=0, initializer_factor=2.0,
         )
     ),
@@ -208,7 +208,9 @@ def test_below_full_precision_the_cache_has_16_bits_and_new_weights_are_packed()
 def tiny_encoder():
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
-    return T.BertModel(T.BertConfig(**WORDS, **sizes, num_hidden_layers=1)).eval()
+    return T.BertModel(
+        T.BertConfig(**WORDS, **sizes, num_hidden_layers=1, initializer_range=0.3)
+    ).eval()
 
 
 def doubled(module, args, result):
@@ -216,13 +218,20 @@ def doubled(module, args, result):
 
 
 CHANGES = {
-    "config": lambda m, patch: setattr(m.config, "is_decoder", True),
+    "config": lambda m, patch: m.config.update(
+        {"is_decoder": True, "_attn_implementation": "eager"}
+    ),
     "attribute": lambda m, patch: setattr(m.embeddings.LayerNorm, "eps", 0.5),
     "module": lambda m, patch: setattr(m.pooler, "activation", torch.nn.Sigmoid()),
     "hook": lambda m, patch: m.pooler.dense.register_forward_hook(doubled),
     "class": lambda m, patch: patch.setattr(torch.nn.Tanh, "forward", lambda _, x: x + 1),
     "function": lambda m, patch: patch.setattr(
         sys.modules[type(m).__module__], "apply_chunking_to_forward", lambda f, n, axis, x: -f(x)
+    ),
+    "registry": lambda m, patch: patch.setitem(
+        T.AttentionInterface._global_mapping,
+        "sdpa",
+        lambda _, q, *rest, **more: (q.transpose(1, 2), None),
     ),
     "weight": lambda m, patch: setattr(m.pooler.dense.bias, "data", torch.ones(16)),
 }
@@ -250,7 +259,9 @@ def test_another_process_does_not_trace_unless_a_library_has_changed(monkeypatch
     code = f"""
 import sys, torch, anyshape
 sys.path[:0] = {sys.path!r}
-from {__name__} import TOKENS, forward, replays, tiny_encoder
+from {__name__} import MODELS, TOKENS, forward, replays, tiny_encoder
+import transformers.models.detr.modeling_detr
+MODELS["gpt2"]()
 forward.record = None
 model = anyshape.accelerate(tiny_encoder(), frozen=True)
 with torch.no_grad():

@@ -244,7 +244,7 @@ class _Attention:
         return Matrix(self.staged, depth)
 
     def _prefetch_ahead(self, hook: Nest, keys: Span) -> None:
-        """A step reads each key once. Choosing between two sources outlasts the CPU's look-ahead."""
+        """A step reads each key once, and choosing between two sources slows the look-ahead."""
         if sum(isinstance(term, Load) for term in walk(hook.stores)) < 2:
             return
         fn, sizes, (line, *others) = self.fn, self.task.sizes.inner(), hook.axes

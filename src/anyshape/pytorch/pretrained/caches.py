@@ -100,7 +100,7 @@ def layer_at(parts: Sequence[Any], part: int, index: int) -> Any:
 
 def positions(group: Group, batch: int, step: int, start: int, length: int, gone: int) -> Array:
     """Tells a trace where a past lies in its buffer, and how many positions came before it."""
-    total = length + step if group.grows and not group.is_filled_at_once else BIAS
+    total = BIAS if group.is_filled_at_once else length + step * group.grows
     return np.empty((batch, total, length + BIAS, start + BIAS, gone + BIAS, 0), bool)
 
 

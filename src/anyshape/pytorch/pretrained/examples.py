@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -52,6 +52,19 @@ def examples_for(arguments: Arguments, groups: Sequence[Group]) -> Iterator[Argu
             if x is cache
         }
         yield _resized(without_cache(arguments), axes) | own
+
+
+def with_one_batch(forward: Callable[..., Any], example: Arguments) -> Callable[..., Any]:
+    """Tells a trace at once that a step's encoder states have the batch of its tokens."""
+    states, tokens = example.get("encoder_outputs"), tokens_of(example)
+    if states is None or not tokens or len(states[0]) != len(example[tokens]):
+        return forward
+
+    def call(**arguments: Any) -> Any:
+        assert arguments["encoder_outputs"][0].shape[0] == arguments[tokens].shape[0]
+        return forward(**arguments)
+
+    return call
 
 
 def _resized(arguments: Arguments, axes: dict[str | None, dict[int, int]]) -> Arguments:

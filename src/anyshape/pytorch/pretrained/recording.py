@@ -18,7 +18,7 @@ from anyshape.frontends.aten.program import Node, Program
 from anyshape.pytorch.capture.standalone import trace_call
 from anyshape.pytorch.capture.structure import Arguments, Parameters, leaves, tensors_in
 from anyshape.pytorch.pretrained.caches import Group, parts_of
-from anyshape.pytorch.pretrained.examples import cache_in, without_cache
+from anyshape.pytorch.pretrained.examples import cache_in, with_one_batch, without_cache
 from anyshape.pytorch.pretrained.size_tests import sizes_tested_last
 from anyshape.pytorch.pretrained.traced_cache import free_buffers
 from anyshape.pytorch.pretrained.watch import Reads, Watch
@@ -84,7 +84,7 @@ def record(module: torch.nn.Module, forward: Any, example: Arguments, call: Eage
         sizes_tested_last(),
         operators_kept_whole(),
     ):
-        trace = trace_call(module, Parameters([]), example, used, forward)
+        trace = trace_call(module, Parameters([]), example, used, with_one_batch(forward, example))
     if trace.has_effects or trace.changed:
         raise UnrecordableError("it changes Python's objects")
     check_support(trace.program["graph"])

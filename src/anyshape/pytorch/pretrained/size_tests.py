@@ -13,8 +13,12 @@ import inspect
 import textwrap
 from collections.abc import Iterator
 from types import CodeType, FunctionType
+from unittest import mock
 
+from transformers import masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+_SHORTCUT = "_ignore_causal_mask_sdpa"
 
 
 @contextlib.contextmanager
@@ -24,7 +28,13 @@ def sizes_tested_last() -> Iterator[None]:
         if isinstance(function, FunctionType) and not function.__closure__:
             undo.callback(setattr, function, "__code__", function.__code__)
             function.__code__ = _reordered(function.__code__)
+        if hasattr(masking_utils, _SHORTCUT):  # a mask that is spelled out is right at any length
+            undo.enter_context(mock.patch.object(masking_utils, _SHORTCUT, _never))
         yield
+
+
+def _never(*args: object, **kwargs: object) -> bool:
+    return False
 
 
 @functools.cache

@@ -82,6 +82,7 @@ class _TracedLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         self.sliding_window = getattr(like, "sliding_window", -1)
         self.places: dict[str, tuple[int, int]] = {}  # the group and the member, by kind
         self._slots, self._is_filled_at_once = slots, group.is_filled_at_once
+        self._grows = group.grows
 
     def _positions(self) -> Any:
         return self._slots.groups[self.places["keys"][0]][0].shape
@@ -95,8 +96,9 @@ class _TracedLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         if new is not None and self._is_filled_at_once:
             return new.to(self.dtype)
         buffer, start = self._slots.groups[group][1 + member], self._when_sliding(3)
-        batch, total = (sizes[0], sizes[2] - BIAS) if new is None else (new.shape[0], sizes[1])
-        whole: torch.Tensor = _cached(buffer, new, batch, start, total)
+        assert (new is not None) == self._grows, "a layer is read before it is updated"
+        batch = sizes[0] if new is None else new.shape[0]
+        whole: torch.Tensor = _cached(buffer, new, batch, start, sizes[1])
         return whole.to(self.dtype)
 
     def _when_sliding(self, axis: int) -> Any:
@@ -118,7 +120,7 @@ class _TracedLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         return self.keys, self.values
 
     def get_mask_sizes(self, query_length: Any) -> tuple[Any, Any]:
-        assert self._new("keys") is None and not self._is_filled_at_once
+        assert self._new("keys") is None and self._grows and not self._is_filled_at_once
         return self._positions()[1], self._when_sliding(4)
 
     def get_seq_length(self) -> Any:

@@ -96,8 +96,10 @@ class Watch:
         self._cells: list[types.CellType] = []
         self._instances: list[Any] = []
         self.tensors: list[torch.Tensor] = []
-        self.codes: set[types.CodeType] = set()
+        self._registries: list[dict[Any, Any]] = []
+        self._is_in_library = False
         self._visit(root)
+        self._visit_registries()
         self.digest = xxhash.xxh3_128_hexdigest("\0".join(self._words).encode(errors="replace"))
         # While these hold the memory, no other can get its addresses.
         self._aliases = [x.detach() for x in self.tensors]
@@ -157,9 +159,10 @@ class Watch:
         elif value is os.environ:
             self._dicts.append(vars(value)["_data"])
             self._visit_all(sorted((k, v) for k, v in value.items() if k in self._reads.names))
-        elif isinstance(value, dict):
+        elif isinstance(value, dict) and value is not sys.modules:
             self._dicts.append(value)
-            self._visit_all(list(dict.items(value)))
+            self._registries += [value] * self._is_in_library
+            self._visit_all(() if self._is_in_library else list(dict.items(value)))
         elif isinstance(value, list | tuple | set | frozenset):
             self._lists += [value] if isinstance(value, list | set) else []
             is_ordered = isinstance(value, list | tuple)
@@ -170,6 +173,22 @@ class Watch:
             self._visit_attributes(getattr(value, "__dict__", {}))
         else:  # a function in C, an operator, a logger or a lock
             self._words.append(str(getattr(value, "__name__", "")))
+
+    def _visit_registries(self) -> None:
+        """A library's tables grow with each import, so only entries that the model names count."""
+        known, self._is_in_library = {*self._words, *map(repr, self._reads.names)}, True
+        for registry in self._registries:
+            for key, value in list(dict.items(registry)):
+                name = f"{key.__module__}.{key.__qualname__}" if isinstance(key, type) else None
+                if (name or (isinstance(key, _ATOMS) and repr(key))) in known:
+                    self._visit((key, value))
+
+    @contextlib.contextmanager
+    def _inside(self, module: str | None) -> Iterator[None]:
+        package, before = (module or "").partition(".")[0], self._is_in_library
+        self._is_in_library = package == "transformers" or _is_library(package)
+        yield
+        self._is_in_library = before
 
     def _visit_attributes(self, attributes: dict[str, Any]) -> None:
         self._dicts.append(attributes)
@@ -185,11 +204,11 @@ class Watch:
             (members,) = gc.get_referents(vars(base))  # the dict behind the proxy
             self._dicts.append(members)
             read = self._reads.names.intersection(members).difference(_dynamo_patches(base))
-            self._visit_all((name, members[name]) for name in sorted(read))
+            with self._inside(base.__module__):
+                self._visit_all((name, members[name]) for name in sorted(read))
 
     def _visit_function(self, function: types.FunctionType) -> None:
         code = function.__code__
-        self.codes.add(code)
         self._words.append(xxhash.xxh3_128_hexdigest(marshal.dumps(code, 2)))
         if code.co_qualname not in self._reads.functions:
             return
@@ -200,7 +219,8 @@ class Watch:
         for scope in scopes:  # and the packages that it names, as in `torch.nn.functional.gelu`
             self._dicts.append(scope)
             for name in sorted(names.intersection(scope)):
-                self._visit((name, value := scope[name]))
+                with self._inside(scope.get("__name__")):
+                    self._visit((name, value := scope[name]))
                 if isinstance(value, types.ModuleType):
                     scopes += [] if any(vars(value) is each for each in scopes) else [vars(value)]
 
