@@ -7,8 +7,10 @@ from native import RUNNABLE, Native, host_program, program_of
 
 import anyshape
 from anyshape.api.variants import Variant
+from anyshape.backends.cpu.codegen import emit_program
 from anyshape.loops import AttentionKernel
 from anyshape.primitives import interpret
+from anyshape.target import resolve_target
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -140,3 +142,25 @@ def test_rows_are_summed_before_they_are_overwritten_however_many_sums_the_keys_
     native = Native(build, ("rows", 8), ("keys", 8), ("keys", 8), (3, "keys"))
     assert attentions(native.program)
     native.check(rows=5, keys=200)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_few_rows_read_a_past_and_its_sequel_in_place(dtype, target):
+    def build(b, q, *pieces):
+        k, v = (b.cast(b.concat(pieces[n : n + 2], 1), q.dtype) for n in (0, 2))
+        return b.matmul(b.softmax(b.mul(b.matmul(q, b.moveaxis(k, 1, 2)), 0.2), [2]), v)
+
+    pieces = ((dtype, 2, length, width) for width in (48, 80) for length in ("past", "new"))
+    graph = Native(build, (2, "rows", 48), *pieces, target=target)
+    code = emit_program(graph.program, resolve_target(target))
+    assert f"@score_{np.dtype(dtype)}_48" in code and f"@mix_{np.dtype(dtype)}_80" in code
+    for rows, past, new in [
+        (1, 31, 1),
+        (3, 0, 40),
+        (4, 47, 0),
+        (2, 1020, 9),
+        (1, 1600, 1),
+        (2, 5, 3),
+    ]:
+        graph.check(rows=rows, past=past, new=new)

@@ -205,6 +205,15 @@ def test_below_full_precision_the_cache_has_16_bits_and_new_weights_are_packed()
     assert len(replays(model)) == 1
 
 
+def test_cross_attention_reads_16_bits():
+    eager, model = pair("bart", precision="half")
+    options = {"output_logits": True, "return_dict_in_generate": True}
+    got, want = (written(each, prompts(eager, [6, 4]), 4, **options) for each in (model, eager))
+    torch.testing.assert_close(got.logits, want.logits, atol=0.05, rtol=0)
+    assert cache_of(got).cross_attention_cache.layers[0].keys.dtype == torch.float16
+    assert_all_was_replayed(model)
+
+
 def tiny_encoder():
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}

@@ -16,7 +16,7 @@ from anyshape.errors import InputError
 from anyshape.frontends.source import ShapesOption
 from anyshape.generation.kv_cache import CacheLayout, KVCache
 from anyshape.generation.source import DecoderSource
-from anyshape.graph import Array
+from anyshape.graph import Array, TensorType
 from anyshape.passes.kv_cache import POSITIONS
 from anyshape.runtime.arguments import as_input
 from anyshape.runtime.system import forks
@@ -44,9 +44,13 @@ class Decoder:
         constants: Mapping[str, Any] | None = None,
     ) -> None:
         options = Options.of(None, False, precision=precision)
-        rewritten = DecoderSource(source, shapes, constants or {})
+        rewritten = DecoderSource(source, shapes, constants or {}, precision != "full")
         types, caches = rewritten.types, rewritten.caches
-        self._layouts = tuple(CacheLayout(name, types[name], axis) for name, _, axis in caches)
+        stored = rewritten.signature()
+        self._layouts = tuple(
+            CacheLayout(name, TensorType(stored[name].dtype, types[name].shape), axis)
+            for name, _, axis, _ in caches
+        )
         self._cache_outputs = {cache.input: cache.output for cache in caches}
         self._inputs = {
             name: tensor_info(name, each.dtype, each.shape)

@@ -21,9 +21,9 @@ class DecoderSource:
     optional_inputs: frozenset[str] = frozenset()
 
     def __init__(
-        self, given: Any, shapes: ShapesOption | None, constants: Mapping[str, Any]
+        self, given: Any, shapes: ShapesOption | None, constants: Mapping[str, Any], narrows: bool
     ) -> None:
-        self._onnx, self._shapes = OnnxSource(given), shapes
+        self._onnx, self._shapes, self._narrows = OnnxSource(given), shapes, narrows
         self._onnx.kv_cache_appends = True
         self.output_names = self._onnx.output_names
         types = self._onnx.signature(shapes)
@@ -40,7 +40,7 @@ class DecoderSource:
             raise ModelError(f"{error}: give {list(error.names)} as constants") from None
         self._first_module: Module | None = module  # kept for the first compilation
         self.types = dict(zip(module.input_names, module.input_types, strict=True))
-        self.caches = kv_cache.find_caches(module)
+        self.caches = kv_cache.find_caches(module, narrows)
         if not self.caches:
             switches = [name for name, each in self.types.items() if each.dtype == bool]
             raise ModelError(
@@ -66,7 +66,7 @@ class DecoderSource:
             module = self._onnx.to_module(
                 shapes=self._shapes, general=general, pinned=self._constants, ones=ones
             )
-        if kv_cache.find_caches(module) != self.caches:
+        if kv_cache.find_caches(module, self._narrows) != self.caches:
             raise InputError("with these sizes, the model does not simply append to its cache")
         return kv_cache.update_caches_in_place(module, self.caches)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from anyshape import dims
 from anyshape.dims import Size, Symbol
 from anyshape.graph import Module, TensorType, Value
-from anyshape.graph.dtypes import BOOL
+from anyshape.graph.dtypes import BOOL, FLOAT16, FLOAT32
 from anyshape.passes.rewrite import eliminate_dead_code, replay
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import replaced
@@ -31,9 +31,10 @@ class Cache(NamedTuple):
     input: str
     output: str
     axis: int
+    is_narrowed: bool = False  # a float32 cache is kept as float16
 
 
-def find_caches(module: Module) -> list[Cache]:
+def find_caches(module: Module, narrows: bool = False) -> list[Cache]:
     names = dict(zip(module.graph.inputs, module.input_names, strict=True))
     types = dict(zip(module.input_names, module.input_types, strict=True))
     found: dict[str, Cache] = {}
@@ -43,7 +44,9 @@ def find_caches(module: Module) -> list[Cache]:
             name, axis = names.get(_behind_widening(joined.operands[0])), joined.op.axis
             is_cache = name and value.rank > 2 and types[name].dtype == value.dtype
             if name and is_cache and not isinstance(types[name].shape[axis], int):
-                found.setdefault(name, Cache(name, output, axis))
+                found.setdefault(
+                    name, Cache(name, output, axis, narrows and value.dtype == FLOAT32)
+                )
     return list(found.values())
 
 
@@ -61,9 +64,9 @@ def input_types(types: dict[str, TensorType], caches: Sequence[Cache]) -> dict[s
     """The input types of the module that `update_caches_in_place` returns."""
     past = types[caches[0].input].shape[caches[0].axis]
     changed = dict(types)
-    for name, _, axis in caches:
+    for name, _, axis, is_narrowed in caches:
         shape = replaced(types[name].shape, axis, dims.symbol("<capacity>"))
-        changed[name] = TensorType(types[name].dtype, shape)
+        changed[name] = TensorType(FLOAT16 if is_narrowed else types[name].dtype, shape)
     return {POSITIONS: TensorType(BOOL, (past, dims.symbol("<returned>"), 0)), **changed}
 
 
@@ -78,7 +81,7 @@ def update_caches_in_place(module: Module, caches: Sequence[Cache]) -> Module:
     inputs = {name: b.input(declared, name) for name, declared in types.items()}
     past, returned, _ = types[POSITIONS].shape
     bound = {size for declared in types.values() for size in declared.shape}
-    for name, _, axis in caches:
+    for name, _, axis, _ in caches:
         length = old_types[name].shape[axis]
         if length not in bound:  # the model has another name for each cache's length
             symbol = dims.as_atom(length)
@@ -86,12 +89,12 @@ def update_caches_in_place(module: Module, caches: Sequence[Cache]) -> Module:
             b.emit_control(Item((), (symbol,)), b.sizes(past))
             bound.add(length)
         b.facts.require(dims.le(length, types[name].shape[axis]), "the cache must hold its past")
-        inputs[name] = b.slice(inputs[name], axis, 0, length)
+        inputs[name] = b.cast(b.slice(inputs[name], axis, 0, length), old_types[name].dtype)
     values = replay(b, module.graph, [inputs[name] for name in module.input_names])
     outputs = dict(zip(module.output_names, values, strict=True))
     steps: set[Size] = set()
-    for _, name, axis in caches:
-        outputs[name] = b.cast(_behind_widening(outputs[name]).operands[1], outputs[name].dtype)
+    for past_name, name, axis, _ in caches:
+        outputs[name] = b.cast(_behind_widening(outputs[name]).operands[1], types[past_name].dtype)
         steps.add(b.shape_of(outputs[name])[axis])
     b.facts.origin = "the positions to return"
     for name in sorted(outputs.keys() - {cache.output for cache in caches}):

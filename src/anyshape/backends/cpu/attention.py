@@ -1,9 +1,9 @@
 """The CPU's attention template. A task is a block of the queries of one head.
 
 A thread packs a head's keys and values while it multiplies its first tile of rows by them. If
-that tile is the only one, as in decoding, they just pass through the first-level cache. Scores
-exist for one tile at a time, so memory is linear in the length, and the row-wise work between
-the matmuls runs in the cache.
+that tile is the only one, as in decoding, they are read in place or pass through the first-level
+cache. Scores exist for one tile at a time, so memory is linear in the length, and the row-wise work
+between the matmuls runs in the cache.
 
 One tile of rows with many keys is split by blocks of keys instead. Each step is then a launch of
 its own, and the scores and each block's sums lie in a workspace.
@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 from functools import partial
 
-from anyshape.backends.cpu import scalars
+from anyshape.backends.cpu import scalars, streamed_attention
 from anyshape.backends.cpu.accesses import MOST_LANES, lanes_below
 from anyshape.backends.cpu.counting import bind_flat, ceil_div, count_of, row_tiles
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
@@ -27,14 +27,14 @@ from anyshape.backends.cpu.panel_sources import RowTile, transposed_source
 from anyshape.backends.cpu.points import Span
 from anyshape.backends.cpu.prefetching import prefetch_row
 from anyshape.backends.cpu.rounded_attention import FEWEST_KEYS, FEWEST_ROWS, RoundedAttention
+from anyshape.backends.cpu.streamed_attention import Streamed
 from anyshape.backends.llvm.cells import Cells
 from anyshape.backends.llvm.ir import BIT, F32, I32, I64, Function, Value
 from anyshape.dims import Size, if_nonnegative
-from anyshape.loops import AttentionKernel, Load, Nest
+from anyshape.loops import AttentionKernel, Nest
 from anyshape.loops.dots import select_dot
 from anyshape.loops.kernels import MODERATE
 from anyshape.loops.schedule import schedule
-from anyshape.loops.terms import walk
 from anyshape.loops.weight_formats import FORMATS
 from anyshape.tiling.matmul import (
     KEY_BLOCK,
@@ -46,7 +46,6 @@ from anyshape.tiling.matmul import (
 )
 
 _STREAMED_VALUES = 32
-_KEYS_AHEAD = 64
 _UNKNOWN = -1
 _MOST_PREFETCHED_KEYS, _WIDEST_PREFETCHED = 512, 256
 
@@ -124,6 +123,13 @@ class _Attention:
         for rounds in self.fn.either(self.rounds) if self.rounded else [False]:
             yield self.rounded if rounds else None
 
+    def _in_place(self, hook: Nest) -> Iterator[Streamed | None]:
+        """Emits the branch that reads the hook's operand where it is, if it can, and the other."""
+        streamed = Streamed.of(self.task, hook)
+        pays = self.streams & (self.keys >= streamed_attention.FEWEST_KEYS)
+        for is_streamed in self.fn.either(pays) if streamed else [False]:
+            yield streamed if is_streamed else None
+
     def emit(self, plan: AttentionPlan) -> None:
         kernel, task, fn, sizes = self.kernel, self.task, self.fn, self.task.sizes
         row_blocks, block_rows = sizes(plan.row_blocks), sizes(plan.block_rows)
@@ -165,11 +171,21 @@ class _Attention:
             low = block * KEY_BLOCK
             own = Span(low, fn.select(is_whole, keys, fn.min(low + KEY_BLOCK, keys)))
             with fn.when(takes(_Step.SCORE)):
-                self._score(end - first, own, packs)
+                for streamed in self._in_place(kernel.k):
+                    if streamed:
+                        scores = Matrix(self.scores, self.score_pitch)
+                        streamed.score(end - first, self.queries, own, scores)
+                    else:
+                        self._score(end - first, own, packs)
             with fn.when(takes(_Step.WEIGH) & (keys > 0)):
                 self._weigh(rows, keys)
             with fn.when(takes(_Step.MIX)):
-                self._mix(end - first, own, packs)
+                for streamed in self._in_place(kernel.v):
+                    if streamed:
+                        weights = Matrix(self.scores, self.score_pitch)
+                        streamed.mix(end - first, weights, own, Matrix(self.sums, self.value_pitch))
+                    else:
+                        self._mix(end - first, own, packs)
             with fn.when(takes(_Step.FINISH)):
                 self._add_blocks(key_blocks, block_sums)
                 emit_nest(task, sizes, kernel.epilogue, {kernel.row: rows})
@@ -236,27 +252,11 @@ class _Attention:
         """Writes the keys of one panel as rows, with zeros after the last key."""
         fn, task, tile, element, depth = self.fn, self.task, self.tile, self.element, self.depth
         end = fn.min(first + tile.width, self.keys)
-        self._prefetch_ahead(self.kernel.k, Span(first, end))
         with fn.when(end - first < tile.width):
             fn.zero(self.staged, depth * (tile.width * element.bytes))
         task.pointers[self.kernel.keys] = fn.at(self.staged, -(first * depth), element)
         emit_nest(task, task.sizes, self.kernel.k, {self.kernel.key: Span(first, end)})
         return Matrix(self.staged, depth)
-
-    def _prefetch_ahead(self, hook: Nest, keys: Span) -> None:
-        """A step reads each key once, and choosing between two sources slows the look-ahead."""
-        if sum(isinstance(term, Load) for term in walk(hook.stores)) < 2:
-            return
-        fn, sizes, (line, *others) = self.fn, self.task.sizes.inner(), hook.axes
-        if (
-            len(others) != 1
-            or not isinstance(width := others[0].extent, int)
-            or width > _WIDEST_PREFETCHED
-        ):
-            return
-        with fn.when(self.streams), fn.loop(keys.start, keys.stop, opaque=True) as key:
-            sizes.values[line], sizes.values[others[0]] = key + _KEYS_AHEAD, fn.constant(0, I64)
-            prefetch_row(self.task, sizes, hook, (line, others[0]), width, self.kernel.private)
 
     def _weigh(self, rows: Span, keys: Value) -> None:
         kernel, sizes = self.kernel, self.task.sizes
@@ -297,7 +297,6 @@ class _Attention:
             with fn.when(packs & (count > 0)):
                 if kernel.value_pitch != kernel.column.extent:  # stale subnormals would be slow
                     fn.zero(values, count * pitch * element.bytes)
-                self._prefetch_ahead(kernel.v, Span(first, first + count))
                 task.pointers[kernel.values] = fn.at(values, -(first * pitch), element)
                 emit_nest(task, task.sizes, kernel.v, {kernel.key: Span(first, first + count)})
             weights = Matrix(fn.at(self.scores, first, element), self.score_pitch)

@@ -332,7 +332,7 @@ def _squeezed(x: torch.Tensor, dim: Sequence[int] | int | None = None) -> list[l
 
 def _describe(node: fx.Node, op: str) -> str:
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    path = re.sub(r"^(L\[.*?\]|function)(\.__self__)?\.?", "", paths[-1]) if paths else ""
+    path = re.sub(r"^(L\[.*?\]|function)(.*\.__self__)?\.?", "", paths[-1]) if paths else ""
     name = f"{path}/{node.name}" if path else node.name
     place = user_line(node.meta.get("stack_trace") or "")
     return f"node '{name}' ({op.removeprefix('prims::')}){place}"

@@ -91,6 +91,14 @@ def groups_of(before: Any, after: Any, step: int, is_narrow: bool) -> list[Group
     return [Group(tuple(members), *key[0]) for key, members in found.items()]
 
 
+def widen(cache: Any) -> None:
+    """Readies a cache for a float32 model that runs in PyTorch."""
+    for layer in (layer for part in parts_of(cache) for layer in getattr(part, "layers", ())):
+        for kind in _KINDS:
+            if (x := getattr(layer, kind, None)) is not None and x.dtype == torch.float16:
+                setattr(layer, kind, x.float())
+
+
 def layer_at(parts: Sequence[Any], part: int, index: int) -> Any:
     layers = parts[part].layers
     while len(layers) <= index:

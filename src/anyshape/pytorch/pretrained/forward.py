@@ -80,8 +80,20 @@ class PretrainedForward:
             with self._lock:
                 if (result := self._find_or_record(call)) is not _NO_RESULT:
                     return result
+        self._widen(self._parameters.bind(args) | kwargs)
         with progress.on_terminal():
             return self._general(*args, **kwargs)
+
+    def _widen(self, arguments: Arguments) -> None:
+        if self._options.precision != "full" and (cache := cache_in(arguments)) is not None:
+            dtype: Any = self._module.dtype
+            if dtype == torch.float32:
+                caches.widen(cache)
+
+    def _in_pytorch(self, call: _Call) -> Any:
+        self._widen(call.arguments)
+        with eager():
+            return self._forward(**call.arguments)
 
     def _described(self, args: tuple[Any, ...], kwargs: Arguments) -> _Call | None:
         if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or _is_intercepted():
@@ -137,8 +149,7 @@ class PretrainedForward:
                 return replay.run(arrays, call.tensors, step)
             except InputError:
                 if replay.holds_for(arrays):  # the input is at fault, and torch has its own errors
-                    with eager():
-                        return self._forward(**call.arguments)
+                    return self._in_pytorch(call)
         return _NO_RESULT
 
     @staticmethod
@@ -173,8 +184,7 @@ class PretrainedForward:
             return _NO_RESULT
         # PyTorch answers first, so a call that turns out to have other effects has them only once.
         before, random_state = replaced(call.arguments, {}), torch.get_rng_state()
-        with eager():
-            result = self._forward(**call.arguments)
+        result = self._in_pytorch(call)
         if not torch.equal(random_state, torch.get_rng_state()) or not self._record(
             call, before, result
         ):

@@ -163,6 +163,9 @@ class Watch:
             self._dicts.append(value)
             self._registries += [value] * self._is_in_library
             self._visit_all(() if self._is_in_library else list(dict.items(value)))
+        elif isinstance(value, set) and self._is_in_library:
+            self._lists.append(value)
+            self._registries.append(dict.fromkeys(sorted(value, key=repr)))
         elif isinstance(value, list | tuple | set | frozenset):
             self._lists += [value] if isinstance(value, list | set) else []
             is_ordered = isinstance(value, list | tuple)
