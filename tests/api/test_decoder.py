@@ -1,18 +1,42 @@
-import itertools
-import runpy
-from pathlib import Path
-
 import numpy as np
 import onnx.parser
 import onnxruntime
 import pytest
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
 import anyshape
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate.py"))
 IDS = np.random.default_rng(0).integers(0, 50, (3, 90))
+
+
+def export(model, path):
+    """Writes a causal language model as one graph for both the prompt and the later steps."""
+
+    class Step(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, input_ids, attention_mask, position_ids, past):
+            cache = DynamicCache(zip(past[::2], past[1::2], strict=True))
+            logits = self.model(input_ids, attention_mask, position_ids, cache).logits
+            return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+    config = model.config
+    slots = [f"{n}.{kind}" for n in range(config.num_hidden_layers) for kind in ("key", "value")]
+    ids, mask = (torch.ones(2, length, dtype=torch.int64) for length in (3, 8))
+    past = [torch.zeros(2, config.num_key_value_heads, 5, config.head_dim) for _ in slots]
+    new = {0: "batch", 1: "seq"}
+    torch.onnx.export(
+        Step().eval(),
+        (ids, mask, ids.cumsum(1) + 4, past),
+        path,
+        input_names=["input_ids", "attention_mask", "position_ids", *(f"past.{s}" for s in slots)],
+        output_names=["logits", *(f"present.{slot}" for slot in slots)],
+        dynamic_shapes=(new, {0: "batch", 1: "total"}, new, [{0: "batch", 2: "past"}] * len(slots)),
+        verbose=False,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -22,8 +46,8 @@ def llama(tmp_path_factory):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=50, initializer_range=0.3, **sizes, **heads))
     path = tmp_path_factory.mktemp("llama") / "model.onnx"
-    EXAMPLE["export"](model.eval(), path)
-    return model.requires_grad_(False), anyshape.Decoder(path)
+    export(model.eval(), path)
+    return model.requires_grad_(False), anyshape.Decoder(path), path
 
 
 def close(got, want):
@@ -31,7 +55,7 @@ def close(got, want):
 
 
 def test_a_language_model(llama):
-    model, decoder = llama
+    model, decoder, path = llama
     assert [info.name for info in decoder.inputs] == ["input_ids", "attention_mask", "position_ids"]
     assert len(decoder.cache_names) == 4
     want, decoding = model(torch.tensor(IDS)).logits.numpy(), decoder.start(capacity=4)
@@ -50,10 +74,10 @@ def test_a_language_model(llama):
     for row, start in enumerate([0, 4, 8]):
         close(got[row, 0], model(torch.tensor(IDS[row : row + 1, start:10])).logits[0, -1])
 
-    prompt = torch.tensor(IDS[:1, :5])
-    expected = model.generate(prompt, max_new_tokens=12, do_sample=False, eos_token_id=None)
-    tokens = itertools.islice(EXAMPLE["generate"](decoder, prompt[0].tolist()), 12)
-    assert list(tokens) == expected[0, 5:].tolist()
+    narrow = anyshape.Decoder(path, precision="half").start()
+    got = [narrow.step(IDS[:, start:stop])["logits"] for start, stop in [(0, 40), (40, 41)]]
+    assert 1e-5 < abs(np.concatenate(got, 1) - want[:, :41]).max() < 0.05
+    assert {x.dtype.name for x in narrow._kv_cache.arrays.values()} == {"float16"}
 
 
 def parsed(text):

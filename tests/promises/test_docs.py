@@ -69,6 +69,7 @@ GIVEN = {
     "decoding.md": decoding,
     "mixture-of-experts.md": experts,
     "onnxruntime.md": one_input,
+    "precision.md": one_input,
     "pytorch.md": pytorch,
     "reference.md": reference,
     "saved-models.md": one_input,
@@ -76,6 +77,7 @@ GIVEN = {
 # By a word in them: examples that other tests run.
 ELSEWHERE = {
     "@step(": "tests/fuzz/families",
+    "from_pretrained": "tests/pytorch/test_generate.py",
     "hf://": "tests/api/test_minilm.py",
     "init_process_group": "tests/moe/test_parallel.py",
     '"cuda"': "tests/devices",

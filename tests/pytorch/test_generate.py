@@ -214,6 +214,23 @@ def test_cross_attention_reads_16_bits():
     assert_all_was_replayed(model)
 
 
+@torch.no_grad()
+def test_only_chosen_experts_are_read():
+    config = T.MixtralConfig(**LLAMA | {"num_hidden_layers": 1}, num_local_experts=4)
+    eager = T.MixtralForCausalLM(config).eval()
+    block, seen = eager.model.layers[0].mlp, []
+    handle = block.experts.register_forward_pre_hook(lambda _, args: seen.append(args[1]))
+    want = eager(TOKENS[:, :1], use_cache=False).logits
+    handle.remove()
+    for expert in set(range(4)) - set(seen[0].flatten().tolist()):
+        block.experts.gate_up_proj[expert] = block.experts.down_proj[expert] = torch.nan
+    model = anyshape.accelerate(eager)
+    torch.testing.assert_close(
+        model(TOKENS[:, :1], use_cache=False).logits, want, atol=1e-4, rtol=0
+    )
+    assert_all_was_replayed(model)
+
+
 def tiny_encoder():
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}

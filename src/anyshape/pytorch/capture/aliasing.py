@@ -47,7 +47,7 @@ def _copies(nodes: Iterable[fx.Node]) -> Iterator[tuple[int, int]]:
                     yield storage_of(x), storage_of(y)
 
 
-def _written(nodes: Iterable[fx.Node]) -> set[int]:
+def written_storages(nodes: Iterable[fx.Node]) -> set[int]:
     return {storage_of(x) for node in nodes for x in tensors_of(node) if x._version}
 
 
@@ -57,7 +57,7 @@ def copy_matters(nodes: list[fx.Node]) -> bool:
     for pair in _copies(nodes):
         joined = set[int]().union(*(groups.get(storage, {storage}) for storage in pair))
         groups.update(dict.fromkeys(joined, joined))
-    written = _written(nodes)
+    written = written_storages(nodes)
     exposed = {
         storage_of(x)
         for node in nodes
@@ -71,7 +71,7 @@ def check_written_gaps(module: fx.GraphModule) -> None:
     """Functionalization makes a written input dense, and so turns its later copies into views."""
     nodes = list(module.graph.nodes)
     inputs = [x for node in nodes if node.op == "placeholder" for x in tensors_of(node)]
-    written = _written(nodes)
+    written = written_storages(nodes)
     gapped = {
         storage_of(x)
         for x in inputs

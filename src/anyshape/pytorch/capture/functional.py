@@ -11,11 +11,16 @@ from unittest import mock
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from anyshape.errors import UnsupportedError
+from anyshape.pytorch.capture.aliasing import written_storages
 from anyshape.pytorch.capture.corrections import correct_dynamo, run_aot_autograd
 from anyshape.pytorch.capture.decomposition import decompositions
 
@@ -64,6 +69,36 @@ def compile_functional(
     )
     with plain_operators():
         return run_aot_autograd(lambda: run(module, inputs))
+
+
+def without_functionalization(module: fx.GraphModule) -> FunctionalGraph | None:
+    """A graph that writes to nothing needs one pass, where AOTAutograd takes two slower ones.
+
+    This does not tell weights or views.
+    """
+    nodes = list(module.graph.nodes)
+    inputs = [node.meta["example_value"] for node in nodes if node.op == "placeholder"]
+    mode = next((x.fake_mode for x in inputs if isinstance(x, FakeTensor)), None)
+    is_flat = all(node.op != "get_attr" for node in nodes)
+    if (
+        not mode
+        or not is_flat
+        or written_storages(nodes)
+        or any("unbacked_bindings" in n.meta for n in nodes)
+    ):
+        return None
+
+    def trace() -> fx.GraphModule:
+        with mode, enable_python_dispatcher(), fx.traceback.preserve_node_meta():
+            return make_fx(lambda *given: fx.Interpreter(module).run(*given), decompositions())(
+                *inputs
+            )
+
+    with plain_operators():
+        graph = run_aot_autograd(trace)
+    operators = (node.target for node in graph.graph.nodes if isinstance(node.target, OpOverload))
+    is_pure = not any(each._schema.is_mutable for each in operators)
+    return FunctionalGraph(graph, [], [], {}) if is_pure else None
 
 
 @contextlib.contextmanager

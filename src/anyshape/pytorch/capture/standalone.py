@@ -20,7 +20,11 @@ from anyshape.errors import UnsupportedError
 from anyshape.frontends.aten.program import VERSION, Program
 from anyshape.pytorch.capture.dimensions import Dimensions
 from anyshape.pytorch.capture.dynamo import traced
-from anyshape.pytorch.capture.functional import FunctionalGraph, compile_functional
+from anyshape.pytorch.capture.functional import (
+    FunctionalGraph,
+    compile_functional,
+    without_functionalization,
+)
 from anyshape.pytorch.capture.graphs import GraphWriter, dtype_name
 from anyshape.pytorch.capture.holders import Contents, contents_of, is_same, refill
 from anyshape.pytorch.capture.layouts import hint
@@ -51,7 +55,7 @@ def trace_call(
     arguments, buffers = replaced(example, {}), dict(module.named_buffers(remove_duplicate=False))
     args, kwargs = parameters.unbind(arguments)
     attributes = [(part, dict(vars(part))) for part in module.modules()]
-    with contextlib.closing(_Recorder(given)) as recorder:
+    with contextlib.closing(_Recorder(given, is_hurried=function is not None)) as recorder:
         with torch.no_grad(), recorder.undo:
             result = traced(function or module, recorder, free=set(map(id, given.values())))(
                 *args, **kwargs
@@ -90,7 +94,8 @@ class _Recorder:
     Where those end up tells what each result is to the caller.
     """
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
+    def __init__(self, given: Mapping[str, Any], is_hurried: bool) -> None:
+        self._is_hurried = is_hurried
         self.results: dict[int, int] = {}  # their positions, by the identities of the stand-ins
         self.given, self.undo = given, contextlib.ExitStack()
         self.modified: list[tuple[Any, Contents]] = []
@@ -124,7 +129,10 @@ class _Recorder:
                 number = eval(source.base.name, {"L": output.local_scope, "G": output.global_scope})
                 self._fakes[id(number)] = fake
         self.inputs = inputs
-        compile_functional(module, inputs, self._keep)
+        if self._is_hurried and (graph := without_functionalization(module)):
+            self.graph = graph
+        else:
+            compile_functional(module, inputs, self._keep)
         if len(self.graph.arguments) != len(inputs):
             raise UnsupportedError("its tensors share memory, or are of a subclass")
         self._stand_ins = list(map(_stand_in, self.graph.results[len(self.graph.written) :]))
