@@ -158,7 +158,7 @@ def test_a_few_rows_read_a_past_and_its_sequel_in_place(dtype, target):
     for rows, past, new in [
         (1, 31, 1),
         (3, 0, 40),
-        (4, 47, 0),
+        (6, 47, 0),
         (2, 1020, 9),
         (1, 1600, 1),
         (2, 5, 3),

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.accesses import lanes_below
 from anyshape.backends.cpu.frame import Task
+from anyshape.backends.cpu.micro_kernel import emit_variants
 from anyshape.backends.cpu.panel_readers import LINE_BYTES, Matrix
 from anyshape.backends.cpu.points import Span
-from anyshape.backends.llvm.ir import F32, U8, VOID, Function, Operand, Value
+from anyshape.backends.llvm.ir import F32, U8, VOID, Function, Value
 from anyshape.dims import Size
 from anyshape.graph.dtypes import FLOAT32, DType, widened
 from anyshape.loops import Axis, Load, Nest
@@ -19,9 +20,9 @@ from anyshape.loops.access import is_plain, linear_in
 from anyshape.loops.terms import Apply, Broadcast, Convert, Term, Test, axes_of
 
 FEWEST_KEYS = 32
-_WIDEST = 256
+_WIDEST, _MOST_ROWS = 256, 4
 _MIXED_AT_ONCE, _MOST_VECTORS, _KEYS_AHEAD = 32, 4, 48
-_Routine = Callable[[DType, int, int, Function], None]
+_Routine = Callable[[DType, int, int, Function, int], None]
 
 
 class _Piece(NamedTuple):
@@ -66,25 +67,32 @@ class Streamed:
         assert isinstance(width, int)
         return cls(task, pieces, width) if len(pieces) == len(parts) else None
 
-    def _run(self, routine: _Routine, keys: Span, scores: Matrix, *others: Operand) -> None:
-        """Calls `routine` on each piece's share of `keys`."""
+    def _run(
+        self, routine: _Routine, rows: Value, keys: Span, scores: Matrix, other: Matrix
+    ) -> None:
+        """Calls `routine` on each piece's share of `keys`, for a few rows at a time."""
         task, fn, sizes, first = self._task, self._task.fn, self._task.sizes.inner(), keys.start
         for load, start, stride, end in self._pieces:
             stop = keys.stop if end is None else fn.min(fn.max(sizes(end), first), keys.stop)
             offset, element = sizes(start) + first * sizes(stride), scalars.memory_type(load.dtype)
-            rows = fn.at(task.pointers[load.buffer], offset, element), sizes(stride)
-            own = fn.at(scores.pointer, first, F32), scores.stride
+            source = fn.at(task.pointers[load.buffer], offset, element), sizes(stride)
             body = partial(routine, load.dtype, self._width, task.target.lanes(F32.bytes))
             name = f"{routine.__name__.removeprefix('_emit_')}_{load.dtype}_{self._width}"
-            fn.call_routine(name, VOID, [stop - first, *rows, *own, *others], body)
+            with fn.loop(0, rows, _MOST_ROWS) as top:
+                own = fn.at(scores.pointer, top * scores.stride + first, F32), scores.stride
+                beside = fn.at(other.pointer, top * other.stride, F32), other.stride
+                operands = [fn.min(rows - top, _MOST_ROWS), stop - first, *source, *own, *beside]
+                fn.call_routine(
+                    name, VOID, operands, partial(emit_variants, most_rows=_MOST_ROWS, emit=body)
+                )
             first = stop
 
     def score(self, rows: Value, queries: Value, keys: Span, scores: Matrix) -> None:
-        self._run(_emit_score, keys, scores, rows, queries)
+        self._run(_emit_score, rows, keys, scores, Matrix(queries, self._width))
 
     def mix(self, rows: Value, weights: Matrix, keys: Span, sums: Matrix) -> None:
         rows.fn.zero(sums.pointer, rows * sums.stride * F32.bytes)
-        self._run(_emit_mix, keys, weights, rows, *sums)
+        self._run(_emit_mix, rows, keys, weights, sums)
 
 
 def _unwidened(term: Term) -> Term:
@@ -118,44 +126,49 @@ def _prefetch(rows: Matrix, key: Value, dtype: DType, width: int) -> None:
         key.fn.prefetch(key.fn.at(start, offset, U8), level=2)
 
 
-def _emit_score(dtype: DType, width: int, lanes: int, fn: Function) -> None:
-    count, start, stride, scores, pitch, rows, queries = fn.parameters
-    keys, vector, products = Matrix(start, stride), F32.times(lanes), fn.stack(F32, lanes * lanes)
-    with fn.loop(0, count, lanes) as first, fn.loop(0, rows) as row:
-        columns, left = range(0, width, lanes), fn.min(count - first, lanes)
-        query = [fn.load(fn.at(queries, row * width + n, F32), vector) for n in columns]
+def _emit_score(dtype: DType, width: int, lanes: int, fn: Function, rows: int) -> None:
+    _, count, start, stride, scores, pitch, queries, _ = fn.parameters
+    keys, vector, columns = Matrix(start, stride), F32.times(lanes), range(0, width, lanes)
+    products = [fn.stack(F32, lanes * lanes) for _ in range(rows)]
+    parts = [
+        [fn.load(fn.at(queries, row * width + n, F32), vector) for n in columns]
+        for row in range(rows)
+    ]
+    with fn.loop(0, count, lanes) as first:
+        left = fn.min(count - first, lanes)
         with fn.loop(0, left) as n:
             _prefetch(keys, first + n, dtype, width)
-            total = fn.constant(0, vector)
-            for column, part in zip(columns, query, strict=True):
-                total = fn.multiply_add(part, _load(keys, first + n, column, dtype, lanes), total)
-            fn.store(fn.at(products, n * lanes, F32), total)
-        totals = [fn.load(fn.at(products, n * lanes, F32), vector) for n in range(lanes)]
-        while totals[1:]:  # each round halves the vectors, and leaves a key's lanes adjacent
-            totals = [
-                fn.shuffle(a, b, range(0, 2 * lanes, 2)) + fn.shuffle(a, b, range(1, 2 * lanes, 2))
-                for a, b in zip(totals[::2], totals[1::2], strict=True)
-            ]
-        fn.store(fn.at(scores, row * pitch + first, F32), totals[0], lanes_below(left, lanes))
+            key = [_load(keys, first + n, column, dtype, lanes) for column in columns]
+            for query, own in zip(parts, products, strict=True):
+                total = fn.constant(0, vector)
+                for pair in zip(query, key, strict=True):
+                    total = fn.multiply_add(*pair, total)
+                fn.store(fn.at(own, n * lanes, F32), total)
+        for row, own in enumerate(products):
+            totals = [fn.load(fn.at(own, n * lanes, F32), vector) for n in range(lanes)]
+            while totals[1:]:  # each round halves the vectors, and leaves a key's lanes adjacent
+                totals = [
+                    fn.shuffle(*pair, range(0, 2 * lanes, 2))
+                    + fn.shuffle(*pair, range(1, 2 * lanes, 2))
+                    for pair in zip(totals[::2], totals[1::2], strict=True)
+                ]
+            fn.store(fn.at(scores, row * pitch + first, F32), totals[0], lanes_below(left, lanes))
 
 
-def _emit_mix(dtype: DType, width: int, lanes: int, fn: Function) -> None:
-    count, start, stride, weights, pitch, rows, sums, sums_pitch = fn.parameters
+def _emit_mix(dtype: DType, width: int, lanes: int, fn: Function, rows: int) -> None:
+    _, count, start, stride, weights, pitch, sums, sums_pitch = fn.parameters
     values, vector = Matrix(start, stride), F32.times(lanes)
-    with fn.loop(0, count, _MIXED_AT_ONCE) as first, fn.loop(0, rows) as row:
+    with fn.loop(0, count, _MIXED_AT_ONCE) as first:
         for low in range(0, width, _MOST_VECTORS * lanes):
             columns = range(low, min(low + _MOST_VECTORS * lanes, width), lanes)
-            totals = [fn.variable(0, vector) for _ in columns]
+            totals = {(row, n): fn.variable(0, vector) for n in columns for row in range(rows)}
             with fn.loop(first, fn.min(first + _MIXED_AT_ONCE, count)) as key:
                 if not low:
                     _prefetch(values, key, dtype, width)
-                weight = fn.splat(fn.load(fn.at(weights, row * pitch + key, F32), F32), lanes)
-                for column, total in zip(columns, totals, strict=True):
-                    total.set(
-                        fn.multiply_add(
-                            weight, _load(values, key, column, dtype, lanes), total.get()
-                        )
-                    )
-            for column, total in zip(columns, totals, strict=True):
-                place = fn.at(sums, row * sums_pitch + column, F32)
+                own = [fn.load(fn.at(weights, row * pitch + key, F32), F32) for row in range(rows)]
+                value = {n: _load(values, key, n, dtype, lanes) for n in columns}
+                for (row, n), total in totals.items():
+                    total.set(fn.multiply_add(fn.splat(own[row], lanes), value[n], total.get()))
+            for (row, n), total in totals.items():
+                place = fn.at(sums, row * sums_pitch + n, F32)
                 fn.store(place, fn.load(place, vector) + total.get())

@@ -133,7 +133,7 @@ class InPlace:
         self._layers = [[layer_at(parts, p, n) for p, n, _ in group.members] for group in groups]
         self._known = _buffers.setdefault(cache, {})
         self._buffers = [
-            self._buffer(group, layers, batch)
+            self._buffer(group, layers, batch, step)
             for group, layers in zip(groups, self._layers, strict=True)
         ]
 
@@ -144,7 +144,7 @@ class InPlace:
             lengths = positions(group, batch, step, start, kv.length - start, start + dropped)
             self.arrays += [lengths, *arrays]
 
-    def _buffer(self, group: Group, layers: list[Any], batch: int) -> Buffer:
+    def _buffer(self, group: Group, layers: list[Any], batch: int, step: int) -> Buffer:
         held = [
             getattr(layer, member[2]) for layer, member in zip(layers, group.members, strict=True)
         ]
@@ -156,7 +156,7 @@ class InPlace:
         shape = len(held), batch, group.heads, 0, group.depth
         layout = CacheLayout("", TensorType(dtype_named(group.stored), shape), 3)
         length = 0 if held[0] is None or not held[0].numel() else held[0].shape[2]
-        kv = KVCache((layout,), length + _FIRST_CAPACITY).begun(batch).extended(length)
+        kv = KVCache((layout,), length + step + _FIRST_CAPACITY).begun(batch).extended(length)
         if length:
             for array, x in zip(kv.arrays[""], held, strict=True):
                 if x.shape != (batch, group.heads, length, group.depth):
