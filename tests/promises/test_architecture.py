@@ -36,7 +36,7 @@ def test_the_layout_is_the_tree_in_the_order_of_imports():
 def test_the_passes_are_in_their_order():
     listed = [cell.strip("`") for cell in first_cells("Pass")]
     targets = [backend_for(name).target for name in ("cpu", "cuda:sm_90")]
-    orders = [list(graph_passes(target, Options())) for target in targets]
+    orders = [list(graph_passes(target, Options(precision="half"))) for target in targets]
     assert set(listed) == set().union(*orders)
     assert all([name for name in listed if name in order] == order for order in orders)
 
