@@ -13,13 +13,20 @@ NEWEST_TRITON = .venv-test/triton-newest
 ASCEND = $(shell $(PYTHON) -c 'import platform, sys; \
 	print(".venv-ascend/installed" * (platform.machine() == "x86_64" and sys.version_info < (3, 12)))')
 
-.PHONY: demo test device-compilers test-devices lint clean
+# ONNX's conformance cases and the fuzzer's samples, which take a third of the time.
+SWEEPS = tests/frontends/test_backend_nodes.py tests/fuzz/test_sample.py tests/fuzz/test_passes.py
+
+.PHONY: demo test test-sweeps device-compilers test-devices lint clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/anyshape demo
 
 test: .venv-test/installed
-	.venv-test/bin/pytest -n $(WORKERS) --dist loadgroup --ignore tests/devices $(ARGS)
+	.venv-test/bin/pytest -n $(WORKERS) --dist loadgroup --ignore tests/devices \
+		$(addprefix --ignore ,$(SWEEPS)) $(ARGS)
+
+test-sweeps: .venv-test/installed
+	.venv-test/bin/pytest -n $(WORKERS) --dist loadgroup $(SWEEPS) $(ARGS)
 
 device-compilers: $(OLDEST_TRITON) $(NEWEST_TRITON) $(ASCEND)
 

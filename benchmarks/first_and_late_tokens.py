@@ -38,7 +38,7 @@ def main() -> None:
     first = seconds(lambda: (anyshape.accelerate(model, precision=precision), write(16)))
     print(f"first token: {first:.1f} s")
     ((name, cache),) = (x for x in write(POSITIONS).items() if isinstance(x[1], transformers.Cache))
-    ((replay,),) = model.forward._compiled.replays.values()
+    ((replay,),) = model.forward._compiled.library.replays.values()
     size = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
     size += sum(block.array.nbytes for block in replay.model._usual.executable._kept)
     size += sum(x.nbytes for x in model.parameters()) * (precision == "full")

@@ -65,7 +65,7 @@ def test_the_command_runs_it_with_no_other_argument():
 
 def test_the_example_in_the_readme_runs():
     readme = (Path(__file__).parents[2] / "README.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    example, *_ = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
     names = {}
     exec(example, names)
     assert np.isfinite(names["outputs"]["last_hidden_state"]).all()

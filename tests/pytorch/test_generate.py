@@ -1,11 +1,14 @@
 """transformers' own `generate` on accelerated models, against the same models in eager mode."""
 
+import argparse
 import copy
+import gc
 import io
 import subprocess
 import sys
 import threading
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,7 +16,7 @@ import torch
 import transformers as T
 
 import anyshape
-from anyshape.pytorch.pretrained import forward
+from anyshape.pytorch.pretrained import forward, library
 
 pytestmark = pytest.mark.filterwarnings("error:anyshape")
 
@@ -84,11 +87,11 @@ def written(model, feed, count=9, **options):
 
 
 def replays(model):
-    return [each for some in model.forward._compiled.replays.values() for each in some]
+    return [each for some in model.forward._compiled.library.replays.values() for each in some]
 
 
 def assert_all_was_replayed(model):
-    assert not model.forward._compiled._refused and not model.forward.compiler.graphs
+    assert not model.forward._compiled.library.refusals and not model.forward.compiler.graphs
     assert not any(each.model.stats.fallbacks for each in replays(model) if each.model)
 
 
@@ -231,12 +234,28 @@ def test_only_chosen_experts_are_read():
     assert_all_was_replayed(model)
 
 
+class Scaled(torch.nn.Tanh):
+    def forward(self, x):
+        return super().forward(x) * self.settings.gain
+
+    def shifted(self, x):
+        return super().forward(x) + 1
+
+
+@pytest.fixture(autouse=True)
+def own_code():
+    code = Scaled.forward.__code__
+    yield
+    Scaled.forward.__code__ = code
+
+
 def tiny_encoder():
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
-    return T.BertModel(
-        T.BertConfig(**WORDS, **sizes, num_hidden_layers=1, initializer_range=0.3)
-    ).eval()
+    model = T.BertModel(T.BertConfig(**WORDS, **sizes, num_hidden_layers=1, initializer_range=0.3))
+    model.pooler.activation = Scaled()
+    model.pooler.activation.settings = argparse.Namespace(gain=2)
+    return model.eval()
 
 
 def doubled(module, args, result):
@@ -259,6 +278,8 @@ CHANGES = {
         "sdpa",
         lambda _, q, *rest, **more: (q.transpose(1, 2), None),
     ),
+    "settings": lambda m, patch: setattr(m.pooler.activation.settings, "gain", 3),
+    "code": lambda m, patch: setattr(Scaled.forward, "__code__", Scaled.shifted.__code__),
     "weight": lambda m, patch: setattr(m.pooler.dense.bias, "data", torch.ones(16)),
 }
 
@@ -301,7 +322,7 @@ assert [each.model.stats.origin for each in replays(model)] == ["cached"]
     traces, record = [], forward.record
     monkeypatch.setattr(forward, "record", lambda *given: traces.append(1) or record(*given))
     for version, count in ((T.__version__, 0), ("99.0", 1)):
-        monkeypatch.setattr(forward.transformers, "__version__", version)
+        monkeypatch.setattr(library.transformers, "__version__", version)
         assert torch.equal(anyshape.accelerate(tiny_encoder(), frozen=True)(x).pooler_output, want)
         assert len(traces) == count
 
@@ -309,9 +330,27 @@ assert [each.model.stats.origin for each in replays(model)] == ["cached"]
 @torch.no_grad()
 def test_a_call_with_other_effects_has_them_once():
     model, seen = anyshape.accelerate(tiny_encoder()), []
-    model.pooler.register_forward_hook(lambda module, args, result: seen.append(result))
+    hook = model.pooler.register_forward_hook(lambda module, args, result: seen.append(result))
     results = [model(TOKENS[:, :n]).pooler_output for n in (4, 5)]
     assert len(seen) == 2 and all(map(torch.equal, seen, results))
+    hook.remove()
+    torch.testing.assert_close(model(TOKENS[:, :4]).pooler_output, results[0])
+    assert replays(model)
+
+
+@torch.no_grad()
+def test_weights_may_move_and_are_let_go():
+    model, x = anyshape.accelerate(tiny_encoder()), TOKENS[:, :4]
+    want = model(x, token_type_ids=(zeros := 0 * x), position_ids=zeros).pooler_output
+    model.share_memory()
+    (replay,) = replays(model)
+    assert torch.equal(model(x, token_type_ids=zeros, position_ids=zeros).pooler_output, want)
+    assert model.pooler.dense.weight.data_ptr() in replay.ready().table
+    assert_all_was_replayed(model)
+    weight = weakref.ref(model.pooler.dense.weight)
+    del model, replay
+    gc.collect()
+    assert weight() is None
 
 
 def test_what_cannot_be_traced_runs_in_pytorch_with_one_warning():

@@ -68,7 +68,7 @@ class _Forward(Transparent):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (
-            torch.compiler.is_compiling() or _is_traced() or is_eager()
+            torch.compiler.is_dynamo_compiling() or _is_traced() or is_eager()
         ):  # an outer trace takes it in
             return self.__wrapped__(*args, **kwargs)
         return self._compiled(*args, **kwargs)
@@ -82,4 +82,5 @@ class _Forward(Transparent):
 
 
 def _is_traced() -> bool:
-    return bool(torch._C._is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing())
+    is_symbolic = torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    return bool(torch._C._is_tracing() or torch.compiler.is_exporting() or is_symbolic)

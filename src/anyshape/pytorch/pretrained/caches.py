@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from transformers.cache_utils import (
 
 from anyshape.generation.kv_cache import CacheLayout, KVCache
 from anyshape.graph import Array, TensorType
+from anyshape.pytorch.capture.holders import contents_of, refill
 from anyshape.pytorch.tensors import as_tensor
 from anyshape.runtime.dtypes import dtype_named, numpy_dtype
 
@@ -84,11 +85,25 @@ def groups_of(before: Any, after: Any, step: int, is_narrow: bool) -> list[Group
                 stored = "float16" if is_narrow and name == "float32" else name
                 growth = total - old.get_seq_length(index)
                 if growth not in (0, total if number else step):
-                    raise MisfitError
+                    raise MisfitError("its cache grows by other lengths than its tokens")
                 shared = heads, depth, name, stored, growth > 0
                 key = shared, number, length, total, getattr(layer, "sliding_window", None)
                 found.setdefault(key, []).append((number, index, kind))
     return [Group(tuple(members), *key[0]) for key, members in found.items()]
+
+
+def restorer(cache: Any) -> Callable[[], None]:
+    """Returns what puts `cache` back as it is now, with the very same parts and layers."""
+    parts = [] if cache is None else parts_of(cache)
+    holders = [cache, getattr(cache, "is_updated", {})] if parts else []
+    holders += [x for part in parts for x in (part, part.layers, *part.layers)]
+    saved = [(holder, contents_of(holder)) for holder in holders]
+
+    def restore() -> None:
+        for holder, contents in saved:
+            refill(holder, contents)
+
+    return restore
 
 
 def widen(cache: Any) -> None:

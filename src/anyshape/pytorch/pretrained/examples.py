@@ -35,8 +35,8 @@ def examples_for(arguments: Arguments, groups: Sequence[Group]) -> Iterator[Argu
     """Yields the most general first: a trace fixes a size of 1, and a past of 0."""
     name, cache = tokens_of(arguments), cache_in(arguments)
     if cache is None or name is None:
-        yield from enlargements(arguments)
-        yield _resized(arguments, {})
+        own = _resized(arguments, {})  # in which no tensor stands twice
+        yield from (*enlargements(own), own)
         return
     (batch, step), past = arguments[name].shape[:2], cache.get_seq_length()
     mask = "decoder_attention_mask" if name.startswith("decoder") else "attention_mask"

@@ -6,15 +6,12 @@ A call that cannot be recorded takes the way of any other module, through Dynamo
 from __future__ import annotations
 
 import logging
-import pickle
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import transformers
 from torch._dynamo.exc import Unsupported
 from torch.autograd import forward_ad
 
@@ -24,6 +21,7 @@ from anyshape.pytorch.capture.structure import Arguments, Parameters, replaced
 from anyshape.pytorch.graph_compiler import GraphCompiler
 from anyshape.pytorch.pretrained import caches
 from anyshape.pytorch.pretrained.examples import cache_in, examples_for, tokens_of
+from anyshape.pytorch.pretrained.library import Library
 from anyshape.pytorch.pretrained.recording import (
     EagerCall,
     Recording,
@@ -31,16 +29,12 @@ from anyshape.pytorch.pretrained.recording import (
     flattened,
     record,
     tensors_of,
-    watch_for,
 )
-from anyshape.pytorch.pretrained.replay import Replay
-from anyshape.pytorch.pretrained.watch import Reads, Watch, eager
+from anyshape.pytorch.pretrained.watch import eager
 from anyshape.pytorch.tensors import as_array
-from anyshape.storage import cache as disk
 
 _CONSTANTS = (type(None), bool, int, float, str)
 _MASK = "attention_mask"
-_MOST_RECORDINGS = 16
 _NO_RESULT = object()
 _log = logging.getLogger("anyshape")
 
@@ -68,18 +62,17 @@ class PretrainedForward:
         self._module, self._forward, self._general = module, forward, general
         self._options, self._parameters = compiler.options, Parameters.of(forward)
         self._takes_mask = _MASK in self._parameters.positional
-        self.replays: dict[Any, list[Replay]] = {}
-        self._refused: set[Any] = set()
-        self._lock = threading.RLock()
+        self.library, self._lock = Library(module, forward, self._options), threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self._described(args, kwargs)
-        if call and call.key not in self._refused:
+        if call and not self.library.is_refused(call.key):
             if (result := self._replayed(call)) is not _NO_RESULT:
                 return result
             with self._lock:
                 if (result := self._find_or_record(call)) is not _NO_RESULT:
                     return result
+        self.library.sweep()
         self._widen(self._parameters.bind(args) | kwargs)
         with progress.on_terminal():
             return self._general(*args, **kwargs)
@@ -126,9 +119,7 @@ class PretrainedForward:
         return _Call(key, arguments, tensors, cache)
 
     def _replayed(self, call: _Call) -> Any:
-        for replay in self.replays.get(call.key, ()):
-            if not (replay.watch.is_unchanged() or self._is_current(replay, call)):
-                continue
+        for replay in self.library.current(call.key):
             try:
                 step = self._step(replay.recording, call)
             except caches.MisfitError:
@@ -137,16 +128,15 @@ class PretrainedForward:
                 *(np.require(as_array(x), requirements=("C", "A")) for x in call.tensors),
                 *(step.arrays if step else ()),
             ]
-            if not replay.is_ready():
-                if not replay.holds_for(arrays):
-                    continue
-                try:
-                    replay.prepare()
-                except ModelError:
-                    self._refused.add(call.key)
-                    break
+            if (native := replay.ready()) is None and not replay.holds_for(arrays):
+                continue
             try:
-                return replay.run(arrays, call.tensors, step)
+                native = native or replay.prepare()
+            except ModelError as error:
+                self._refuse(call, error)
+                break
+            try:
+                return replay.run(native, arrays, call.tensors, step)
             except InputError:
                 if replay.holds_for(arrays):  # the input is at fault, and torch has its own errors
                     return self._in_pytorch(call)
@@ -158,78 +148,61 @@ class PretrainedForward:
             return None
         return caches.InPlace(call.cache, recording.groups, *call.batch_and_step)
 
-    def _is_current(self, replay: Replay, call: _Call) -> bool:
-        watch = watch_for(self._module, self._forward, call.arguments, replay.recording.reads)
-        if watch.digest == replay.recording.digest:
-            replay.follow(self._module, watch)
-            return True
-        self.replays[call.key] = [x for x in self.replays.get(call.key, ()) if x is not replay]
-        return False
-
-    def _add(self, recording: Recording, call: _Call) -> None:
-        if self._is_current(replay := Replay(recording, self._options), call):
-            self.replays[call.key] = [replay, *self.replays.get(call.key, ())]
+    def _refuse(self, call: _Call, reason: object) -> None:
+        _log.info("%s is left to Dynamo: %s", type(self._module).__name__, reason)
+        self.library.refuse(call.key)
 
     def _find_or_record(self, call: _Call) -> Any:
-        versions = torch.__version__, transformers.__version__, sys.version
-        state = Watch(self._module, Reads()).digest
-        name = repr(("recordings", versions, call.key, self._options.precision == "full", state))
-        known = [replay.recording for replay in self.replays.get(call.key, ())]
-        for recording in pickle.loads(disk.fetch_bytes(name) or pickle.dumps([])):
-            if all(recording.program != each.program for each in known):
-                self._add(recording, call)
-        if (result := self._replayed(call)) is not _NO_RESULT or call.key in self._refused:
+        library = self.library
+        library.sweep()
+        if name := library.name_on_disk(call.key):
+            library.fetch(call.key, name)
+        if (result := self._replayed(call)) is not _NO_RESULT or library.is_refused(call.key):
             return result
-        if sum(map(len, self.replays.values())) >= _MOST_RECORDINGS:
+        if not name or library.is_full:
+            self._refuse(call, "it has many traces" if name else "it has tensors of other kinds")
             return _NO_RESULT
         # PyTorch answers first, so a call that turns out to have other effects has them only once.
         before, random_state = replaced(call.arguments, {}), torch.get_rng_state()
-        result = self._in_pytorch(call)
-        if not torch.equal(random_state, torch.get_rng_state()) or not self._record(
-            call, before, result
-        ):
-            self._refused.add(call.key)
+        rewind, result = caches.restorer(call.cache), self._in_pytorch(call)
+        try:
+            self._record(call, before, result, not torch.equal(random_state, torch.get_rng_state()))
+        except (UnrecordableError, Unsupported, UnsupportedError, caches.MisfitError) as error:
+            self._refuse(call, error)
             return result
-        recordings = [replay.recording for replay in self.replays[call.key]]
-        disk.store_bytes({name: pickle.dumps(recordings)})
-        if call.cache is not None:
-            call.cache.__dict__, after = vars(cache_in(before)), vars(call.cache)
-        if (native := self._replayed(call)) is not _NO_RESULT:
-            return native
-        if call.cache is not None:
-            call.cache.__dict__ = after
-        return result
+        library.store(call.key, name)
+        keep = caches.restorer(call.cache)
+        rewind()
+        if (native := self._replayed(call)) is _NO_RESULT:
+            keep()
+        return result if native is _NO_RESULT else native
 
-    def _record(self, call: _Call, before: Arguments, result: Any) -> bool:
+    def _record(self, call: _Call, before: Arguments, result: Any, may_have_drawn: bool) -> None:
         """Traces ever more special examples, until one holds for the call."""
         groups, is_narrow = [], self._options.precision != "full"
         if call.cache is not None:
-            try:
-                step = call.batch_and_step[1]
-                groups = caches.groups_of(cache_in(before), call.cache, step, is_narrow)
-            except caches.MisfitError:
-                return False
-        answered, examples = (
-            EagerCall(call.tensors, call.cache, groups, result),
-            examples_for(before, groups),
-        )
-        *general, own = examples
+            groups = caches.groups_of(
+                cache_in(before), call.cache, call.batch_and_step[1], is_narrow
+            )
+        answered = EagerCall(call.tensors, call.cache, groups, result, may_have_drawn)
+        *general, own = examples_for(before, groups)
 
         def is_served(example: Arguments) -> bool:
             tensors = tensors_of(example)
-            return any(replay.holds_for(tensors) for replay in self.replays.get(call.key, ()))
+            return any(replay.holds_for(tensors) for replay in self.library.current(call.key))
 
         with progress.on_terminal(), progress.stage(f"Tracing {type(self._module).__name__}"):
             for example in (*general, own):
                 if not is_served(own) and not is_served(example):
                     try:
-                        self._add(record(self._module, self._forward, example, answered), call)
-                    except (UnrecordableError, Unsupported, UnsupportedError) as error:
-                        _log.info("%s is left to Dynamo: %s", type(self._module).__name__, error)
-                        break
+                        recording = record(self._module, self._forward, example, answered)
+                        self.library.add(call.key, recording)
+                    except (UnrecordableError, Unsupported, UnsupportedError):
+                        raise
                     except Exception:  # another example may do; else Dynamo meets it, and warns
                         _log.info("a trace failed", exc_info=True)
-        return is_served(own)
+        if not is_served(own):
+            raise UnrecordableError("no trace holds for the call")
 
 
 def _is_intercepted() -> bool:

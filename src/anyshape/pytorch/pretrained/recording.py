@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch._dynamo import convert_frame
 from torch.utils import _pytree as pytree
 
 from anyshape.compiler import without_collections
+from anyshape.frontends.aten.fallbacks import FALLBACK
 from anyshape.frontends.aten.lowering import check_support
 from anyshape.frontends.aten.program import Node, Program
 from anyshape.pytorch.capture.standalone import trace_call
@@ -38,6 +40,7 @@ class Recording:
     groups: list[Group]
     updated: dict[int, bool]  # which layers of cross-attention have their keys afterwards
     result: bytes  # a pickle, with references in place of tensors
+    classes: tuple[type, ...]  # of the cache
     reads: Reads
     digest: str
 
@@ -49,6 +52,7 @@ class EagerCall(NamedTuple):
     cache: Any
     groups: list[Group]
     result: Any
+    may_have_drawn: bool  # the generator has moved, perhaps in another thread
 
 
 def flattened(arguments: Arguments) -> tuple[list[Any], Any]:
@@ -87,8 +91,12 @@ def record(module: torch.nn.Module, forward: Any, example: Arguments, call: Eage
         trace = trace_call(module, Parameters([]), example, used, with_one_batch(forward, example))
     if trace.has_effects or trace.changed:
         raise UnrecordableError("it changes Python's objects")
+    if call.may_have_drawn and f'"{FALLBACK}"' in json.dumps(trace.program["graph"]):
+        raise UnrecordableError("it may draw random numbers")
     check_support(trace.program["graph"])
-    watch = watch_for(module, forward, example, reads := Reads.of(trace.codes))
+    watch = watch_for(
+        module, forward, classes := _classes_in(example), reads := Reads.of(trace.codes)
+    )
     named, held = weights_of(module), set(map(id, watch.tensors))
     constants = {name: x for name, x in used.items() if name not in named}
     if not held.isdisjoint(map(id, constants.values())):
@@ -102,7 +110,7 @@ def record(module: torch.nn.Module, forward: Any, example: Arguments, call: Eage
     inputs = [paths[id(x)] for x in tensors_of(example)]
     weights, updated = list(used.keys() - constants.keys()), getattr(call.cache, "is_updated", {})
     parts = program, inputs, sorted(weights), constants, call.groups, dict(updated), result
-    return Recording(*parts, reads, watch.digest)
+    return Recording(*parts, classes, reads, watch.digest)
 
 
 def _classes_in(arguments: Arguments) -> tuple[type, ...]:
@@ -110,8 +118,9 @@ def _classes_in(arguments: Arguments) -> tuple[type, ...]:
     return () if cache is None else tuple(type(x) for x in (cache, *parts_of(cache)))
 
 
-def watch_for(module: torch.nn.Module, forward: Any, arguments: Arguments, reads: Reads) -> Watch:
-    return Watch((module, forward, _classes_in(arguments)), reads)
+def watch_for(module: torch.nn.Module, forward: Any, classes: Any, reads: Reads) -> Watch:
+    with convert_frame.compile_lock:  # a trace patches some of what is watched
+        return Watch((module, forward, classes), reads)
 
 
 def _with_outputs(program: Program, wanted: list[str], call: EagerCall) -> Program:

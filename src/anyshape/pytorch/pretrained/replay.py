@@ -9,7 +9,7 @@ import operator
 import os
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,13 +20,13 @@ from anyshape.api.model import Model
 from anyshape.backends.selection import backend_for
 from anyshape.compiler import Options
 from anyshape.frontends.aten.archive import AtenSource
-from anyshape.graph import TensorType
+from anyshape.graph import Array, TensorType
 from anyshape.pytorch.compiled_graph import TorchOptions
 from anyshape.pytorch.pretrained.caches import InPlace
 from anyshape.pytorch.pretrained.recording import Recording, Result, weights_of
 from anyshape.pytorch.pretrained.watch import Watch
 from anyshape.pytorch.saving import holds_for
-from anyshape.pytorch.tensors import as_tensor, host_arrays, version_of
+from anyshape.pytorch.tensors import as_tensor, host_arrays
 from anyshape.runtime.dtypes import numpy_dtype
 from anyshape.runtime.executable import Executable
 from anyshape.runtime.failures import AssumptionError
@@ -43,41 +43,63 @@ def _openmp() -> ctypes.CDLL | None:
     return library if hasattr(library, "GOMP_parallel") else None
 
 
+class Native(NamedTuple):
+    """A recording's code, with the weights that it reads or has packed."""
+
+    model: Model
+    weights: list[torch.Tensor]
+    table: Array  # of their addresses
+    counted: list[torch.Tensor]  # those that are packed, and whose changes torch counts
+    versions: list[int]
+
+
 class Replay:
     def __init__(self, recording: Recording, options: TorchOptions) -> None:
         self.recording, self._options, self._lock = recording, options, threading.Lock()
         places = {name: place for place, name in enumerate(recording.inputs)}
         self._order = [places[entry["name"]] for entry in recording.program["inputs"]]
-        self.model: Model | None = None
+        self._native: Native | None = None
         self._weights: list[torch.Tensor] = []  # aliases, so that no address is used twice
-        self._packed: list[Any] = []
+
+    @property
+    def model(self) -> Model | None:
+        return self._native.model if self._native else None
 
     def follow(self, module: torch.nn.Module, watch: Watch) -> None:
         """Takes the module's weights as they are now. `watch` tells when to do so again."""
         named = weights_of(module)
-        self._weights = weights = [named[name].detach() for name in self.recording.weights]
-        self._counting = [x for x in weights if self._options.frozen and not x.is_inference()]
-        self._table = np.array([x.data_ptr() for x in weights], np.int64)
-        self._versions: list[int] | None = None
-        self.watch = watch
+        with self._lock:
+            weights, native = (
+                [named[name].detach() for name in self.recording.weights],
+                self._native,
+            )
+            table = np.array([x.data_ptr() for x in weights], np.int64)
+            if native and not self._options.frozen:
+                self._native = native._replace(weights=weights, table=table)
+            elif native and not np.array_equal(native.table, table):
+                self._native = None
+            self._weights, self._table, self.watch = weights, table, watch
 
     def holds_for(self, arrays: Sequence[Any]) -> bool:
         return holds_for(
             self.recording.program, dict(zip(self.recording.inputs, arrays, strict=True))
         )
 
-    def is_ready(self) -> bool:
-        return self._versions == list(map(_version, self._counting))
+    def ready(self) -> Native | None:
+        native = self._native
+        return native if native and native.versions == list(map(_version, native.counted)) else None
 
-    def prepare(self) -> None:
+    def prepare(self) -> Native:
         """Compiles, unless the code and its packed weights are current."""
         with forks.held_off(), self._lock, progress.on_terminal():
-            versions = list(map(_version, self._counting))
-            packed = list(map(version_of, self._weights)) if self._options.frozen else []
-            if self.model is None or packed != self._packed:
-                self.model = None  # the stale copy goes before the next is made
-                self.model, self._packed, self._sources = self._compiled(), packed, self._weights
-            self._versions = versions
+            if (native := self.ready()) is None:
+                self._native = None  # the stale copy goes before the next is made
+                counted = [
+                    x for x in self._weights if self._options.frozen and not x.is_inference()
+                ]
+                parts = self._weights, self._table, counted, list(map(_version, counted))
+                self._native = native = Native(self._compiled(), *parts)
+            return native
 
     def _compiled(self) -> Model:
         recording, options = self.recording, self._options
@@ -94,12 +116,17 @@ class Replay:
         provider = KeyedProvider(source, key.hex(), constants, chosen, backend)
         return Model(provider, backend, options.threads or torch.get_num_threads())
 
-    def run(self, arrays: list[Any], tensors: Sequence[torch.Tensor], step: InPlace | None) -> Any:
+    def run(
+        self,
+        native: Native,
+        arrays: list[Any],
+        tensors: Sequence[torch.Tensor],
+        step: InPlace | None,
+    ) -> Any:
         """Raises `InputError`, and changes nothing, if a guard does not hold."""
-        recording, model = self.recording, self.model
-        assert model
+        recording, model = self.recording, native.model
         arrays = [arrays[place] for place in self._order]
-        arrays += [self._table] if self._weights and not self._options.frozen else []
+        arrays += [native.table] if native.weights and not self._options.frozen else []
         usual = model._usual and model._usual.executable
         assert isinstance(usual, Executable)
         # A fallback has torch's threads to itself, and a forked child has none.

@@ -6,10 +6,12 @@ more than they do: all that a module holds, and whatever the traced code could n
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import enum
 import functools
 import gc
+import itertools
 import marshal
 import os
 import sys
@@ -22,6 +24,9 @@ import numpy as np
 import torch
 import xxhash
 from torch._C._dynamo.guards import dict_version
+
+from anyshape.graph import Array
+from anyshape.pytorch.capture.holders import attributes_of
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, torch.dtype,
           torch.device, np.generic)  # fmt: skip
@@ -37,6 +42,7 @@ _WRAPPED = {
 _UNREAD = frozenset(vars(torch.nn.Module())).difference(
     ["training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"]
 ) | {"generation_config", "_is_torch_compile", "__getstate__"}
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _ALWAYS_READ = ("__call__", "__getattr__", "__getattribute__", "__getitem__", "forward")
 
 
@@ -93,7 +99,10 @@ class Watch:
         self._seen: dict[int, tuple[int, Any]] = {}
         self._dicts: list[dict[Any, Any]] = []
         self._lists: list[Any] = []
-        self._cells: list[types.CellType] = []
+        self._owners: list[Any] = []  # of the `_fields`, which lie in no dict
+        self._fields: list[str] = []
+        self._arrays: list[Array] = []
+        self.has_foreign_tensors = False
         self._instances: list[Any] = []
         self.tensors: list[torch.Tensor] = []
         self._registries: list[dict[Any, Any]] = []
@@ -105,7 +114,7 @@ class Watch:
         self._aliases = [x.detach() for x in self.tensors]
         dicts = {id(each): each for each in self._dicts}.values()
         self._dicts, self._empty = list(filter(None, dicts)), [x for x in dicts if not x]
-        self._state = self._state_now()
+        self._state, self._kept = self._state_now(), self._items()
 
     def is_unchanged(self) -> bool:
         """If not, the digest may still be the same."""
@@ -116,10 +125,21 @@ class Watch:
             list(map(dict_version, self._dicts)),
             list(map(type, self._instances)),
             list(map(len, self._lists)),
-            [id(item) for each in self._lists for item in each],
-            list(map(id, map(_contents, self._cells))),
+            list(map(id, self._items())),
+            [array.tobytes() for array in self._arrays],
+            list(map(torch.Tensor.data_ptr, self.tensors)),  # `share_memory` moves a storage
             list(map(torch.Tensor.is_set_to, self.tensors, self._aliases)),
         ]
+
+    def _items(self) -> list[Any]:
+        fields = map(getattr, self._owners, self._fields, itertools.repeat(None))
+        return [*itertools.chain(*self._lists), *fields]
+
+    def _visit_fields(self, owner: Any, names: Iterable[str]) -> None:
+        for name in names:
+            self._owners.append(owner)
+            self._fields.append(name)
+            self._visit(getattr(owner, name, None))
 
     def _visit(self, value: Any) -> None:
         words, kind = self._words, type(value)
@@ -142,9 +162,13 @@ class Watch:
     def _visit_object(self, value: Any, kind: type) -> None:
         package = kind.__module__.partition(".")[0]
         if isinstance(value, torch.Tensor):
-            self.tensors.append(value)
-            self._words.append(f"{value.dtype}{value.shape}{value.device}{value.is_contiguous()}")
+            if kind in _PLAIN_TENSORS and value.is_cpu and value.layout == torch.strided:
+                self.tensors.append(value)
+                self._words.append(f"{value.dtype}{value.shape}{value.is_contiguous()}")
+            else:
+                self.has_foreign_tensors = True
         elif isinstance(value, np.ndarray):
+            self._arrays.append(value)
             self._words.append(
                 f"{value.dtype}{value.shape}{xxhash.xxh3_128_hexdigest(value.tobytes())}"
             )
@@ -159,6 +183,8 @@ class Watch:
         elif value is os.environ:
             self._dicts.append(vars(value)["_data"])
             self._visit_all(sorted((k, v) for k, v in value.items() if k in self._reads.names))
+        elif kind is types.MappingProxyType:
+            self._visit_all(gc.get_referents(value))
         elif isinstance(value, dict) and value is not sys.modules:
             self._dicts.append(value)
             self._registries += [value] * self._is_in_library
@@ -166,16 +192,23 @@ class Watch:
         elif isinstance(value, set) and self._is_in_library:
             self._lists.append(value)
             self._registries.append(dict.fromkeys(sorted(value, key=repr)))
-        elif isinstance(value, list | tuple | set | frozenset):
-            self._lists += [value] if isinstance(value, list | set) else []
-            is_ordered = isinstance(value, list | tuple)
-            self._visit_all(value if is_ordered else sorted(value, key=repr))
-        elif isinstance(value, torch.nn.Module | types.SimpleNamespace) or not _is_library(package):
+        elif isinstance(value, list | tuple | set | frozenset | collections.deque):
+            self._lists += [] if isinstance(value, tuple | frozenset) else [value]
+            self._visit_all(
+                sorted(value, key=repr) if isinstance(value, set | frozenset) else value
+            )
+        elif isinstance(value, torch.nn.Module) or not self._is_opaque(package):
             self._instances.append(value)
             self._visit(kind)
             self._visit_attributes(getattr(value, "__dict__", {}))
+            self._visit_fields(value, _slots_of(kind))
         else:  # a function in C, an operator, a logger or a lock
             self._words.append(str(getattr(value, "__name__", "")))
+
+    def _is_opaque(self, package: str) -> bool:
+        """A user's `Namespace` holds settings, and a library's own objects hold its machinery."""
+        is_machinery = package in ("torch", "logging", "builtins", "_thread", "_io", "weakref")
+        return is_machinery or (self._is_in_library and _is_library(package))
 
     def _visit_registries(self) -> None:
         """A library's tables grow with each import, so only entries that the model names count."""
@@ -215,9 +248,11 @@ class Watch:
         self._words.append(xxhash.xxh3_128_hexdigest(marshal.dumps(code, 2)))
         if code.co_qualname not in self._reads.functions:
             return
-        self._cells += function.__closure__ or ()
-        self._visit((function.__defaults__, tuple((function.__kwdefaults__ or {}).items())))
-        self._visit_all(map(_contents, function.__closure__ or ()))
+        self._visit_fields(function, ["__code__"])
+        with self._inside(function.__globals__.get("__name__")):
+            self._visit_fields(function, ["__defaults__", "__kwdefaults__"])
+            for cell in function.__closure__ or ():
+                self._visit_fields(cell, attributes_of(cell))
         names, scopes = set(_names_in(code)), [function.__globals__]
         for scope in scopes:  # and the packages that it names, as in `torch.nn.functional.gelu`
             self._dicts.append(scope)
@@ -228,11 +263,11 @@ class Watch:
                     scopes += [] if any(vars(value) is each for each in scopes) else [vars(value)]
 
 
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
+def _slots_of(kind: type) -> list[str]:
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    return [
+        name for name, x in members if type(x) is types.MemberDescriptorType and name[:2] != "__"
+    ]
 
 
 def _is_library(package: str) -> bool:
