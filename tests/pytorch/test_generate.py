@@ -218,7 +218,8 @@ def test_cross_attention_reads_16_bits():
 
 
 @torch.no_grad()
-def test_only_chosen_experts_are_read():
+@pytest.mark.parametrize(("precision", "bound"), [("full", 1e-5), ("int8", 0.06)])
+def test_only_chosen_experts_are_read(precision, bound):
     config = T.MixtralConfig(**LLAMA | {"num_hidden_layers": 1}, num_local_experts=4)
     eager = T.MixtralForCausalLM(config).eval()
     block, seen = eager.model.layers[0].mlp, []
@@ -227,10 +228,8 @@ def test_only_chosen_experts_are_read():
     handle.remove()
     for expert in set(range(4)) - set(seen[0].flatten().tolist()):
         block.experts.gate_up_proj[expert] = block.experts.down_proj[expert] = torch.nan
-    model = anyshape.accelerate(eager)
-    torch.testing.assert_close(
-        model(TOKENS[:, :1], use_cache=False).logits, want, atol=1e-4, rtol=0
-    )
+    model = anyshape.accelerate(eager, precision=precision)
+    assert (model(TOKENS[:, :1], use_cache=False).logits - want).norm() < bound * want.norm()
     assert_all_was_replayed(model)
 
 
