@@ -55,7 +55,7 @@ def test_half_precision_multiplies_float16(gpu):
     got, want = anyshape.compile(model, target="cuda", precision="half"), anyshape.compile(model)
     for pair in zip(got(feed).values(), want(feed).values(), strict=True):
         assert_close(*pair, 1.5e-2)
-    with pytest.raises(anyshape.UnsupportedError, match="'int8' is only for CPUs"):
+    with pytest.raises(anyshape.ModelError, match="'int8' is only for CPUs"):
         anyshape.compile(model, target="cuda", precision="int8")
 
 
