@@ -40,6 +40,11 @@ def emit_quantization(kernel: QuantizeKernel, entry: KernelFunction, new_task: N
         task.fn.call_routine(name, VOID, operands, partial(routine, kernel.rotation))
 
 
+def magnitude_bits(x: Value) -> Value:
+    """As integers, magnitudes keep their order, and NaN is above infinity."""
+    return x.bits_as(I32) & 0x7FFFFFFF
+
+
 def _rotate(row: Row, length: Value, size: int, use: Callable[[Value, Value], None]) -> None:
     """Hands each vector of the rotated row to `use`, with its position."""
     fn, strides = row.fn, [1 << n for n in range(size.bit_length() - 1)]
@@ -73,8 +78,7 @@ def _emit_rounding(dtype: DType, rotation: int, fn: Function) -> None:
     def measure(position: Value, x: Value) -> None:
         if rotation > 1:
             row.store(position, x)
-        # As integers, magnitudes keep their order, and NaN is above infinity.
-        peaks.set(fn.max(peaks.get(), x.bits_as(I32) & 0x7FFFFFFF))
+        peaks.set(fn.max(peaks.get(), magnitude_bits(x)))
 
     _rotate(row, length, rotation, measure)
     bits = fn.reduce("smax", peaks.get())

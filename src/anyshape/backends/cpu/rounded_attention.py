@@ -14,6 +14,7 @@ from anyshape.backends.cpu.counting import ceil_div
 from anyshape.backends.cpu.frame import Task
 from anyshape.backends.cpu.micro_kernel import MicroKernel
 from anyshape.backends.cpu.panel_readers import Matrix
+from anyshape.backends.cpu.quantization import magnitude_bits
 from anyshape.backends.cpu.rows import Row
 from anyshape.backends.llvm.ir import F32, I32, U16, VOID, Function, Operand, Value
 from anyshape.graph.dtypes import INT16
@@ -86,11 +87,6 @@ class RoundedAttention:
         self._call(_add_sums, self._sums, rows, pitch, self._row_scales, sums, first)
 
 
-def _magnitude(x: Value) -> Value:
-    """As integers, magnitudes keep their order, and NaN is above infinity."""
-    return x.bits_as(I32) & 0x7FFFFFFF
-
-
 def _scale(*bounds: Value) -> Value:
     """The largest of `bounds`, or NaN if the last is."""
     fn = bounds[0].fn
@@ -127,7 +123,7 @@ def _vectors(row: Row, count: Value, lanes: int) -> Iterator[tuple[Value, Value]
 def _peak(row: Row, count: Value, lanes: int) -> Value:
     peaks = row.fn.variable(0, I32.times(lanes))
     for _, x in _vectors(row, count, lanes):
-        peaks.set(row.fn.max(peaks.get(), _magnitude(x)))
+        peaks.set(row.fn.max(peaks.get(), magnitude_bits(x)))
     return row.fn.reduce("smax", peaks.get()).bits_as(F32)
 
 
@@ -151,7 +147,7 @@ def _round_keys(tile: Tile, fn: Function) -> None:
     keys, size = Row(panel, F32), depth * width
     peaks, squares = (fn.variable(0, element.times(width)) for element in (I32, F32))
     for _, x in _vectors(keys, size, width):
-        peaks.set(fn.max(peaks.get(), _magnitude(x)))
+        peaks.set(fn.max(peaks.get(), magnitude_bits(x)))
     inverse = 1 / _scale(peak := peaks.get().bits_as(F32))
     for _, x in _vectors(keys, size, width):
         squares.set(fn.multiply_add(x * inverse, x * inverse, squares.get()))
