@@ -362,3 +362,15 @@ def test_what_cannot_be_traced_runs_in_pytorch_with_one_warning():
         assert torch.equal(written(model, feed, 2), written(eager, feed, 2))
     (message,) = (str(x.message) for x in caught if str(x.message).startswith("anyshape"))
     assert "test_generate.py" in message and "branch" in message
+
+
+def test_a_result_that_is_a_view_of_another_stays_one():
+    config = T.Dinov2Config(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=28
+    )
+    model = anyshape.accelerate(T.Dinov2Model(config).eval())
+    with torch.no_grad():
+        for _ in range(2):
+            result = model(torch.randn(2, 3, 28, 28))
+            result.pooler_output.fill_(7)
+            assert (result.last_hidden_state[:, 0] == 7).all()

@@ -162,12 +162,13 @@ def _returned(call: EagerCall) -> Iterator[tuple[str, torch.Tensor]]:
 def _pickled(call: EagerCall, weights: Mapping[str, torch.Tensor]) -> tuple[bytes, list[str]]:
     """Returns the result as a pickle, and the names of the outputs that it refers to."""
     places: dict[int, Any] = {id(x): ("argument", n) for n, x in enumerate(call.tensors)}
-    given = {x.untyped_storage().data_ptr() for x in (*call.tensors, *weights.values())}
+    taken = {x.untyped_storage().data_ptr() for x in (*call.tensors, *weights.values())}
     outputs: list[str] = []
     for name, x in _returned(call):
         if id(x) not in places:
-            if x.numel() and x.untyped_storage().data_ptr() in given:
-                raise UnrecordableError(f"its result '{name}' is a view of an argument or a weight")
+            if x.numel() and x.untyped_storage().data_ptr() in taken:
+                raise UnrecordableError(f"its result '{name}' is a view of another tensor")
+            taken.add(x.untyped_storage().data_ptr())
             places[id(x)] = "output", len(outputs), None if x.is_contiguous() else x.dim_order()
             outputs.append(name)
     if call.cache is not None:
