@@ -2,11 +2,18 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+def protect_page(address: int) -> None:
+    span = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_uint32()
+        assert ctypes.windll.kernel32.VirtualProtect(*span, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(*span, 0) == 0
 
 
 def fenced(array: np.ndarray, at_end: bool = True) -> np.ndarray:
@@ -15,7 +22,7 @@ def fenced(array: np.ndarray, at_end: bool = True) -> np.ndarray:
     room = array.nbytes + -array.nbytes % page
     memory = np.frombuffer(mmap.mmap(-1, page + room + page), np.uint8)
     for fence in (0, page + room):
-        assert _mprotect(memory.ctypes.data + fence, page, 0) == 0
+        protect_page(memory.ctypes.data + fence)
     start = page + room - array.nbytes if at_end else page
     copy = np.ndarray(array.shape, array.dtype, memory, start)
     copy[...] = array

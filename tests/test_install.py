@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from systems import IS_WINDOWS
+
 CHECKOUT = Path(__file__).parent.parent
 
 
@@ -15,8 +17,11 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     shutil.copytree(CHECKOUT / "src", repository / "src")
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(CHECKOUT / name, repository)
-    tools.mkdir()
-    (tools / "git").symlink_to(shutil.which("git"))
+    if IS_WINDOWS:  # git has a folder to itself there
+        tools = Path(shutil.which("git")).parent
+    else:
+        tools.mkdir()
+        (tools / "git").symlink_to(shutil.which("git"))
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     variables |= {"PATH": str(tools), "ANYSHAPE_CACHE_MB": "0"}
 
@@ -27,7 +32,8 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     for arguments in (("init", "-q"), ("add", "."), (*author, "commit", "-qm", "All")):
         run("git", *arguments, folder=repository)
     run(sys.executable, "-m", "venv", environment)
-    pip, anyshape = environment / "bin" / "pip", environment / "bin" / "anyshape"
+    program = "Scripts/{}.exe" if IS_WINDOWS else "bin/{}"
+    pip, anyshape = (environment / program.format(name) for name in ("pip", "anyshape"))
     run(pip, "wheel", "--no-deps", repository)
     (wheel,) = tmp_path.glob("anyshape-*-py3-none-any.whl")
     model = CHECKOUT / "tests" / "stored" / "format1" / "onnx.anyshape"

@@ -17,36 +17,48 @@ if TYPE_CHECKING:
     from anyshape.rules import ShapeRule
     from anyshape.session import (
         ExecutionMode,
+        ExecutionOrder,
         GraphOptimizationLevel,
         InferenceSession,
+        IOBinding,
+        ModelMetadata,
+        NodeArg,
+        OrtValue,
         RunOptions,
         SessionOptions,
+        disable_telemetry_events,
+        enable_telemetry_events,
+        get_all_providers,
         get_available_providers,
+        get_device,
+        preload_dlls,
+        set_default_logger_severity,
+        set_default_logger_verbosity,
+        set_seed,
     )
+    from anyshape.session.replacing import replace_onnxruntime
 
 __all__ = [
-    "Decoder", "Decoding",
-    "Error", "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "InputError", "Model",
-    "ModelError", "RunOptions", "SessionOptions", "ShapeRule", "accelerate", "compile",
-    "get_available_providers", "infer_shapes", "kit", "load", "ops",
+    "Decoder", "Decoding", "Error", "ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel",
+    "IOBinding", "InferenceSession", "InputError", "Model", "ModelError", "ModelMetadata",
+    "NodeArg", "OrtValue", "RunOptions", "SessionOptions", "ShapeRule", "accelerate", "compile",
+    "disable_telemetry_events", "enable_telemetry_events", "get_all_providers",
+    "get_available_providers", "get_device", "infer_shapes", "kit", "load", "ops", "preload_dlls",
+    "replace_onnxruntime", "set_default_logger_severity", "set_default_logger_verbosity",
+    "set_seed",
 ]  # fmt: skip
 
-# Imported on first use: onnx and LLVM take a while to load.
+# Imported on first use: onnx and LLVM take a while to load. The rest are in `session`.
 _HOMES = {
     "Decoder": "generation.decoder",
     "Decoding": "generation.decoder",
-    "ExecutionMode": "session",
-    "GraphOptimizationLevel": "session",
-    "InferenceSession": "session",
     "Model": "api",
-    "RunOptions": "session",
-    "SessionOptions": "session",
     "ShapeRule": "rules",
     "accelerate": "pytorch.accelerate",
     "compile": "api",
-    "get_available_providers": "session",
     "infer_shapes": "frontends.onnx",
     "load": "api",
+    "replace_onnxruntime": "session.replacing",
 }
 
 import_hook.after_import(peer_options.PEER, peer_options.note_calls)
@@ -55,7 +67,10 @@ import_hook.after_import(peer_options.PEER, peer_options.note_calls)
 def __getattr__(name: str) -> Any:
     if name in ("backend", "kit", "ops"):
         return importlib.import_module(f"anyshape.{name}")
-    if name not in _HOMES:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("anyshape")
+    if name not in __all__:
         raise AttributeError(f"module 'anyshape' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"anyshape.{_HOMES[name]}"), name)
+    home = importlib.import_module(f"anyshape.{_HOMES.get(name, 'session')}")
+    globals()[name] = getattr(home, name)
     return globals()[name]

@@ -21,7 +21,7 @@ def run(module, count):
 
 @pytest.mark.parametrize("type", [BIT, U8, I32, U64], ids=lambda type: type.kind + str(type.bits))
 def test_folded_constants_equal_computed_ones(type):
-    module = Module()
+    module = Module(host_target())
     fn = module.function("f", VOID, [PTR], exported=True, optimised=False)
     numbers, count = [fn.constant(n, type) for n in (0, 1, -1, 7, 2 ** (type.bits - 1))], 0
     for symbol, a, b in itertools.product(SYMBOLS, numbers, numbers):
@@ -38,7 +38,7 @@ def test_folded_constants_equal_computed_ones(type):
 
 
 def test_an_instruction_is_reused_only_where_it_has_surely_run():
-    module = Module()
+    module = Module(host_target())
     fn = module.function("f", VOID, [PTR], exported=True)
     (out,) = fn.parameters
     zero = fn.load(out, I64)
@@ -54,7 +54,7 @@ def test_an_instruction_is_reused_only_where_it_has_surely_run():
 
 
 def test_index_arithmetic_leaves_its_loops_but_a_division_keeps_its_guard():
-    module = Module()
+    module = Module(host_target())
     fn = module.function("f", VOID, [PTR], exported=True, optimised=False)
     (out,) = fn.parameters
     zero = fn.load(out, I64)

@@ -40,7 +40,7 @@ every_type = pytest.mark.parametrize("dtype", ULP_BOUNDS)
 
 
 def loop_over_arrays(target, name, dtype, lanes):
-    module, element = ir.Module(target.features), memory_type(np.dtype(dtype))
+    module, element = ir.Module(target), memory_type(np.dtype(dtype))
     parameters = [ir.I64, *[ir.PTR] * (1 + FUNCTIONS[name].arity)]
     fn = module.function("loop", ir.VOID, parameters, exported=True)
     count, result, *sources = fn.parameters

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from serving.models import parse
+from systems import ODD_NAMES, needs_links, posix_only
 from typer.testing import CliRunner
 
 import anyshape
@@ -45,6 +46,7 @@ def assert_refused(path, words):
 
 
 @pytest.mark.parametrize("links", [("model.onnx", "weights"), ("weights",)])
+@needs_links
 def test_a_hub_cache(tmp_path, links):
     path = written(tmp_path / "snapshots" / "main" / "onnx")
     (tmp_path / "blobs").mkdir()
@@ -54,7 +56,7 @@ def test_a_hub_cache(tmp_path, links):
     assert_works(anyshape.compile(path))
 
 
-@pytest.mark.parametrize("name", ["my model (1)", "模型 é", os.fsdecode(b"caf\xe9")])
+@pytest.mark.parametrize("name", ["my model (1)", "模型 é", *ODD_NAMES])
 def test_paths_in_any_script(tmp_path, name):
     path = written(tmp_path / name, "权 重/w.bin", f"{name}.onnx")
     for _ in range(2):  # the second comes from the cache
@@ -90,19 +92,26 @@ def test_a_file_cut_anywhere_is_refused(tmp_path):
             anyshape.compile(path)
 
 
-def test_bad_external_data(tmp_path):
+@pytest.mark.parametrize(
+    ("words", "spoil"),
+    [
+        ("is missing", lambda weights: None),
+        ("Git LFS pointer", lambda weights: weights.write_bytes(POINTER)),
+        ("cut short", lambda weights: weights.write_bytes(bytes(8))),
+        ("not a regular file", lambda weights: weights.mkdir()),
+        pytest.param("not a regular file", lambda weights: os.mkfifo(weights), marks=posix_only),
+        pytest.param(
+            "outside the model's folder",
+            lambda weights: weights.symlink_to(weights.parent.with_name("elsewhere")),
+            marks=needs_links,
+        ),
+    ],
+)
+def test_bad_external_data(tmp_path, words, spoil):
     weights = (path := written(tmp_path / "model")).with_name("weights")
     weights.rename(tmp_path / "elsewhere")
-    for words, spoil in {
-        "is missing": lambda: None,
-        "Git LFS pointer": lambda: weights.write_bytes(POINTER),
-        "cut short": lambda: weights.write_bytes(bytes(8)),
-        "outside the model's folder": lambda: weights.symlink_to(tmp_path / "elsewhere"),
-        "not a regular file": lambda: os.mkfifo(weights),
-    }.items():
-        spoil()
-        assert_refused(path, words)
-        weights.unlink(missing_ok=True)
+    spoil(weights)
+    assert_refused(path, words)
 
 
 def test_bad_graphs(tmp_path):

@@ -1,7 +1,6 @@
 """Beyond each limit comes a refusal, in a process whose memory and CPU time are capped."""
 
 import cProfile
-import resource
 import runpy
 from pathlib import Path
 from unittest import mock
@@ -12,6 +11,7 @@ import pytest
 from native import host_program
 from serving.children import in_child
 from serving.models import compiled, parse
+from systems import linux_only, posix_only
 
 import anyshape
 from anyshape import InputError, ModelError
@@ -81,6 +81,8 @@ CALLS = [
 
 
 def meet_each_limit():
+    import resource
+
     compiled(padded(1))  # the imports are not under test
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 30),) * 2)
@@ -102,12 +104,13 @@ def meet_each_limit():
         anyshape.ops.gather(np.zeros((1, 2**20)), np.zeros(2**20, np.int32))
 
 
-@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads /proc")
+@linux_only
 def test_each_limit_is_a_refusal():
     in_child(meet_each_limit)
 
 
 @pytest.mark.parametrize("graph", ["chain", "fan_out", "distinct_layers", "size_arithmetic"])
+@posix_only  # as the benchmark is
 def test_the_work_of_compiling_is_near_linear(graph):
     """Function calls up to the host program are counted, since times would vary."""
     benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "serving.py"))

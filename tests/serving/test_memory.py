@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from serving.children import in_child
 from serving.models import OUTER, compiled, outer_feed
+from systems import linux_only
 
 import anyshape
 from anyshape.dims import expr
@@ -153,5 +154,6 @@ def load_between_distant_holes():
     print(np.array_equal(model(np.eye(3, dtype="f4"))["y"], again(np.eye(3, dtype="f4"))["y"]))
 
 
+@linux_only
 def test_code_loads_where_the_free_addresses_lie_gigabytes_apart():
     assert in_child(load_between_distant_holes) == "True\n"

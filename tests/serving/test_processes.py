@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from serving.children import in_child
 from serving.models import DECODER, LOOP, OUTER, PAIRS, compiled, outer_feed, parse
+from systems import IS_WINDOWS, linux_only, posix_only
 
 import anyshape
 
@@ -50,13 +51,15 @@ def test_eight_threads_and_a_forked_child_give_the_one_thread_results(tmp_path):
         np.testing.assert_equal(results, expected * 8)
 
     run_all()
-    child = multiprocessing.get_context("fork").Process(target=run_all, daemon=True)
-    child.start()
-    child.join(120)
-    assert child.exitcode == 0
+    if not IS_WINDOWS:
+        child = multiprocessing.get_context("fork").Process(target=run_all, daemon=True)
+        child.start()
+        child.join(120)
+        assert child.exitcode == 0
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@posix_only
 def test_a_forked_child_draws_numbers_of_its_own():
     model = compiled("g (float[n] x) => (float[n] y) { y = RandomUniformLike(x) }")
     context, x = multiprocessing.get_context("fork"), np.zeros(9, np.float32)
@@ -108,6 +111,7 @@ def fork_among_busy_threads():
         stop.set()
 
 
+@posix_only
 def test_a_fork_while_other_threads_compile_and_call():
     in_child(fork_among_busy_threads)
 
@@ -139,7 +143,7 @@ def test_the_interpreter_exits_cleanly():
     assert in_child(end_with_daemons_in_native_code).split() == ["0.0", "2.0"]
 
 
-@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads /proc")
+@linux_only
 def test_idle_workers_sleep():
     compiled(OUTER, threads=3)(outer_feed(400))
     workers = [t.native_id for t in threading.enumerate() if t.name in ("anyshape-1", "anyshape-2")]

@@ -16,7 +16,7 @@ ENDLESS = {"count": np.array(2**60), "x": np.zeros(3, np.float32)}
 @contextlib.contextmanager
 def signalled(number, handler):
     before = signal.signal(number, handler)
-    timer = threading.Timer(0.15, signal.pthread_kill, [threading.get_ident(), number])
+    timer = threading.Timer(0.15, signal.raise_signal, [number])
     timer.start()
     try:
         yield
@@ -73,9 +73,9 @@ def test_a_handler_of_the_users_runs_during_the_call_and_decides():
         seen.append(model(2, [0.0])["y"].item())  # it may even call the model
         if len(seen) == 2:
             raise TimeoutError("enough")
-        threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]).start()
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGTERM]).start()
 
-    with signalled(signal.SIGUSR1, handler), pytest.raises(TimeoutError, match="enough"):
+    with signalled(signal.SIGTERM, handler), pytest.raises(TimeoutError, match="enough"):
         model(ENDLESS)
     assert seen == [2, 2]
 

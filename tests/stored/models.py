@@ -39,6 +39,12 @@ def assert_is_layer(model, w, rows=3):
     np.testing.assert_allclose(model(x)["y"], np.maximum(x @ w, 0), atol=2e-4)
 
 
+def overwrite(path, data):
+    """Writes without truncating, which Windows refuses for a mapped file."""
+    with path.open("r+b") as file:
+        file.write(data)
+
+
 def script_for(opening, width):
     return f"""
 import json, sys, numpy, anyshape

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -14,10 +13,12 @@ import onnx
 import pytest
 from frontends.text_models import parse
 from stored.models import assert_is_layer, in_new_process, layer, script_for, weight
+from systems import IS_WINDOWS, posix_only
 
 import anyshape
 from anyshape.backends.llvm import assembler
 from anyshape.frontends.extensions import extensions
+from anyshape.frontends.model_files import ModelFiles
 from anyshape.storage import cache, fingerprint
 
 W = weight(40, 24)
@@ -66,6 +67,18 @@ def test_changed_weights_and_graphs_are_noticed(path):
     assert [origin_of(path) for _ in range(2)] == ["compiled", "cached"]
     rewrite(path, path.read_bytes().replace(b"Relu", b"Sign"))
     assert anyshape.compile(path)(W.T)["y"].min() == -1
+
+
+@pytest.mark.parametrize("megabytes", ["0", "100"], ids=["no cache", "cache"])
+def test_a_model_keeps_none_of_its_files_mapped(path, monkeypatch, megabytes):
+    """On Windows, the next export could not overwrite them."""
+    monkeypatch.setenv("ANYSHAPE_CACHE_MB", megabytes)
+    opened, read = [], ModelFiles.read
+    monkeypatch.setattr(ModelFiles, "read", lambda *given: opened.append(given[0]) or read(*given))
+    for _ in range(2):
+        model = anyshape.compile(path)
+        assert not opened[-1].mappings
+    assert_is_layer(model, W)
 
 
 def test_the_weights_of_a_large_file_are_not_copied(tmp_path, cache_folder):
@@ -131,7 +144,18 @@ def test_damaged_entries_are_replaced(path, cache_folder, how):
     assert [origin_of(path) for _ in range(2)] == ["compiled", "cached"]
 
 
-def test_a_cache_that_cannot_be_written_is_harmless(path, cache_folder, monkeypatch):
+@pytest.mark.skipif(IS_WINDOWS or os.geteuid() != 0, reason="only root can give a file away")
+def test_an_entry_of_another_user_is_a_miss():
+    cache.store_bytes({"key": b"code"})
+    assert cache.fetch_bytes("key") == b"code"
+    os.chown(cache._path("key"), 12345, -1)
+    assert cache.fetch_bytes("key") is None
+
+
+@posix_only
+def test_a_full_disk_is_harmless(path, cache_folder, monkeypatch):
+    import resource
+
     def fill_the_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
 
@@ -139,6 +163,9 @@ def test_a_cache_that_cannot_be_written_is_harmless(path, cache_folder, monkeypa
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     assert in_new_process(opening, 40, preexec_fn=fill_the_disk)["origin"] == "compiled"
     assert not list(cache_folder.iterdir())
+
+
+def test_a_cache_that_cannot_be_written_is_harmless(path, monkeypatch):
     monkeypatch.setenv("ANYSHAPE_CACHE_DIR", str(path / "below a file"))
     assert [origin_of(path) for _ in range(2)] == ["compiled", "compiled"]
 

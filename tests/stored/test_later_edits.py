@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from frontends.text_models import parse
+from stored.models import overwrite
 
 import anyshape
 
@@ -22,8 +23,7 @@ def scaling(factor):
 def rewrite(path, data):
     """As `cp -p` may, it leaves the file's inode, size and time."""
     before = path.stat()
-    with path.open("r+b") as file:
-        file.write(data)
+    overwrite(path, data)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 

@@ -14,7 +14,8 @@ import onnx
 import pytest
 import xxhash
 from frontends.text_models import counting, parse
-from stored.models import assert_is_layer, in_new_process, layer, weight, with_weights
+from stored.models import assert_is_layer, in_new_process, layer, overwrite, weight, with_weights
+from systems import posix_only
 
 import anyshape
 from anyshape import InputError, ModelError
@@ -180,10 +181,12 @@ def test_a_large_file_is_as_documented_and_may_be_saved_over(path):
     anyshape.compile(layer(W)).save(path)
     np.testing.assert_allclose(live(x=x, k=[-1e9])["y"], x @ w, atol=2e-4)  # compiled just now
     assert_is_layer(anyshape.load(path), W)
+    del live
+    assert list(path.parent.iterdir()) == [path]
 
     path.write_bytes(data)
     live = anyshape.load(path)
-    path.write_bytes(data[:17_000_000] + b"?!" + data[17_000_002:])
+    overwrite(path, data[:17_000_000] + b"?!" + data[17_000_002:])
     with pytest.raises(ModelError, match="has changed"):
         live(x=x, k=[0.0])
     with pytest.raises(ModelError, match="checksum"):
@@ -224,6 +227,7 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     assert_is_layer(anyshape.load(path), W)
 
 
+@posix_only
 def test_a_private_file_stays_private_and_a_name_may_be_long(path, monkeypatch):
     path, modes = path.with_name("\N{GRINNING FACE}" * 60), []
     path.touch(0o600)
@@ -236,7 +240,7 @@ def test_a_private_file_stays_private_and_a_name_may_be_long(path, monkeypatch):
 def test_weights_that_changed_since_compiling_are_not_saved(path, tmp_path):
     onnx.save(layer(W), tmp_path / "m.onnx", save_as_external_data=True, location="weights")
     models = [anyshape.compile(tmp_path / "m.onnx") for _ in ("compiled", "cached")]
-    (tmp_path / "weights").write_bytes((-W).tobytes())
+    overwrite(tmp_path / "weights", (-W).tobytes())
     for model in models:
         with pytest.raises(ModelError, match="weights' has changed"):
             model.save(path)

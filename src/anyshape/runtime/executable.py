@@ -6,12 +6,13 @@ import contextlib
 import ctypes
 import math
 import struct
+import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from anyshape.errors import InputError, ModelError
-from anyshape.runtime import memory
+from anyshape.runtime import memory, shared_arenas
 from anyshape.runtime.abi import ALIGNMENT, Header, Request, Status
 from anyshape.runtime.callbacks import Callback
 from anyshape.runtime.failures import error_for
@@ -49,11 +50,12 @@ class Executable:
             (port.cell, port.dtype, slice(port.cell + 2, port.cell + 2 + len(port.size_cells)))
             for port in layout.outputs
         ]
-        self._failures, self._arenas = layout.failures, layout.arenas
+        self._failures, self.arenas = layout.failures, layout.arenas
         self.fallbacks = layout.fallbacks
         self.output_slots = frozenset(port.cell for port in layout.outputs)
         self.recycler = memory.Recycler(len(layout.outputs))
         self.retention = Retention(self._give_back)
+        weakref.finalize(self, shared_arenas.spare.clear)  # or no one might free what it has left
         self._idle: list[_Context] = []
         self._earlier_arena_bytes = 0  # of the contexts that have been given back
         self._earlier_frame: Sequence[int] | None = None
@@ -98,7 +100,7 @@ class Executable:
     @property
     def arena_bytes(self) -> int:
         """The most bytes that one call has needed for intermediate tensors."""
-        idle = (sum(c.frame[slot + 1] for slot in self._arenas) for c in self._idle[:])
+        idle = (sum(c.frame[slot + 1] for slot in self.arenas) for c in self._idle[:])
         return max([self._earlier_arena_bytes, *idle])
 
     @property
@@ -114,6 +116,7 @@ class Executable:
         """
         self._earlier_arena_bytes, self._earlier_frame = self.arena_bytes, self.last_frame
         self._idle, self.recycler = [], memory.Recycler(len(self._outputs))
+        shared_arenas.spare.clear()
 
     def run(self, inputs: Sequence[Array], openmp: ctypes.CDLL | None = None) -> list[Array]:
         """`inputs` are contiguous and aligned, and have the ranks and dtypes of the program.
@@ -169,6 +172,10 @@ class Executable:
 
     def _put_back_watched(self, context: _Context, idle: list[_Context]) -> None:
         largest, context.frame[Header.LARGEST] = context.frame[Header.LARGEST], 0
+        if shared_arenas.is_on.get():
+            held = {slot: context.frame[slot + 1] for slot in self.arenas if context.frame[slot]}
+            self._earlier_arena_bytes = max(self._earlier_arena_bytes, sum(held.values()))
+            shared_arenas.spare += map(context.release, held)
         idle.append(context)
         self.retention.note_call(largest)
 
@@ -199,6 +206,7 @@ class _Context:
         self._blocks: dict[int, Block] = {}  # by address, since native code swaps slots
         self._fallbacks, self._on_progress = executable.fallbacks, on_progress
         self.recycler, self._retention = executable.recycler, executable.retention
+        self._arenas = executable.arenas
         self.team: Team | None = None
         self.callback = Callback(self.frame, self)
 
@@ -224,7 +232,7 @@ class _Context:
         # The old block and the new need not fit side by side.
         if not keep and before in self._blocks:
             self.release(slot)
-        block = self.recycler.take(size) if is_output else None
+        block = self.recycler.take(size) if is_output else self._shared_arena(slot, size)
         block = block or self._allocate(size, memory.capacity_for(size, is_output))
         old = self._blocks.get(before)
         if old and keep:
@@ -233,6 +241,11 @@ class _Context:
         self._fill(slot, block)
         if old:
             del self._blocks[before]
+
+    def _shared_arena(self, slot: int, size: int) -> Block | None:
+        if block := shared_arenas.take(size) if slot in self._arenas else None:
+            self._retention.note_allocation(block.array.size)
+        return block
 
     def _allocate(self, size: int, wanted: int) -> Block:
         held = sum(block.array.size for block in self._blocks.values())

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import threading
 import weakref
 
 from llvmlite import binding
 
-from anyshape.runtime.system import forks
+from anyshape.runtime.system import forks, libraries
 
 _loading = threading.Lock()
 
@@ -19,8 +18,8 @@ _loading = threading.Lock()
 def _initialise() -> None:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    is_running = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p)
-    binding.add_symbol("Py_IsInitialized", is_running.value)
+    for name, address in libraries.symbols().items():
+        binding.add_symbol(name, address)
     with contextlib.suppress(RuntimeError):  # outside glibc, the C library has the math functions
         binding.load_library_permanently("libm.so.6")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 import threading
 import weakref
@@ -15,6 +14,7 @@ import numpy as np
 from anyshape.runtime.abi import ALIGNMENT
 from anyshape.runtime.image import Array
 from anyshape.runtime.system.available_memory import require_room
+from anyshape.runtime.system.pages import drop_pages, map_private
 
 _HUGE_PAGE = 2 << 20
 _RECYCLED_PER_OUTPUT = 8
@@ -33,11 +33,9 @@ def allocate(size: int) -> Block:
     else:
         require_room(size)
         try:
-            region = mmap.mmap(-1, size + 2 * _HUGE_PAGE, access=mmap.ACCESS_COPY)
+            region = map_private(size + 2 * _HUGE_PAGE)
         except (OSError, OverflowError):
             raise MemoryError(f"cannot allocate {size:,} bytes") from None
-        with contextlib.suppress(AttributeError, OSError):  # where the system has huge pages
-            region.madvise(mmap.MADV_HUGEPAGE)
         raw, alignment = np.frombuffer(region, np.uint8), _HUGE_PAGE
     start = -raw.ctypes.data % alignment
     return Block(raw.ctypes.data + start, raw[start : start + size])
@@ -73,8 +71,7 @@ class MappedPages:
 
     def drop(self) -> None:
         for mapping in self._mappings:
-            with contextlib.suppress(AttributeError, OSError):
-                mapping.madvise(mmap.MADV_DONTNEED)
+            drop_pages(mapping)
 
 
 class Recycler:

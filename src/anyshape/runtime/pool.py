@@ -5,18 +5,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import sys
 import threading
-from typing import Any
 
 import numpy as np
 
 from anyshape.runtime.abi import PoolCell, TeamCell, WorkerCell
 from anyshape.runtime.loader import Library
 from anyshape.runtime.memory import allocate
-
-
-def _address_of(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+from anyshape.runtime.system.libraries import address_of, yield_thread
 
 
 class Pool:
@@ -42,10 +39,10 @@ class Pool:
         api, cells = ctypes.pythonapi, self.cells
         cells[:] = 0
         cells[PoolCell.THREADS] = self.threads
-        cells[PoolCell.ACQUIRE] = _address_of(api.PyThread_acquire_lock)
-        cells[PoolCell.RELEASE] = _address_of(api.PyThread_release_lock)
-        cells[PoolCell.YIELD] = _address_of(ctypes.CDLL(None).sched_yield)
-        new_lock = ctypes.CFUNCTYPE(ctypes.c_void_p)(_address_of(api.PyThread_allocate_lock))
+        cells[PoolCell.ACQUIRE] = address_of(api.PyThread_acquire_lock)
+        cells[PoolCell.RELEASE] = address_of(api.PyThread_release_lock)
+        cells[PoolCell.YIELD] = address_of(yield_thread)
+        new_lock = ctypes.CFUNCTYPE(ctypes.c_void_p)(address_of(api.PyThread_allocate_lock))
         acquire = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
             int(cells[PoolCell.ACQUIRE])
         )
@@ -84,11 +81,11 @@ class Team:
         )
         self._cells = cells = self._block.array.view(np.int64)
         cells[:] = 0
-        cells[: TeamCell.IS_DONE] = main, frame, _address_of(openmp.omp_get_thread_num)
+        cells[: TeamCell.IS_DONE] = main, frame, address_of(openmp.omp_get_thread_num)
         cells[TeamCell.END + PoolCell.THREADS] = pool.threads
         cells[TeamCell.END + PoolCell.YIELD] = pool.cells[PoolCell.YIELD]
         self.pool_address = self._block.address + 8 * TeamCell.END
-        self._parallel = _Parallel(_address_of(openmp.GOMP_parallel))
+        self._parallel = _Parallel(address_of(openmp.GOMP_parallel))
         self._arguments = pool.member, self._block.address, pool.threads, 0
 
     def run(self) -> int:
@@ -117,4 +114,5 @@ def _forget_workers() -> None:
         pool._reset()
 
 
-os.register_at_fork(after_in_child=_forget_workers)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_workers)

@@ -56,7 +56,7 @@ def fetch(key: str) -> Container | None:
     except (OSError, ModelError):
         return None
     # An entry is code that we would run, so another user's does not count.
-    if entry.manifest.get("name") != path.name or entry.status.st_uid not in (0, os.geteuid()):
+    if entry.manifest.get("name") != path.name or not entry.is_trusted:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # the least recently used entries are evicted first

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 
 import xxhash
 
 from anyshape.runtime.system.background import BackgroundWork
+from anyshape.runtime.system.pages import drop_pages
 
 # Part of the saved format.
 CHUNK_BYTES = 16 << 20
@@ -25,8 +25,7 @@ def checksum(data: bytes | mmap.mmap | memoryview, skip: int = 0, threads: int =
             state.update(memoryview(data)[max(start, skip) : start + CHUNK_BYTES])  # frees the GIL
             digests[number] = state.digest()
             if isinstance(data, mmap.mmap):
-                with contextlib.suppress(AttributeError, OSError):
-                    data.madvise(mmap.MADV_DONTNEED, start, CHUNK_BYTES)
+                drop_pages(data, start, CHUNK_BYTES)
 
     with BackgroundWork(threads) as helpers:
         shares = [helpers.submit(work) for _ in range(min(threads, len(starts)) - 1)]

@@ -17,6 +17,7 @@ from typing import Any, BinaryIO
 
 from anyshape.errors import ChangedFileError, ModelError
 from anyshape.runtime.abi import ALIGNMENT
+from anyshape.runtime.system import files
 from anyshape.storage.checksums import checksum
 from anyshape.storage.file_types import SIGNATURE_BYTES, describe_file
 
@@ -70,7 +71,7 @@ def writing(path: Path, durable: bool) -> Iterator[Writer]:
             writer.seal()
             if durable:
                 os.fsync(file.fileno())
-        draft.replace(path)
+        files.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -92,9 +93,9 @@ class Container:
         self.path = path
         self._descriptor: int | None = None
         data: bytes | mmap.mmap
-        with path.open("rb") as file:
-            self.status = os.fstat(file.fileno())
-            if self.status.st_size < SMALLEST_MAPPED_FILE:
+        with files.open_shared(path) as file:
+            self._status, self.is_trusted = os.fstat(file.fileno()), files.is_trusted(file.fileno())
+            if self._status.st_size < SMALLEST_MAPPED_FILE:
                 data = file.read()
             else:
                 data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -137,7 +138,7 @@ class Container:
     def check_unchanged(self) -> None:
         """Replacing or removing a mapped file is harmless, but writing into it is not."""
         if self._descriptor is not None:
-            now, then = os.fstat(self._descriptor), self.status
+            now, then = os.fstat(self._descriptor), self._status
             is_written = (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
             if is_written or self.data[: _SEAL.size] != self._seal:  # `cp -p` may keep the time
                 raise ChangedFileError(f"'{self.path}' has changed since it was opened")

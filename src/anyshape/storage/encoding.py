@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -60,30 +61,33 @@ class Regions:
 
 
 def encode(record: Any, writer: Writer, regions: Regions) -> Span:
-    def plain(value: Any) -> Any:
-        """Every list in the JSON starts with a word that says what it stands for."""
-        match value:
-            case None | bool() | int() | float() | str():
-                return value
-            case np.integer():
-                return int(value)
-            case bytes():
-                return ["bytes", *writer.add(value)]
-            case np.dtype():
-                return ["dtype", value.name]
-            case np.ndarray():
-                dtype, shape = value.dtype.name, plain(value.shape)
-                if place := regions.find(value):
-                    return ["view", dtype, shape, plain(value.strides), *place]
-                return ["array", dtype, shape, *writer.add(bytes_of(value))]
-            case dict():
-                return ["dict", *map(plain, value.items())]
-            case tuple() | list() | frozenset():
-                return [type(value).__name__, *map(plain, value)]
-        fields = (getattr(value, field.name) for field in dataclasses.fields(value))
-        return [type(value).__name__, *map(plain, fields)]
+    return writer.add(json.dumps(_plain(writer, regions, record), separators=(",", ":")).encode())
 
-    return writer.add(json.dumps(plain(record), separators=(",", ":")).encode())
+
+# This and `_made` are no closures: a recursive one is a cycle, which would keep files mapped.
+def _plain(writer: Writer, regions: Regions, value: Any) -> Any:
+    """Every list in the JSON starts with a word that says what it stands for."""
+    plain = functools.partial(_plain, writer, regions)
+    match value:
+        case None | bool() | int() | float() | str():
+            return value
+        case np.integer():
+            return int(value)
+        case bytes():
+            return ["bytes", *writer.add(value)]
+        case np.dtype():
+            return ["dtype", value.name]
+        case np.ndarray():
+            dtype, shape = value.dtype.name, plain(value.shape)
+            if place := regions.find(value):
+                return ["view", dtype, shape, plain(value.strides), *place]
+            return ["array", dtype, shape, *writer.add(bytes_of(value))]
+        case dict():
+            return ["dict", *map(plain, value.items())]
+        case tuple() | list() | frozenset():
+            return [type(value).__name__, *map(plain, value)]
+    fields = (getattr(value, field.name) for field in dataclasses.fields(value))
+    return [type(value).__name__, *map(plain, fields)]
 
 
 def decode(
@@ -103,11 +107,13 @@ def decode(
             dtype, shape, strides, region(name), offset
         ),
     }
+    return _made(makers, json.loads(bytes(container.blob(span))))
 
-    def made(value: Any) -> Any:
-        return makers[value[0]](*map(made, value[1:])) if isinstance(value, list) else value
 
-    return made(json.loads(bytes(container.blob(span))))
+def _made(makers: dict[str, Callable[..., Any]], value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    return makers[value[0]](*(_made(makers, each) for each in value[1:]))
 
 
 def _array(dtype: str, shape: Any, strides: Any, buffer: Any, offset: int) -> Array:

@@ -15,10 +15,13 @@ from anyshape.runtime import IMPORTED_AT
 _PACKAGE = Path(__file__).parent.parent
 
 
-def _sources() -> Iterator[str]:
-    for folder, subfolders, names in os.walk(_PACKAGE):
-        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
-        yield from (os.path.join(folder, n) for n in sorted(names) if n.endswith((".py", ".pyc")))
+def _sources(folder: str | Path) -> Iterator[os.DirEntry[str]]:
+    """Entries and not paths: on Windows they come with their times, which are slow to ask for."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.endswith((".py", ".pyc")):
+            yield entry
+        elif entry.is_dir() and entry.name != "__pycache__":
+            yield from _sources(entry.path)
 
 
 @functools.cache
@@ -28,7 +31,7 @@ def fingerprint() -> str:
     from llvmlite import binding
 
     state = xxhash.xxh3_128(f"{llvmlite.__version__} {binding.llvm_version_info}".encode())
-    sources = list(_sources())
+    sources = list(_sources(_PACKAGE)) if _PACKAGE.is_dir() else []
     if not sources:  # in an archive, say: a compiler that cannot be identified equals no other
         state.update(os.urandom(16))
     for source in sources:
@@ -41,6 +44,9 @@ def is_compiler_intact() -> bool:
     """False once the package is edited or upgraded under this process, which then runs a mix."""
     now = time.time()
     try:
-        return not any(IMPORTED_AT <= os.stat(s).st_ctime <= now for s in _sources())
+        # An installer may set a file's mtime back, and on Windows the ctime is that of creation.
+        statuses = (source.stat() for source in _sources(_PACKAGE))
+        times = (each for s in statuses for each in (s.st_ctime, s.st_mtime))
+        return not any(IMPORTED_AT <= each <= now for each in times)
     except OSError:
         return False

@@ -17,12 +17,21 @@ from anyshape.storage import cache
 from anyshape.target import TargetMachine
 
 _MOST_THREADS = 8  # Python cannot generate IR fast enough for more
+# Windows grows a stack page by page, so LLVM calls `__chkstk` before a large frame. That call is
+# always direct, and this stub takes it through the GOT.
+_STACK_PROBE = 'module asm "__chkstk: jmp *probe_stack@GOTPCREL(%rip)"'
 
 
 @functools.cache
 def _initialise() -> None:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    binding.initialize_native_asmparser()
+
+
+def _triple(target: TargetMachine) -> str:
+    """On Windows, code has that system's calling convention, but the loader wants ELF objects."""
+    return f"{target.triple}-elf" if "windows" in target.triple else target.triple
 
 
 def _machine(target: TargetMachine) -> binding.TargetMachine:
@@ -30,7 +39,7 @@ def _machine(target: TargetMachine) -> binding.TargetMachine:
     flags = [f"-{name}" for name in sorted(target.lacks)] + [
         f"+{name}" for name in sorted(target.features)
     ]
-    return binding.Target.from_triple(target.triple).create_target_machine(
+    return binding.Target.from_triple(_triple(target)).create_target_machine(
         target.cpu, ",".join(flags), opt=2, reloc="pic", codemodel="small", jit=True
     )
 
@@ -49,8 +58,10 @@ def _prepared(text: str, target: TargetMachine) -> tuple[binding.TargetMachine, 
     machine = _machine(target)
     if target.triple.startswith("x86_64"):
         text = _without_plt(text)
+        if "windows" in target.triple:
+            text = f"{text}\n{_STACK_PROBE}"
     module = binding.parse_assembly(text, binding.create_context())
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.triple, module.data_layout = _triple(target), str(machine.target_data)
     module.verify()
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()

@@ -54,7 +54,7 @@ def call_python(frame: Cells, request: Request, *arguments: Operand) -> None:
 def poll(frame: Cells) -> Value:
     """Whether the run may go on. Python is asked ten times a second; else this reads a clock."""
     fn = frame.fn
-    now, due = nanoseconds(fn, clocks.COARSE), frame[Header.NEXT_POLL]
+    now, due = nanoseconds(fn, is_precise=False), frame[Header.NEXT_POLL]
     with fn.when(now >= due):
         frame[Header.NEXT_POLL] = now + _POLL_NANOSECONDS
         with fn.when(due.ne(0)):
@@ -62,10 +62,17 @@ def poll(frame: Cells) -> Value:
     return frame[Header.STATUS].ne(Status.PYTHON_ERROR)
 
 
-def nanoseconds(fn: Function, clock: int) -> Value:
-    now = Cells(fn.stack(I64, 2))
-    fn.call("clock_gettime", I32, [fn.constant(clock, I32), now.pointer])
-    return now[0] * 10**9 + now[1]
+def nanoseconds(fn: Function, is_precise: bool) -> Value:
+    clock, now = clocks.clock_of(fn.module.triple, is_precise), Cells(fn.stack(I64, 2))
+    if isinstance(clock, clocks.PosixClock):
+        fn.call("clock_gettime", I32, [fn.constant(clock.number, I32), now.pointer])
+        return now[0] * 10**9 + now[1]
+    fn.call(clock.ticks, I32, [now.pointer])
+    if isinstance(clock.ticks_per_second, int):
+        return now[0] * (10**9 // clock.ticks_per_second)
+    fn.call(clock.ticks_per_second, I32, [now.address(1)])
+    ticks, rate = now[0], now[1]
+    return ticks / rate * 10**9 + ticks % rate * 10**9 / rate
 
 
 def _ask(frame: Cells, request: Request, *arguments: Operand) -> Value:

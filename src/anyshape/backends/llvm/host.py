@@ -19,7 +19,6 @@ from anyshape.backends.llvm.saturation import LARGEST, Saturating
 from anyshape.backends.llvm.sizes import apply_size_function
 from anyshape.host import program as host
 from anyshape.runtime.abi import Header, Request
-from anyshape.runtime.system import clocks
 
 # LLVM's compile time grows faster than the length of a function.
 _STEPS_PER_FUNCTION = 50
@@ -92,7 +91,7 @@ class StepEmitter:
                 reserve(frame, step.slot, frame[step.size])
             case host.Append():
                 size = frame[step.size]
-                used = size * (0 if step.count is None else frame[step.count])
+                used = fn.constant(0, I64) if step.start is None else frame[step.start]
                 note_size(frame, used + size)
                 with fn.when(used + size > frame[step.slot + 1]):  # doubling amortizes the copies
                     reserve(frame, step.slot, used * 2 + size, keep=used)
@@ -139,7 +138,7 @@ class StepEmitter:
         frame[step.record + host.Record.BYTES] += frame[step.bytes]
 
     def _nanoseconds(self) -> Value:
-        return nanoseconds(self.fn, clocks.PRECISE)
+        return nanoseconds(self.fn, is_precise=True)
 
     def _compute(self, step: host.Compute) -> None:
         """Computes a size. Compared operands saturate: exporters write "the end" as 2**63 - 1."""

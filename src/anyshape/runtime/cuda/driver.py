@@ -12,6 +12,7 @@ from typing import Any
 
 from anyshape.errors import Error
 from anyshape.runtime.cuda.abi import Cubin
+from anyshape.runtime.system.libraries import CUDA_DRIVER
 from anyshape.target import Device
 
 _OLDEST_DRIVER = 12  # it has the `_v2` calls for graphs
@@ -61,7 +62,7 @@ PARAMETERS: dict[str, tuple[Any, ...]] = {
 
 
 def open_library() -> Any:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL(CUDA_DRIVER)
 
 
 class Driver:
@@ -70,7 +71,7 @@ class Driver:
             self._library = open_library()
         except OSError:
             raise Error(
-                "there is no NVIDIA GPU here: the driver, libcuda.so.1, is not installed"
+                f"there is no NVIDIA GPU here: the driver, {CUDA_DRIVER}, is not installed"
             ) from None
         if code := self.function("cuInit")(0):
             raise Error(f"there is no usable NVIDIA GPU here: the driver says '{self.text(code)}'")

@@ -1,1 +1,1 @@
-"""What differs between operating systems: cores, memory, clocks, cgroups and forks."""
+"""What differs between operating systems: cores, memory, clocks, files, forks and C libraries."""

@@ -64,4 +64,5 @@ def _in_child() -> None:
         del _depths[thread]
 
 
-os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
+if sys.platform != "win32":
+    os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import sys
 
 
 def trim_heap() -> None:
     """glibc keeps what LLVM's threads have freed, where no later allocation would find it."""
-    with contextlib.suppress(AttributeError):  # other allocators need no asking
-        ctypes.CDLL(None).malloc_trim(0)
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):  # other allocators need no asking
+            ctypes.CDLL(None).malloc_trim(0)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 
 from anyshape.backends.llvm.ir.bodies import Body
 from anyshape.backends.llvm.ir.functions import Function
 from anyshape.backends.llvm.ir.values import Type
+from anyshape.target import TargetMachine
 
 
 class Module:
-    """An LLVM module. `features` are the target's, such as "avx512f", and select faster code."""
+    """An LLVM module. The target's `features`, such as "avx512f", select faster code."""
 
-    def __init__(self, features: Set[str] = frozenset()) -> None:
-        self.features = features
+    def __init__(self, target: TargetMachine) -> None:
+        self.features, self.triple = target.features, target.triple
         self.functions: dict[str, Function] = {}
         self._declarations: dict[str, str] = {}
         self._tables: dict[tuple[int, ...], str] = {}
