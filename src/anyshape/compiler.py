@@ -110,6 +110,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
     from anyshape.passes.algorithms import choose_algorithms
     from anyshape.passes.block_matmul import select_block_matmuls
     from anyshape.passes.channels_first import keep_channels_first
+    from anyshape.passes.column_sums import split_column_sums
     from anyshape.passes.half_matmul import narrow_matmuls
     from anyshape.passes.int8_matmul import use_int8_matmuls
     from anyshape.passes.logsumexp import stabilize_logsumexp
@@ -139,6 +140,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
         )
     rounds = options.precision != "full"
     cpu, device = target.device is None, target.device is not None
+    gpu = target.device is not None and target.device.is_gpu
     kernel_target = KernelTarget.of(target, options.tiling, options.check_bounds)
     rounding = partial(
         lower_precision, target=target, precision=options.precision, probe=options.probe
@@ -149,7 +151,7 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
         ("simplify", True, simplify),
         ("stabilize-logsumexp", True, stabilize_logsumexp),
         ("gather-one-hot", True, gather_one_hot_rows),
-        ("int8-matmuls", cpu, partial(use_int8_matmuls, target=target)),
+        ("int8-matmuls", cpu or gpu, partial(use_int8_matmuls, target=target)),
         ("requantize", True, simplify_requantization),
         ("round-to-float16", device and rounds, round_to_float16),
         ("half-matmuls", device, narrow_matmuls),
@@ -160,13 +162,14 @@ def graph_passes(target: TargetMachine, options: Options) -> dict[str, Callable[
         ("keep-channels-first", cpu, keep_channels_first),
         ("merge-matmuls", True, merge_matmuls),
         ("skip-padding", cpu, skip_padding),
-        ("skip-masked-keys", cpu, skip_masked_keys),
+        ("skip-masked-keys", cpu or gpu, partial(skip_masked_keys, on_gpu=gpu)),
+        ("split-column-sums", cpu, split_column_sums),
         ("lower-precision", cpu and rounds, rounding),
         ("winograd", cpu, use_winograd),
         ("pack-weights", cpu, partial(pack_weights, target=target)),
         ("split-reductions", device, split_long_reductions),
         ("widen-accumulators", True, partial(widen_accumulators, target=target)),
-        ("block-matmuls", device, select_block_matmuls),
+        ("block-matmuls", device, partial(select_block_matmuls, on_gpu=gpu)),
         ("copy-outputs", True, copy_aliased_outputs),
     ]
     return {name: run for name, applies, run in table if applies}

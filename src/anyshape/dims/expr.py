@@ -8,6 +8,7 @@ proves anything; ask `Facts` for that.
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
 import zlib
@@ -38,7 +39,8 @@ def _unlock_in_child() -> None:
     _interning = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_unlock_in_child)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 class Atom:

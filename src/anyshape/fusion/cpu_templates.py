@@ -11,7 +11,7 @@ from anyshape.fusion.groups import Group, store_of
 from anyshape.fusion.patterns import Attention
 from anyshape.fusion.runs import address_runs
 from anyshape.graph import Value
-from anyshape.graph.dtypes import INT32
+from anyshape.graph.dtypes import INT32, INT64
 from anyshape.loops import (
     AttentionKernel,
     Axis,
@@ -24,6 +24,7 @@ from anyshape.loops import (
     Store,
 )
 from anyshape.loops.access import linear_in
+from anyshape.loops.kernels import Lines
 from anyshape.loops.terms import Indirect, Reduce, axes_of, walk
 from anyshape.loops.weight_formats import Dense
 from anyshape.primitives.base import numbers, replaced
@@ -73,6 +74,14 @@ class _Template:
         length = source.shape[-2 if transposed else -1]
         return nest_over(self.terms, (length,), body, self.batch, [along])
 
+    def bounds(self, source: Value) -> Nest:
+        """Stores the first and the end of the terms that the matrix at hand sums."""
+        ends = Buffer(INT64, "segment")
+        values = (self.elements.at(source, (*self.batch_index, 0, n)) for n in range(2))
+        return Nest(
+            (), tuple(self.terms.store(ends, *each, self.batch) for each in enumerate(values))
+        )
+
     def give(self, matmul: Value, buffer: Buffer, pitch: Size) -> None:
         """Makes the hooks read `matmul` from `buffer`, in the row at hand."""
         self.elements.given[matmul] = lambda i: self.terms.load(
@@ -92,7 +101,7 @@ class MatmulGroup(Group):
     matmul: Value
 
     def kernel(self, elements: Elements, target: TargetMachine) -> Kernel:
-        (left, right), op = self.matmul.operands, self.matmul.op
+        (left, right, *segments), op = self.matmul.operands, self.matmul.op
         assert isinstance(op, TiledMatMul)
         hooks = _Template(elements, self.matmul.shape)
         inner = hooks.terms.facts.simplify(round_up(left.shape[-1], op.dot.terms))
@@ -108,8 +117,9 @@ class MatmulGroup(Group):
             b = Rows(first.buffer, first.offset, product(right.shape[-3:]))
         may_be_reordered = lines is not None and lines.taps > 1
         is_ragged = inner != left.shape[-1]  # the last lane would reach past the row
-        in_place = None if may_be_reordered or is_ragged else _rows_in_place(hooks, left)
-        a: Rows | Nest | None = in_place
+        a: Rows | Nest | None = None
+        if not (may_be_reordered or is_ragged):
+            a = _in_place(hooks, left, may_transpose=lines == Lines(are_columns=False))
         runs = None
         if not (a or lines) and isinstance(op.format, Dense):
             a, runs = address_runs(
@@ -117,25 +127,29 @@ class MatmulGroup(Group):
             )
             staged = a.stores[0].buffer if a else staged
         a = a or hooks.staging(left, hooks.row, staged, inner)
+        segment = hooks.bounds(*segments) if segments else None
         hooks.give(self.matmul, tile, width)
         epilogue = hooks.epilogue(self.roots[0])
         batch, row, column = hooks.batch, hooks.row, hooks.column
         parts = batch, row, column, inner, width, a, b, lines, epilogue, staged, tile, runs
-        return MatmulKernel(op.dot, op.format, *parts, turn=op.turn)
+        return MatmulKernel(op.dot, op.format, *parts, turn=op.turn, segment=segment)
 
 
-def _rows_in_place(hooks: _Template, left: Value) -> Rows | None:
+def _in_place(hooks: _Template, left: Value, may_transpose: bool) -> Rows | None:
     k = hooks.terms.axis(left.shape[-1], {*hooks.batch, hooks.row})
     element = hooks.elements.at(left, (*hooks.batch_index, hooks.row.size, k.size))
     if not isinstance(element, Load) or element.when:
         return None
     if any(isinstance(symbol, Indirect) for symbol in symbols_of(element.offset)):
         return None
-    along_row = linear_in(element.offset, k)
-    across = linear_in(along_row[1], hooks.row) if along_row and along_row[0] == 1 else None
-    return (
-        Rows(element.buffer, across[1], across[0]) if across and not axes_of([across[0]]) else None
-    )
+    along = linear_in(element.offset, k)
+    across = linear_in(along[1], hooks.row) if along else None
+    if not along or not across or axes_of([along[0], across[0]]):
+        return None
+    if along[0] == 1:
+        return Rows(element.buffer, across[1], across[0])
+    is_transposed = may_transpose and across[0] == 1
+    return Rows(element.buffer, across[1], along[0], is_transposed) if is_transposed else None
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from anyshape.fusion.elements import Elements
 from anyshape.graph import Value
 from anyshape.loops import Axis, Buffer, Kernel, Nest
 from anyshape.loops.block_kernels import BlockAttentionKernel, BlockMatmulKernel
-from anyshape.primitives.matmul import BlockMatMul
+from anyshape.primitives.matmul import BlockMatMul, VisibleKeys
 from anyshape.target import TargetMachine
 
 
@@ -30,12 +30,12 @@ class _Hooks:
             self._taken.add(made[-1])
         return made
 
-    def reading(self, name: str, matrix: Value, down: Axis, across: Axis) -> Nest:
-        element = self.elements.at(matrix, (*self._batch_index, down.size, across.size))
-        store = self.terms.store(
-            Buffer(matrix.dtype, name), 0, element, (*self.batch, down, across)
-        )
-        return Nest((down, across), (store,))
+    def reading(self, name: str, matrix: Value, *axes: Axis) -> Nest:
+        """With one axis, it reads the matrix's only column."""
+        down, across, *_ = *(axis.size for axis in axes), 0
+        element = self.elements.at(matrix, (*self._batch_index, down, across))
+        store = self.terms.store(Buffer(matrix.dtype, name), 0, element, (*self.batch, *axes))
+        return Nest(axes, (store,))
 
     def given(self, name: str, matmul: Value) -> Buffer:
         """A private buffer for the current row of `matmul`. Its users read no other row."""
@@ -74,6 +74,8 @@ class BlockAttentionGroup(AttentionGroup):
         key, depth = hooks.axes((weights.shape[-1], q.shape[-1]))
         scores = hooks.given("scores", self.match.scores)
         tile = hooks.given("tile", self.match.result)
+        has_ends = weights.op == VisibleKeys()
+        visible = hooks.reading("ends", weights.operands[1], row) if has_ends else None
         return BlockAttentionKernel(
             hooks.batch,
             row,
@@ -87,4 +89,5 @@ class BlockAttentionGroup(AttentionGroup):
             hooks.epilogue(self.roots[0]),
             scores,
             tile,
+            visible,
         )

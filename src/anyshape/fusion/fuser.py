@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from anyshape.fusion.cpu_templates import AttentionGroup, MatmulGroup
 from anyshape.fusion.device_templates import BlockAttentionGroup, BlockMatmulGroup
 from anyshape.fusion.elements import Elements, MustStoreError
+from anyshape.fusion.gathered_rows import gathered_rows
 from anyshape.fusion.groups import ConcatGroup, Group, LoopGroup, StandaloneGroup
 from anyshape.fusion.masks import cheap_masks
 from anyshape.fusion.materialization import Materialization
@@ -139,6 +140,7 @@ class _Fuser:
         self.templates: dict[Value, Group] = {}
         self.inside_templates: set[Value] = set()
         self.masks: set[Value] = set()
+        self._gathered = gathered_rows(graph)
         self._lowered: dict[tuple[Group, tuple[Value, ...]], tuple[Fused, list[Value]]] = {}
 
     def run(self) -> list[Fused | Node]:
@@ -205,8 +207,10 @@ class _Fuser:
             elif isinstance(node.op, StridedMatMul):
                 if not self.storage.is_stored(node.operands[1]):
                     yield node.operands[1], "a matmul reads it in place"
-            elif node.op == VisibleKeys() and (ends := unbroadcast(node.operands[1])).operands:
-                yield ends, "it tells attention which keys to skip"
+            elif node.op == VisibleKeys():
+                ends = unbroadcast(node.operands[1])
+                if ends.operands and not self.target.device:  # whose pass stores them itself
+                    yield ends, "it tells attention which keys to skip"
 
     def _store_shared_values(self) -> None:
         """Walks from the outputs back, knowing for each value the kernels that it would join."""
@@ -269,7 +273,12 @@ class _Fuser:
             isinstance(user.op, Broadcast) for user in self.users[value]
         ):
             return "each row would gather it again"
-        if computes and len(kernels) > 1 and value not in self.masks:
+        if (
+            computes
+            and len(kernels) > 1
+            and value not in self.masks
+            and value not in self._gathered
+        ):
             return "several kernels need it"
         if computes and reread and not isinstance(op, Concat | Gather):
             return "a matmul or a gather reads it many times"

@@ -48,7 +48,10 @@ def lower_control(
 
 
 def _learn(
-    scope: Scope, learned: Learned, types: Sequence[TensorType], values: Sequence[Value]
+    scope: Scope,
+    learned: Learned,
+    types: Sequence[TensorType],
+    values: Sequence[Value | TensorType],
 ) -> None:
     """Sets each learned size of `types` to the size that `values` have there, all at once."""
     pairs = [
@@ -85,24 +88,33 @@ def _lower_loop(
     outputs = [scope.new_slot() for _ in body.outputs]
     lower_region(body, inner, [*slots[:states], *operands[states:]], outputs)
     inner.steps.append(Read(go_on, outputs[0], is_bool=True))
-    stacked = body.outputs[1 + states :]
-    pieces = [TensorType(stack.dtype, stack.shape[1:]) for stack in op.types[states:]]
-    for slot, source, piece, value in zip(
-        slots[states:], outputs[1 + states :], pieces, stacked, strict=True
-    ):
-        for size, actual in zip(piece.shape, value.shape, strict=True):
-            if size in learned:
-                text = "a stacked output changes its shape between iterations"
-                same = dims.if_zero(op.iteration.size, 1, dims.eq(size, actual).truth)
-                inner.check(same, FailureReport(node.origin, text))
-        inner.steps.append(Append(slot, source, inner.cell(value.type.bytes), counter))
-    _learn(inner, learned, [*op.types[:states], *pieces], body.outputs[1:])
+    types, stacks = list(op.types[:states]), []
+    values: list[Value | TensorType] = list(body.outputs[1 : 1 + states])
+    for n in range(states, len(op.types)):
+        result, value = op.types[n], body.outputs[1 + n]
+        if n in op.joined:  # its learned length is that of the pieces so far
+            start = result.bytes
+            types.append(result)
+            values.append(TensorType(value.dtype, (result.shape[0] + value.shape[0],)))
+        else:
+            start = op.iteration.size * value.type.bytes
+            types.append(TensorType(value.dtype, result.shape[1:]))
+            values.append(value)
+            stacks.append(result)
+            for size, actual in zip(result.shape[1:], value.shape, strict=True):
+                if size in learned:
+                    text = "a stacked output changes its shape between iterations"
+                    same = dims.if_zero(op.iteration.size, 1, dims.eq(size, actual).truth)
+                    inner.check(same, FailureReport(node.origin, text))
+        cells = inner.cell(value.type.bytes), inner.cell(start)
+        inner.steps.append(Append(slots[n], outputs[1 + n], *cells))
+    _learn(inner, learned, types, values)
     inner.steps += [
         Swap(slot, next_slot) for slot, next_slot in zip(slots[:states], outputs[1:], strict=False)
     ]
     scope.steps.append(Repeat(counter, limit, go_on, inner.finish()))
-    if stacked and op.types[-1].shape[0] in learned:
-        scope.steps.append(Move(learned[op.types[-1].shape[0]], counter))
+    if stacks and stacks[0].shape[0] in learned:
+        scope.steps.append(Move(learned[stacks[0].shape[0]], counter))
 
 
 def _lower_fallback(

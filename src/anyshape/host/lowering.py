@@ -224,10 +224,15 @@ class _GraphLowering:
             origins = tuple(dict.fromkeys(name for node in nodes for name in node.origins if name))
             results = [self._result(x, self.fused.storage.reasons[x]) for x in step.roots]
             kernel = step.kernel
+            slots = {buffer: scope.new_slot() for buffer in kernel.workspaces}
+            for buffer, size in kernel.workspaces.items():
+                scope.steps.append(Reserve(slots[buffer], scope.cell(size)))
+
+            def cell_of(x: Buffer) -> int:
+                return slots[x] if x in slots else self.address(step.values[x], scope)
+
             for part in kernel.launches if isinstance(kernel, LoopKernel) else [kernel]:
-                self._launch_kernel(
-                    part, scope, lambda x: self.address(step.values[x], scope), origins, results
-                )
+                self._launch_kernel(part, scope, cell_of, origins, results)
                 origins = origins[-1:]
             if scope is shared.init:
                 scope.steps.append(Progress())

@@ -68,12 +68,12 @@ class Reserve:
 
 @dataclass(frozen=True)
 class Append:
-    """Copies `size` bytes from `source` to `slot`, after `count` such pieces if that is given."""
+    """Copies `size` bytes from `source` to `slot`, after its first `start` if that is given."""
 
     slot: int
     source: int
     size: int
-    count: int | None = None
+    start: int | None = None
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,8 @@ class BlockMatmulKernel(Kernel):
 class BlockAttentionKernel(Kernel):
     """`epilogue(weigh(q @ k.T) @ v)` for each point of `batch`.
 
-    `weigh` loads from `scores` at the position of a key, and `epilogue` from `tile`.
+    `weigh` loads from `scores` at the position of a key, and `epilogue` from `tile`. `visible`
+    gives each row the end of the keys whose weights may be other than 0.
     """
 
     batch: tuple[Axis, ...]
@@ -50,8 +51,9 @@ class BlockAttentionKernel(Kernel):
     epilogue: Nest
     scores: Buffer
     tile: Buffer
+    visible: Nest | None
 
     @property
     def private(self) -> tuple[Buffer, ...]:
-        hooks = self.q, self.k, self.v, self.weigh
+        hooks = filter(None, (self.q, self.k, self.v, self.weigh, self.visible))
         return self.scores, self.tile, *(hook.stores[0].buffer for hook in hooks)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from anyshape.dims import Size
+from anyshape.dims import Size, ceildiv, if_nonnegative, minimum, product
 from anyshape.graph import DType
 from anyshape.loops.dots import Dot
 from anyshape.loops.terms import Buffer, Store
@@ -14,6 +14,7 @@ from anyshape.loops.weight_formats import WeightFormat
 
 # Queries, keys and values below this size give scores that no mask could be mistaken for.
 MODERATE = 2.0**36
+SORTED_RUN = 1024
 MOST_NESTS = 8  # of one launch: each loads all the arguments of its kernel
 
 
@@ -28,11 +29,12 @@ class Nest:
 
 @dataclass(frozen=True)
 class Rows:
-    """A matrix in memory with contiguous rows. `offset` may depend on batch axes."""
+    """A matrix in memory with contiguous rows, or else columns. `offset` may vary by batch."""
 
     buffer: Buffer
     offset: Size
     stride: Size
+    is_transposed: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,11 @@ class Kernel:
     def private(self) -> tuple[Buffer, ...]:
         return ()
 
+    @property
+    def workspaces(self) -> dict[Buffer, Size]:
+        """The bytes of each buffer that all tasks share, and that lives only while they run."""
+        return {}
+
 
 @dataclass(frozen=True)
 class LoopKernel(Kernel):
@@ -101,7 +108,10 @@ class LoopKernel(Kernel):
 
 @dataclass(frozen=True)
 class SortKernel(Kernel):
-    """For each of `rows`, `fill` writes `length` keys; the first `count` positions are kept."""
+    """For each of `rows`, `fill` writes `length` keys; the first `count` positions are kept.
+
+    With `runs`, a long row is sorted in runs of `SORTED_RUN` keys, which are then merged.
+    """
 
     rows: tuple[Axis, ...]
     length: Size
@@ -109,10 +119,22 @@ class SortKernel(Kernel):
     fill: Nest
     keys: Buffer
     result: Buffer
+    runs: tuple[Buffer, ...] = ()  # two, which the passes read and write in turn
 
     @property
     def private(self) -> tuple[Buffer, ...]:
         return (self.keys,)
+
+    @property
+    def run_pitch(self) -> Size:
+        """The positions that a row has in `runs`. No run keeps more than `count`."""
+        return minimum(self.length, ceildiv(self.length, SORTED_RUN) * self.count)
+
+    @property
+    def workspaces(self) -> dict[Buffer, Size]:
+        positions = product(row.extent for row in self.rows) * self.run_pitch
+        merged = if_nonnegative(SORTED_RUN - self.length, 0, positions)
+        return {run: merged * run.dtype.itemsize for run in self.runs}
 
 
 @dataclass(frozen=True)
@@ -141,10 +163,11 @@ class MatmulKernel(Kernel):
     tile: Buffer
     runs: Runs | None = None
     turn: Size = 0  # counts the iterations of the loop that launches it
+    segment: Nest | None = None  # stores the first and the end of the terms that are summed
 
     @property
     def private(self) -> tuple[Buffer, ...]:
-        return self.staged, self.tile
+        return self.staged, self.tile, *([self.segment.stores[0].buffer] if self.segment else ())
 
 
 @dataclass(frozen=True)

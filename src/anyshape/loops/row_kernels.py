@@ -18,6 +18,7 @@ from anyshape.loops.views import Axis
 V = TypeVar("V")
 
 RADICES = (4, 2, 3, 5, 7)  # of the Fourier template's passes, in their order
+LOW, SPAN, FEATURE, CHILD = range(4)  # the columns of a forest's nodes
 
 
 class RowKernel(Kernel):
@@ -94,6 +95,24 @@ class SuppressionKernel(RowKernel):
     count: Size
     fill: Nest
     describe: Nest
+    result: Buffer
+
+
+@dataclass(frozen=True)
+class ForestKernel(RowKernel):
+    """Takes each `row`, whose keys `fill` writes, down all trees: see the primitive `Forest`."""
+
+    kind: str
+    trees: int
+    depth: int
+    targets: int
+    width: int  # of a vote
+    features: int
+    row: Axis
+    fill: Nest
+    nodes: Buffer
+    votes: Buffer
+    firsts: Buffer
     result: Buffer
 
 

@@ -18,10 +18,13 @@ from anyshape.frontends.layers.indexing import position_of_extreme
 from anyshape.graph import Graph, Node, Value
 from anyshape.graph.dtypes import FLOAT64, INT64, is_float
 from anyshape.loops.functions import REDUCTIONS
+from anyshape.loops.kernels import SORTED_RUN
 from anyshape.loops.row_kernels import overlap
+from anyshape.passes.forests import forest_by_levels
 from anyshape.passes.fourier import transform_on_cpu, transform_on_device
 from anyshape.passes.rewrite import Rule, rewrite
 from anyshape.primitives import GraphBuilder, build_loop
+from anyshape.primitives.forest import Forest
 from anyshape.primitives.fourier import Fourier
 from anyshape.primitives.reductions import Cumulative, Scan
 from anyshape.primitives.regions import Turn
@@ -32,8 +35,13 @@ _LONGEST_UNROLLED_SCAN = 6
 
 
 def choose_algorithms(graph: Graph, target: TargetMachine) -> Graph:
-    table = _ON_A_DEVICE if target.device else _ON_A_CPU
+    graph = _replace(graph, _ON_A_DEVICE if target.device else _ON_A_CPU)
+    if target.device and target.device.is_gpu:  # afterwards, since other algorithms sort too
+        graph = _replace(graph, {ArgSort: _sort_by_merging})
+    return graph
 
+
+def _replace(graph: Graph, table: _Table) -> Graph:
     def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
         return table[type(node.op)](b, node.op, *operands) if type(node.op) in table else None
 
@@ -63,6 +71,11 @@ def _scan_unrolled(b: GraphBuilder, op: Cumulative, x: Value) -> Value:
 
 def _least_by_reductions(b: GraphBuilder, op: ArgSort, keys: Value) -> Value | None:
     return position_of_extreme(b, "min", keys, keys.rank - 1) if op.count == 1 else None
+
+
+def _sort_by_merging(b: GraphBuilder, op: ArgSort, keys: Value) -> Value | None:
+    is_short = b.facts.interval(keys.shape[-1]).high <= SORTED_RUN
+    return None if is_short else b.emit(ArgSort(op.count, merges=True), keys)
 
 
 def _scatter_positions(b: GraphBuilder, op: TruePositions, mask: Value) -> Value:
@@ -102,6 +115,7 @@ _ON_A_CPU: _Table = {
 }
 _ON_A_DEVICE: _Table = {
     ArgSort: _least_by_reductions,
+    Forest: forest_by_levels,
     Fourier: transform_on_device,
     Suppress: _suppress_in_turns,
     TruePositions: _scatter_positions,

@@ -7,14 +7,26 @@ from collections.abc import Callable, Sequence
 
 from anyshape.fusion.patterns import Attention
 from anyshape.graph import Value
+from anyshape.graph.dtypes import widened
+from anyshape.loops.kernels import MODERATE
 from anyshape.passes.simplify import uniform_number
 from anyshape.primitives import GraphBuilder
-from anyshape.primitives.pointwise import Elementwise
+from anyshape.primitives.pointwise import Cast, Elementwise
 from anyshape.primitives.reductions import Reduce
 from anyshape.primitives.views import unbroadcast
 
 MASKED_GAP = 1e30  # far more than a score within `MODERATE`, times `_LARGEST_SCALE`
 _LARGEST_SCALE = 2**8
+
+
+def reaches(b: GraphBuilder, x: Value, bound: float) -> Value:
+    """`x >= bound`, or `x` is NaN."""
+    return b.apply("not", b.apply("lt", x, bound))
+
+
+def is_wild(b: GraphBuilder, x: Value) -> Value:
+    """Where `x` is too large, or NaN, for a mask to hide it."""
+    return reaches(b, b.apply("abs", b.cast(x, widened(x.dtype))), MODERATE)
 
 
 def mask_of(
@@ -37,7 +49,10 @@ def masking_steps(match: Attention) -> list[Value] | None:
     """The values between the scores and a softmax, if they only scale and mask the scores."""
     if sum(isinstance(value.op, Reduce) for value in match.chain) != 2:
         return None
-    value, steps, scale = _softmax_operand(match.chain[-1]), [], 1.0
+    weights = match.chain[-1]
+    if isinstance(weights.op, Cast):  # for a device's matrix units
+        (weights,) = weights.operands
+    value, steps, scale = _softmax_operand(weights), [], 1.0
     follows = {match.scores, *match.chain}
     while value is not None and value is not match.scores:
         inside = [n for n, operand in enumerate(value.operands) if operand in follows]

@@ -95,7 +95,7 @@ def narrowed(b: GraphBuilder, x: Value, dtype: DType) -> Value | None:
     if _is_plain_view(x):
         source = narrowed(b, x.operands[0], dtype)
         return source and _with_operand(b, x, source)
-    if _is_widening(x):
+    if isinstance(x.op, Cast):
         return x.operands[0] if x.operands[0].dtype == dtype else None
     if x.constant is None:
         return None

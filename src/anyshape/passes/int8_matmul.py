@@ -39,13 +39,14 @@ from anyshape.primitives.views import Reshape, reshape_groups, unbroadcast
 from anyshape.target import TargetMachine
 
 _MOST_TERMS = (2**31 - 1) // 255**2  # beyond these, int32 may wrap where a float would not
+_TENSOR_CORES = Dot("mma", INT8, INT8, INT32)
 
 
 def use_int8_matmuls(graph: Graph, target: TargetMachine) -> Graph:
     def rule_for(region: Graph) -> Rule | None:
         if not any(x.dtype in BYTES for node in region.nodes for x in node.operands):
             return None
-        return _Products(region, select_dot(INT8, target)).rule
+        return _Products(region, _TENSOR_CORES if target.device else select_dot(INT8, target)).rule
 
     return rewrite(graph, rule_for, SimplifyingBuilder)
 

@@ -45,8 +45,14 @@ def live_weight_behind(x: Value) -> Value | None:
     return source if is_live and is_float(x.dtype) else None
 
 
+def is_transposed(x: Value) -> bool:
+    """Whether `x` views a tensor in which its columns are contiguous, and its rows are not."""
+    *_, rows, terms = _placement(x).axes
+    return len(rows) == 1 and _stride(rows) == 1 and bool(terms)
+
+
 def multiply_in_place(
-    b: GraphBuilder, left: Value, right: Value, target: TargetMachine, turn: Size
+    b: GraphBuilder, left: Value, right: Value, target: TargetMachine, turn: Size, *bounds: Value
 ) -> Value | None:
     """Returns `left @ right`, or None unless the rows or the columns of `right` are contiguous."""
     source, offset, (*batch, inner, columns) = _placement(right)
@@ -70,7 +76,7 @@ def multiply_in_place(
             return None
     format, strides = FORMATS[source.dtype.name], (*map(_stride, batch), stride)
     op = StridedMatMul(right.shape[-1], format, dot, lines, offset, strides, turn=turn)
-    return b.emit(op, left, source)
+    return b.emit(op, left, source, *bounds)
 
 
 def _stride(runs: list[_Run]) -> Size:

@@ -59,7 +59,7 @@ def quantized_operand(b: GraphBuilder, x: Value, dtype: DType | None) -> Quantiz
         return QuantizedOperand(b.emit(x.op, q), zero, scale)
     if x.op == Elementwise("sub") and x.dtype == INT32:
         inner = quantized_operand(b, x.operands[0], dtype)
-        return inner and inner._replace(zero=b.add(inner.zero, compact(b, x.operands[1])))
+        return inner and inner._replace(zero=b.add(compact(b, x.operands[1]), inner.zero))
     if dequantizes_bytes(x) and not _is_huge(b, x.operands[2]):
         q, zero, scale = x.operands[0], compact(b, x.operands[1]), compact(b, x.operands[2])
     elif x.op == Cast(INT32) and x.operands[0].dtype in BYTES:

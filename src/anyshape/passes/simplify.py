@@ -18,7 +18,7 @@ from anyshape.loops.kernels import MOST_NESTS
 from anyshape.passes.rewrite import Rule, rewrite
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import Primitive, replaced
-from anyshape.primitives.indexing import Take
+from anyshape.primitives.indexing import Scatter, Take
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Elementwise, Pointwise
 from anyshape.primitives.reductions import Reduce
@@ -30,6 +30,7 @@ from anyshape.primitives.views import (
     Reshape,
     Slice,
     Transpose,
+    behind_reshapes,
     reshape_groups,
     unbroadcast,
 )
@@ -101,6 +102,29 @@ def _compute_before_broadcast(
     if fixed and any(n in dropped and not b.facts.proves(le(1, n)) for n in b.shape_of(*fixed)):
         return None
     return b.broadcast_to(b.emit(op, *fixed, *(b.broadcast_to(x, small) for x in sources)), full)
+
+
+def _scatter_before_broadcast(
+    b: GraphBuilder, op: Scatter, operands: Sequence[Value]
+) -> Value | None:
+    """Scatters one column where all get the same, as when a mean counts its terms."""
+    x, updates, *indices = operands
+    if not (isinstance(x.op, Broadcast) and isinstance(updates.op, Broadcast)):
+        return None
+    for axis, index in enumerate(indices):
+        counter = unbroadcast(index)
+        along = [a for a, size in enumerate(counter.shape) if size != 1]
+        if behind_reshapes(counter).op != Iota(x.shape[axis]) or len(along) != 1:
+            continue
+        others = [unbroadcast(y) for y in (updates, *indices[:axis], *indices[axis + 1 :])]
+        is_alike = unbroadcast(x).shape[axis] == 1 and all(y.shape[along[0]] == 1 for y in others)
+        if is_alike and b.facts.proves(le(1, x.shape[axis])):
+            narrow = replaced(updates.shape, along[0], 1)
+            moved, *places = (b.broadcast_to(y, narrow) for y in others)
+            places.insert(axis, b.full(narrow, 0, index.dtype))
+            start = b.broadcast_to(unbroadcast(x), replaced(x.shape, axis, 1))
+            return b.broadcast_to(b.emit(op, start, moved, *places), x.shape)
+    return None
 
 
 def _merge_broadcasts(b: GraphBuilder, op: Broadcast, operands: Sequence[Value]) -> Value | None:
@@ -219,6 +243,7 @@ _RULES: list[tuple[type[Primitive], Simplification]] = [
     (Elementwise, _compare_positions_with_zero),
     (Pointwise, _compute_before_broadcast),
     (Take, _compute_before_broadcast),
+    (Scatter, _scatter_before_broadcast),
     (Broadcast, _merge_broadcasts),
     (Transpose, _transpose_early),
     (Slice, _slice_early),

@@ -39,6 +39,12 @@ def _has_own_layout(x: Value) -> bool:
     return x.op is not None and not x.is_weight and not isinstance(x.op, Window)
 
 
+def _is_channels_last_input(x: Value) -> bool:
+    """As the images are that a forward pass saves."""
+    is_wide = x.rank > 3 and isinstance(x.shape[-1], int) and x.shape[-1] >= _FEWEST_COLUMNS
+    return x.op is None and is_wide
+
+
 def _along_transposed_axis(
     b: GraphBuilder, op: Concat | Slice | Gather, operands: Sequence[Value]
 ) -> Value | None:
@@ -93,7 +99,8 @@ def _rule_for(graph: Graph) -> Rule:
         moves_last_axis = any(
             isinstance(v.op, Transpose) and v.op.order[-1] != v.rank - 1 for v in views
         )
-        return views if follows_matmul(x) or (moves_last_axis and _has_own_layout(x)) else []
+        keeps_layout = _has_own_layout(x) or _is_channels_last_input(x)
+        return views if follows_matmul(x) or (moves_last_axis and keeps_layout) else []
 
     def shuffle_behind(x: Value) -> list[Value]:
         """The views, last first, that deal a wide matmul's columns out to neighbouring pixels."""

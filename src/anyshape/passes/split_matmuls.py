@@ -18,7 +18,7 @@ from anyshape.primitives.matmul import MatMul
 
 _PART = 512  # terms
 _SHORTEST_SUM = 8 * _PART
-_LARGEST_RESULT = 128 * 128
+_LARGEST_RESULT = 256 * 512
 
 
 def split_long_matmuls(graph: Graph) -> Graph:

@@ -16,14 +16,14 @@ from anyshape.graph import DType, Graph, Node, Value
 from anyshape.graph.dtypes import INT8, is_float
 from anyshape.loops.dots import select_dot
 from anyshape.loops.weight_formats import WeightFormat
-from anyshape.passes.live_weights import live_weight_behind, multiply_in_place
+from anyshape.passes.live_weights import is_transposed, live_weight_behind, multiply_in_place
 from anyshape.passes.rewrite import Rule, remade, rewrite
 from anyshape.passes.weight_compression import lossless_format
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.control import Loop
 from anyshape.primitives.dequantize import Dequantize
 from anyshape.primitives.indexing import Gather
-from anyshape.primitives.matmul import MatMul, PanelMatMul
+from anyshape.primitives.matmul import MatMul, PanelMatMul, SegmentMatMul
 from anyshape.primitives.pointwise import Cast
 from anyshape.primitives.views import Copy, Slice, Transpose, behind_reshapes, unbroadcast
 from anyshape.target import TargetMachine
@@ -68,6 +68,9 @@ class _Packer:
     def rule(self, b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
         if node in self._matmuls:
             return self._matmul(b, *operands)
+        if isinstance(node.op, SegmentMatMul):
+            left, right, bounds = operands
+            return multiply_in_place(b, left, right, self._target, 0, bounds)
         if isinstance(node.op, Gather) and node.operands[0] in self._tied:
             weights = remade(b, self._tied[node.operands[0]])
             _, panels = self._pack(b, weights)
@@ -77,7 +80,9 @@ class _Packer:
 
     def _matmul(self, b: GraphBuilder, left: Value, right: Value) -> Value:
         turn = 0 if left.is_weight else self._turn
-        if live_weight_behind(right) and (
+        # A weight's gradient sums over the rows of two activations, and reads both where they are.
+        sums_rows = is_float(left.dtype) and not right.is_weight and is_transposed(left)
+        if (sums_rows or live_weight_behind(right)) and (
             result := multiply_in_place(b, left, right, self._target, turn)
         ):
             return result

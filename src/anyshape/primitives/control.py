@@ -7,7 +7,7 @@ axis there, and is bound to the size that the axis turns out to have.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -71,13 +71,15 @@ class Loop(Control):
 
     The operands are the body's inputs, of which the first `states` are carried. The body returns
     whether to go on, the next states, and values to stack. The results are the last states and
-    the stacks. A learned size of a state is bound anew for each iteration.
+    the stacks. A learned size of a state is bound anew for each iteration. The results at
+    the positions `joined` are not stacks but concatenations, of vectors of any lengths.
     """
 
     limit: Size
     iteration: Symbol
     states: int
     body: Graph
+    joined: tuple[int, ...] = ()
 
     @property
     def regions(self) -> tuple[Graph, ...]:
@@ -98,6 +100,7 @@ class OperatorCall(Control):
     name: str
     reference: Callable[..., Sequence[Array]]
     lower: Callable[[GraphBuilder, Sequence[Value], KernelTarget], Sequence[Value]]
+    call: tuple[Any, Mapping[str, Any]]  # the operator's definition, and its arguments by name
 
     @property
     def attributes(self) -> dict[str, Any]:

@@ -155,13 +155,14 @@ class _Interpreter:
             self._learn(op, op.types[: op.states], states)
             go_on, *results = self.run(op.body, [*states, *captured])
             states = results[: op.states]
-            for stack, result in zip(stacks, results[op.states :], strict=True):
-                if stack and stack[0].shape != result.shape:
+            for position, stack in enumerate(stacks, op.states):
+                piece = results[position] if position in op.joined else results[position][None]
+                if stack and stack[0].shape[1:] != piece.shape[1:]:
                     raise DataError("a stacked output changes its shape between iterations")
-                stack.append(result)
+                stack.append(piece)
             if not go_on:
                 break
         for stack, declared in zip(stacks, op.types[op.states :], strict=True):
             empty = np.empty([0, *map(self._number, declared.shape[1:])], declared.dtype)
-            states.append(np.stack(stack) if stack else empty)
+            states.append(np.concatenate(stack) if stack else empty)
         return states

@@ -28,7 +28,11 @@ if TYPE_CHECKING:
     from anyshape.loops import Term
 
 
-def _multiply(a: Array, b: Array) -> Array:
+def _multiply(a: Array, b: Array, bounds: Array | None = None) -> Array:
+    if bounds is not None:
+        terms = np.arange(a.shape[-1])
+        inside = (bounds[..., :1] <= terms) & (terms < bounds[..., 1:])
+        a, b = np.where(inside, a, 0), np.where(inside.swapaxes(-1, -2), b, 0)
     wide = widened(a.dtype)
     return np.asarray(a.astype(wide, copy=False) @ b.astype(wide, copy=False), a.dtype)
 
@@ -67,6 +71,20 @@ class MatMul(Fusible):
 @dataclass(frozen=True)
 class RoundedScores(MatMul):
     """The first matmul of an attention whose two products may round their operands to int16."""
+
+
+@dataclass(frozen=True)
+class SegmentMatMul(Primitive):
+    """`a[i, :, s:e] @ b[i, s:e]` for each `i`, where `[s, e]` is `bounds[i, 0]`. Only for a CPU.
+
+    The bounds are trusted. Weight packing turns it into a `StridedMatMul`.
+    """
+
+    def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
+        return MatMul().infer(facts, *operands[:2])
+
+    def evaluate(self, *operands: Array) -> Array:
+        return _multiply(*operands)
 
 
 @dataclass(frozen=True)
@@ -126,7 +144,7 @@ class TiledMatMul(Primitive):
     turn: Size = field(default=0, kw_only=True)  # counts the iterations of the loop around it
 
     def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
-        a, panels = operands
+        a, panels, *_ = operands
         assert (a.dtype, panels.dtype) == (self.dot.left, self.format.dtype)
         return TensorType(self.dot.sum, (*a.shape[:-1], self.columns))
 
@@ -147,7 +165,8 @@ class PanelMatMul(TiledMatMul):
 class StridedMatMul(TiledMatMul):
     """The matrices lie within the dense right operand, from `offset` on, and are read there.
 
-    `strides` has one entry for each batch axis, and then that of the `lines`.
+    `strides` has one entry for each batch axis, and then that of the `lines`. A third operand has
+    the bounds of a `SegmentMatMul`.
     """
 
     lines: Lines
@@ -155,10 +174,11 @@ class StridedMatMul(TiledMatMul):
     strides: Shape
 
     def evaluate(self, *operands: Array) -> Array:
-        (a, source), lines = operands, self.lines
+        (a, source, *bounds), lines = operands, self.lines
         columns, offset, *steps, stride = numbers([self.columns, self.offset, *self.strides])
         steps += [1, stride] if lines.are_columns else [stride, 1]
         index = np.indices((*a.shape[:-2], a.shape[-1], columns), sparse=True)
         b = source.ravel()[offset + sum(i * step for i, step in zip(index, steps, strict=True))]
         firsts = np.arange(0, a.shape[-1], len(lines.positions))
-        return _multiply(a[..., np.add.outer(firsts, lines.positions).ravel()], b.astype(a.dtype))
+        terms = np.add.outer(firsts, lines.positions).ravel()
+        return _multiply(a[..., terms], b.astype(a.dtype), *bounds)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from anyshape import dims
 from anyshape.dims import Atom, Call, Size, Symbol
@@ -14,8 +15,15 @@ from anyshape.primitives.base import expect
 from anyshape.primitives.builder import GraphBuilder
 from anyshape.primitives.control import If, Loop
 
+
+class Joined(NamedTuple):
+    """A vector that a loop concatenates instead of stacking, so its length may change."""
+
+    vector: Value
+
+
 Branch = Callable[[GraphBuilder], Sequence[Value]]
-Turn = tuple[Value, Sequence[Value], Sequence[Value]]  # go on?, next states, values to stack
+Turn = tuple[Value, Sequence[Value], Sequence[Value | Joined]]  # go on?, next states, what to stack
 Body = Callable[[GraphBuilder, Size, list[Value]], Turn]  # of the iteration and the states
 
 # More iterations than any run can finish, and far from overflowing.
@@ -68,7 +76,7 @@ def build_if(
     return b.emit_control(op, *regions[0].captured, *regions[1].captured)
 
 
-def _is_outer(size: Size, region: GraphBuilder, also_inner: Sequence[Symbol] = ()) -> bool:
+def is_outer(size: Size, region: GraphBuilder, also_inner: Sequence[Symbol] = ()) -> bool:
     """Whether `size` means the same outside. A `bcast` needs its guard, which may stay inside."""
     if any(guard.condition.relation == "broadcasts with" for guard in region.facts.guards):
         atoms = postorder(dims.atoms_of(size), _parts)
@@ -97,11 +105,11 @@ def _joined(
         raise RanksDifferError(f"{b.facts.origin}: {ranks}, but ranks must be fixed")
     shape: list[Size] = []
     for left, right in zip(x.shape, y.shape, strict=True):
-        if _is_outer(left, regions[0]) and regions[1].facts.same(left, right):
+        if is_outer(left, regions[0]) and regions[1].facts.same(left, right):
             shape.append(left)
-        elif _is_outer(right, regions[1]) and regions[0].facts.same(left, right):
+        elif is_outer(right, regions[1]) and regions[0].facts.same(left, right):
             shape.append(right)
-        elif _is_outer(left, regions[0]) and _is_outer(right, regions[1]):
+        elif is_outer(left, regions[0]) and is_outer(right, regions[1]):
             # Clamped, since each size is only known to be valid where its branch is taken.
             shape.append(dims.maximum(dims.if_zero(test, right, left), 0))
         else:
@@ -128,21 +136,28 @@ def build_loop(
         b.facts.origin = origin
         settled = _free_changed_sizes(b, region, carried, updated, shapes, learned)
     go_on = region.reshape(region.cast(go_on, BOOL), ())
-    graph = region.finish([go_on, *updated, *stacked])
+    graph = region.finish(
+        [go_on, *updated, *(x.vector if isinstance(x, Joined) else x for x in stacked)]
+    )
     types, varying = carried, (*learned, iteration)
     count = dims.maximum(limit, 0)
-    if stacked and not (go_on.constant is not None and go_on.constant.all()):
+    joined = tuple(n for n, x in enumerate(stacked, len(states)) if isinstance(x, Joined))
+    if len(stacked) > len(joined) and not (go_on.constant is not None and go_on.constant.all()):
         learned.append(b.facts.fresh(0, count))
         count = learned[-1].size
     for value in stacked:
+        if isinstance(value, Joined):
+            learned.append(b.facts.fresh())
+            types.append(TensorType(value.vector.dtype, (learned[-1].size,)))
+            continue
         shape = [count]
         for size in value.shape:
-            if not _is_outer(size, region, varying):
+            if not is_outer(size, region, varying):
                 learned.append(b.facts.fresh())
                 size = learned[-1].size
             shape.append(dims.maximum(size, 0))
         types.append(TensorType(value.dtype, tuple(map(b.facts.simplify, shape))))
-    op = Loop(tuple(types), tuple(learned), limit, iteration, len(states), graph)
+    op = Loop(tuple(types), tuple(learned), limit, iteration, len(states), graph, joined)
     return b.emit_control(op, *states, *region.captured)
 
 

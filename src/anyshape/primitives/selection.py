@@ -23,6 +23,7 @@ class ArgSort(Standalone):
     """
 
     count: Size
+    merges: bool = False  # a GPU's kernel for long rows, which needs a workspace
 
     def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
         (keys,) = operands
@@ -41,7 +42,8 @@ class ArgSort(Standalone):
         rows = axes[: sum(size != 1 for size in shape[:-1])]
         keys = Buffer(site.operands[0].dtype, "keys")
         fill = Nest(axes[len(rows) :], (terms.store(keys, index[-1], site.read(0, index), axes),))
-        return SortKernel(rows, shape[-1], self.count, fill, keys, result)
+        runs = (Buffer(INT64, "runs"), Buffer(INT64, "other runs")) if self.merges else ()
+        return SortKernel(rows, shape[-1], self.count, fill, keys, result, runs)
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,15 @@ from anyshape.loops import Load, Nest, Store, Term
 from anyshape.loops.access import is_contiguous
 from anyshape.loops.terms import Broadcast, Literal, walk
 from anyshape.target import Device
-from anyshape.tiling.targets import Target
 
 SMALLEST_SIDE = 16  # of a block that the matrix units multiply
 VECTOR_BYTES = 16  # of a GPU thread's widest access
 _LINE_BYTES = 32
 
 
-def fitting_elements(device: Device, element_bytes: int) -> int:
-    """The most elements in a block that fits an NPU's buffer budget, and at least 64."""
-    planned = Target.named(device.name)
-    count = planned.fitting(planned.budget, element_bytes)
-    assert isinstance(count, int)
-    return 1 << max(count, 64).bit_length() - 1
+def fitting_elements(room: int, element_bytes: int) -> int:
+    """The most elements in a block that fits `room` bytes of an NPU's buffer, and at least 64."""
+    return 1 << max(room // element_bytes, 64).bit_length() - 1
 
 
 class NestBlocks(NamedTuple):
@@ -34,7 +30,7 @@ def nest_blocks(device: Device, nest: Nest) -> NestBlocks:
     # An NPU holds every term of a block in its buffer, twice while transfers overlap.
     terms = [t for t in walk(nest.stores) if t.axes and not isinstance(t, Broadcast | Literal)]
     element_bytes = 2 * sum(_buffer_bytes(term, nest) for term in terms)
-    elements = fitting_elements(device, max(element_bytes, 8))
+    elements = fitting_elements(device.buffer_bytes, max(element_bytes, 8))
     return NestBlocks(elements, elements)
 
 
@@ -64,7 +60,9 @@ def matmul_blocks(device: Device, element_bytes: int, is_aligned: bool = True) -
     most_cores = device.cores * 3 // 4
     if not device.is_gpu:
         return [MatmulBlock(32, 32, 16, 4, 1)]
-    if element_bytes == 2 and not is_aligned:  # each element then has an address in registers
+    if element_bytes == 1 and is_aligned:  # as many bytes as of 16-bit floats
+        return [block._replace(inner=2 * block.inner) for block in matmul_blocks(device, 2)]
+    if element_bytes <= 2 and not is_aligned:  # each element then has an address in registers
         return [MatmulBlock(64, 64, 32, 4, 2, most_cores // 2), MatmulBlock(32, 32, 32, 4, 2)]
     if element_bytes == 2:
         return [

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from anyshape.backends.cpu.attention import emit_attention
+from anyshape.backends.cpu.forest import emit_forest
 from anyshape.backends.cpu.fourier import emit_fourier
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.loop_kernel import emit_loop_kernel
@@ -26,6 +27,7 @@ from anyshape.loops import AttentionKernel, Kernel, LoopKernel, MatmulKernel, So
 from anyshape.loops.listing import Listing
 from anyshape.loops.row_kernels import (
     CompactKernel,
+    ForestKernel,
     FourierKernel,
     QuantizeKernel,
     ScanKernel,
@@ -42,6 +44,7 @@ _EMITTERS: dict[type[Kernel], Callable[[Any, KernelFunction, NewTask], None]] = 
     SortKernel: emit_sort,
     CompactKernel: emit_compaction,
     SuppressionKernel: emit_suppression,
+    ForestKernel: emit_forest,
     ScanKernel: emit_scan,
     FourierKernel: emit_fourier,
     QuantizeKernel: emit_quantization,
@@ -52,7 +55,7 @@ _LINES_PER_PART = 2_000  # about a tenth of a second of LLVM's time
 
 def emit_program(program: Program, target: TargetMachine) -> str:
     """The program as one module of LLVM IR."""
-    module = Module(target.features)
+    module = Module(target)
     for _ in _emit_functions(module, program, target):
         pass
     for define in module.routines.values():
@@ -77,13 +80,13 @@ def _emit_functions(module: Module, program: Program, target: TargetMachine) -> 
 
 def _emit_parts(program: Program, target: TargetMachine) -> Iterator[str]:
     """Each routine is a part of its own, which the disk cache then has for every model."""
-    module, done = Module(target.features), 0
+    module, done = Module(target), 0
 
     def new_routines() -> Iterator[str]:
         nonlocal done
         waiting, done = list(module.routines.values())[done:], len(module.routines)
         for define in waiting:
-            alone = Module(target.features)
+            alone = Module(target)
             define(alone)
             yield str(alone)
 
@@ -113,7 +116,7 @@ def _emit_kernel(
 
 @functools.cache
 def _pool_code(target: TargetMachine) -> bytes:
-    module = Module(target.features)
+    module = Module(target)
     emit_pool(module)
     return assemble(str(module), target)
 

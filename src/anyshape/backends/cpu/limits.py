@@ -71,7 +71,7 @@ def _best_rate(threads: int, work: Callable[[int, int], None]) -> float:
 
 
 def _probes(target: TargetMachine) -> str:
-    module, lanes = Module(target.features), target.lanes(4)
+    module, lanes = Module(target), target.lanes(4)
     for name in ("multiply", "read"):
         fn = module.function(name, VOID, [PTR, I64], exported=True)
         (memory, count), vector = fn.parameters, F32.times(lanes)

@@ -13,7 +13,7 @@ from anyshape.backends.cpu.counting import bind_flat, count_of, row_tiles
 from anyshape.backends.cpu.frame import KernelFunction, NewTask, Task
 from anyshape.backends.cpu.micro_kernel import MicroKernel
 from anyshape.backends.cpu.nests import emit_nest
-from anyshape.backends.cpu.panel_readers import Addressed, Matrix
+from anyshape.backends.cpu.panel_readers import Addressed, Columns, Matrix
 from anyshape.backends.cpu.panel_sources import (
     PanelSource,
     RowTile,
@@ -24,6 +24,7 @@ from anyshape.backends.cpu.panel_sources import (
 )
 from anyshape.backends.cpu.points import Span
 from anyshape.backends.cpu.prefetching import prefetch_row
+from anyshape.backends.cpu.rows import Row
 from anyshape.backends.cpu.strided_panels import StridedPacker
 from anyshape.backends.cpu.upcoming_rows import upcoming_rows
 from anyshape.backends.llvm.ir import I64, Value
@@ -68,7 +69,7 @@ def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel, plan: Matmu
     fn, sizes = task.fn, task.sizes
     element, width, a_element = micro.element, kernel.width, scalars.memory_type(kernel.dot.left)
     panels, row_blocks, block_rows = map(sizes, (plan.panels, plan.row_blocks, plan.block_rows))
-    inner, block_inner = sizes(kernel.inner), sizes(plan.block_inner * kernel.dot.terms)
+    block_inner = sizes(plan.block_inner * kernel.dot.terms)
     block, panel = task.number / panels, _panel(kernel, task, plan)
     bind_flat(sizes, kernel.batch, block / row_blocks)
     top, left = block % row_blocks * block_rows, panel * width
@@ -82,28 +83,42 @@ def _emit_task(kernel: MatmulKernel, task: Task, micro: MicroKernel, plan: Matmu
         columns = Span(left, left + most, most, most, is_exact=True)
     packed_terms = round_up(plan.block_inner, micro.tile.lanes if kernel.lines else 1)
     upcoming = upcoming_rows(kernel, task, Span(top, bottom), panel, panels)
+    start, stop = _segment(kernel, task)
 
-    with fn.loop(0, fn.max(inner, 1), block_inner, opaque=True) as k:
-        count = fn.min(block_inner, inner - k)
+    with fn.loop(start, fn.max(stop, start + 1), block_inner, opaque=True) as k:
+        count = fn.min(block_inner, stop - k)
         source = _right_operand(kernel, task, micro, panel, Span(k, k + count), bottom - top)
         multiply = source.open(lambda: task.scratch(packed_terms * width * element.bytes))
         with row_tiles(fn, top, bottom, micro.tile.rows) as (number, first, end):
-            rows: Matrix | Addressed
+            rows: Matrix | Columns | Addressed
             if isinstance(a, Addressed):
                 rows = a._replace(pointer=fn.at(a.pointer, k / a.length * a.stride + first, I64))
+            elif isinstance(a, Columns):
+                rows = a._replace(pointer=fn.at(a.pointer, k * a.stride + first, a_element))
             else:
                 rows = Matrix(fn.at(a.pointer, first * a.stride + k, a_element), a.stride)
             # Sums that are finished at once can all use the same lines of the cache.
-            c = fn.at(sums, fn.select(inner > block_inner, (first - top) * width, 0), element)
-            is_last = k + count >= inner
+            c = fn.at(
+                sums, fn.select(stop - start > block_inner, (first - top) * width, 0), element
+            )
+            is_last = k + count >= stop
             with fn.when(is_last):
                 _prefetch_epilogue(kernel, task, Span(first, end), left)
             ahead = upcoming.share(number, first, end) if upcoming else None
-            multiply(RowTile(number, end - first, rows, Matrix(c, width), k, ahead))
+            multiply(RowTile(number, end - first, rows, Matrix(c, width), k - start, ahead))
             with fn.when(is_last):
                 task.pointers[kernel.tile] = fn.at(c, -(first * width + left), element)
                 spans = {kernel.row: Span(first, end), kernel.column: columns}
                 emit_nest(task, sizes, kernel.epilogue, spans)
+
+
+def _segment(kernel: MatmulKernel, task: Task) -> tuple[Value, Value]:
+    """Returns the first and the end of the terms that the task sums."""
+    if not kernel.segment:
+        return task.fn.constant(0, I64), task.sizes(kernel.inner)
+    bounds = Row.private(task, kernel.segment.stores[0].buffer, 2)
+    emit_nest(task, task.sizes, kernel.segment, {})
+    return bounds[0], bounds[1]
 
 
 def _panel(kernel: MatmulKernel, task: Task, plan: MatmulPlan) -> Value:
@@ -169,12 +184,12 @@ def _left_operand(
     block_rows: Size,
     rows: Span,
     panels: Value,
-) -> Matrix | Addressed:
+) -> Matrix | Columns | Addressed:
     """Stages `rows` if they are not read in place. The result's pointer is that of row 0."""
     fn, sizes, element = task.fn, task.sizes, scalars.memory_type(kernel.staged.dtype)
     if not isinstance(kernel.a, Nest):
         start = fn.at(task.pointers[kernel.a.buffer], sizes(kernel.a.offset), element)
-        return Matrix(start, sizes(kernel.a.stride))
+        return (Columns if kernel.a.is_transposed else Matrix)(start, sizes(kernel.a.stride))
     inner = sizes(kernel.inner)
     is_new = (task.previous < 0) | (task.previous / panels).ne(task.number / panels)
     if runs := kernel.runs:

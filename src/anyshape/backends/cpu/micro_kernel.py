@@ -11,11 +11,13 @@ from functools import partial
 
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.dots import emit_dot
-from anyshape.backends.cpu.panel_readers import Addressed, Matrix, PanelReader, Prefetch
+from anyshape.backends.cpu.panel_readers import Addressed, Columns, Matrix, PanelReader, Prefetch
 from anyshape.backends.llvm.ir import I64, PTR, U8, VOID, Function, Operand, Type, Value, Variable
 from anyshape.loops.dots import Dot
 from anyshape.loops.weight_formats import Dense, WeightFormat
 from anyshape.tiling.matmul import Tile
+
+_TERMS_AHEAD = 16
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class MicroKernel:
         self,
         rows: Value,
         inner: Value,
-        a: Matrix | Addressed,
+        a: Matrix | Columns | Addressed,
         b: Matrix,
         c: Matrix,
         adds: Operand = 0,
@@ -70,7 +72,9 @@ class MicroKernel:
         name += "_prefetching" if prefetch else ""
         run, emit = inner, self._emit
         if isinstance(a, Addressed):
-            name, run, emit = f"{name}_addressed", a.length, partial(emit, is_addressed=True)
+            name, run, emit = f"{name}_addressed", a.length, partial(emit, left=Addressed)
+        elif isinstance(a, Columns):
+            name, emit = f"{name}_transposed", partial(emit, left=Columns)
         operands = [rows, inner, run, fn.operand(adds, I64), *a[:2], *b, *c, *(prefetch or ())]
         fn.call_routine(name, VOID, operands, lambda f: emit_variants(f, tile.rows, emit))
 
@@ -78,7 +82,7 @@ class MicroKernel:
         """Whether a step multiplies for long enough to issue a few more instructions for free."""
         return rows * self.tile.vectors >= 20 and self.tile.lanes * self.element.bytes == 64
 
-    def _emit(self, fn: Function, rows: int, is_addressed: bool = False) -> None:
+    def _emit(self, fn: Function, rows: int, left: type = Matrix) -> None:
         _, inner, run, adds, a, a_stride, b, b_stride, c, c_stride, *ahead = fn.parameters
         tile, element, a_element = self.tile, self.element, scalars.memory_type(self.dot.left)
         vector, prefetch = element.times(tile.lanes), Prefetch(*ahead) if ahead else None
@@ -86,16 +90,19 @@ class MicroKernel:
 
         def multiply(starts: list[Value], lines: Value, prefetch: Prefetch | None) -> None:
             for k, vectors in self._reader.steps(Matrix(lines, b_stride), run, prefetch):
-                if prefetch and not is_addressed and self._has_spare_slots(rows):
+                if left is Columns:  # each term is in a cache line of its own
+                    k *= a_stride
+                    fn.prefetch(fn.at(a, k + a_stride * _TERMS_AHEAD + rows, a_element))
+                elif prefetch and left is Matrix and self._has_spare_slots(rows):
                     # The rows of the next tile take turns, at the same term.
                     below = rows + (k >> self.dot.terms.bit_length() - 1 & _turns(rows) - 1)
                     fn.prefetch(fn.at(a, below * a_stride + k, a_element), level=2)
                 for start, row in zip(starts, sums, strict=True):
-                    left = fn.splat(fn.load(fn.at(start, k, a_element), element), tile.lanes)
+                    term = fn.splat(fn.load(fn.at(start, k, a_element), element), tile.lanes)
                     for total, right in zip(row, vectors, strict=True):
-                        total.set(emit_dot(self.dot, left, right, total.get()))
+                        total.set(emit_dot(self.dot, term, right, total.get()))
 
-        if is_addressed:
+        if left is Addressed:
             table = fn.variable(a)
             with fn.loop(0, inner, run, opaque=True) as k:
                 starts = [fn.load(fn.at(table.get(), row, I64), PTR) for row in range(rows)]
@@ -106,7 +113,8 @@ class MicroKernel:
                     prefetch = prefetch._replace(pointer=fn.at(prefetch.pointer, passed, U8))
                 multiply(starts, lines, prefetch)
         else:
-            multiply([fn.at(a, a_stride * row, a_element) for row in range(rows)], b, prefetch)
+            step = 1 if left is Columns else a_stride
+            multiply([fn.at(a, step * row, a_element) for row in range(rows)], b, prefetch)
         _store_sums(sums, Matrix(c, c_stride), adds)
 
 

@@ -31,6 +31,13 @@ class Matrix(NamedTuple):
     stride: Operand
 
 
+class Columns(NamedTuple):
+    """A matrix whose columns are contiguous and start `stride` elements apart."""
+
+    pointer: Value
+    stride: Operand
+
+
 class Addressed(NamedTuple):
     """Rows in runs of `length` elements. A run's addresses are `stride` after the last one's."""
 

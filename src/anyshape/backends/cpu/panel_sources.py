@@ -15,7 +15,7 @@ from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.counting import ceil_div
 from anyshape.backends.cpu.dot_kernel import DotKernel, Share
 from anyshape.backends.cpu.micro_kernel import MicroKernel
-from anyshape.backends.cpu.panel_readers import LINE_BYTES, Addressed, Matrix, Prefetch
+from anyshape.backends.cpu.panel_readers import LINE_BYTES, Addressed, Columns, Matrix, Prefetch
 from anyshape.backends.cpu.strided_panels import LINES_AHEAD, StridedPacker
 from anyshape.backends.cpu.transposition import transpose_square
 from anyshape.backends.llvm.ir import I64, U8, Operand, Value
@@ -36,7 +36,7 @@ class RowTile(NamedTuple):
 
     number: Operand
     rows: Value
-    a: Matrix | Addressed
+    a: Matrix | Columns | Addressed
     c: Matrix
     adds: Operand = 0
     upcoming: tuple[Value, Value] | None = None  # an address and bytes to prefetch, not a panel

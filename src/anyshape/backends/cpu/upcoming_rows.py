@@ -49,6 +49,8 @@ def upcoming_rows(
         sources = [(load.buffer, load.offset) for load in loads]
         # Only a window's last tap reads what no earlier row has read.
         taps = [(axis, task.sizes(axis.extent) - 1) for axis in kernel.a.axes]
+    elif kernel.a.is_transposed:
+        return None
     else:
         sources, taps = [(kernel.a.buffer, kernel.a.offset + kernel.row.size * kernel.a.stride)], []
     fn, count = task.fn, rows.stop - rows.start

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from anyshape.frontends.layers.indexing import true_positions
 from anyshape.graph import Node, Value
-from anyshape.graph.dtypes import BOOL, INT32, INT64, is_float, widened
-from anyshape.loops.kernels import MODERATE
-from anyshape.passes.attention_masks import MASKED_GAP, mask_of
+from anyshape.graph.dtypes import BOOL, INT32, INT64, is_float
+from anyshape.passes.attention_masks import MASKED_GAP, is_wild, mask_of, reaches
 from anyshape.passes.factors import Factor
 from anyshape.passes.padding.demand import Demand, MaskedAttention
 from anyshape.passes.padding.rows import Rows
@@ -52,7 +51,7 @@ def find_live_rows(b: GraphBuilder, demand: Demand, new: Mapping[Value, Value]) 
     sights = {y: _sight(b, each, new) for y, each in demand.attentions.items()}
     read = [_rows_read(b, demand, node, new) for node in demand.readers]
     # A NaN reaches other rows through any mask, so a row that has one is computed.
-    wild = [_any_in_row(b, rows, _is_wild(b, new[x])) for x, rows in entries(demand).items()]
+    wild = [_any_in_row(b, rows, is_wild(b, new[x])) for x, rows in entries(demand).items()]
     live = b.broadcast_to(_either(b, *(x.is_seen for x in sights.values()), *read, *wild), shape)
     needing_all = [x.is_poisoned for x in sights.values()] + [
         b.apply("and", x.is_blind, live) if result in demand.packed else x.is_blind
@@ -97,19 +96,10 @@ def _sight(b: GraphBuilder, attention: MaskedAttention, new: Mapping[Value, Valu
     peak = b.reduce("max", mask, [-1])
     size = peak if attention.zeroes_masked_rows else b.apply("abs", peak)
     return _Sight(
-        _any_in_row(b, keys, _reaches(b, mask, -MASKED_GAP)),
+        _any_in_row(b, keys, reaches(b, mask, -MASKED_GAP)),
         _any_in_row(b, queries, b.apply("lt", peak, -MASKED_GAP / 2)),
-        _any_in_row(b, queries, _reaches(b, size, math.inf)),
+        _any_in_row(b, queries, reaches(b, size, math.inf)),
     )
-
-
-def _reaches(b: GraphBuilder, x: Value, bound: float) -> Value:
-    """`x >= bound`, or `x` is NaN."""
-    return b.apply("not", b.apply("lt", x, bound))
-
-
-def _is_wild(b: GraphBuilder, x: Value) -> Value:
-    return _reaches(b, b.apply("abs", b.cast(x, widened(x.dtype))), MODERATE)
 
 
 def _rows_read(b: GraphBuilder, demand: Demand, node: Node, new: Mapping[Value, Value]) -> Value:
