@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx.parser
 import pytest
+from systems import posix_only
 
 import anyshape
 
@@ -156,6 +157,7 @@ def test_several_threads_share_one_model(model):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@posix_only
 def test_a_model_survives_a_fork(model):
     feed = arrays(LARGE)
     model(*feed)  # starts the workers, which the child will lack

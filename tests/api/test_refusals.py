@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import onnx.parser
 import pytest
+from systems import posix_only
 
 import anyshape
 
@@ -99,6 +100,7 @@ def test_a_bad_option_is_named(option, word):
         anyshape.compile(onnx.parser.parse_model(MODEL), **option)
 
 
+@posix_only  # Windows has other words for it
 def test_a_path_that_cannot_be_looked_at_is_named():
     with pytest.raises(anyshape.ModelError, match=r"cannot read.*too long"):
         anyshape.compile("x" * 300)

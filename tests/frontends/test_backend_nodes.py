@@ -38,12 +38,17 @@ def repeatable_draws(cases, monkeypatch):
 
 
 def as_array(data):
+    if isinstance(data, list):
+        return list(map(as_array, data))
     return (
         onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else np.array(data)
     )
 
 
 def agrees(got, expected, rtol, atol):
+    if isinstance(expected, list):
+        pairs = zip(got, expected, strict=False)
+        return len(got) == len(expected) and all(agrees(*pair, rtol, atol) for pair in pairs)
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         return False
     if "float" not in expected.dtype.name:

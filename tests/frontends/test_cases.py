@@ -9,7 +9,7 @@ import pytest
 
 import anyshape
 
-CASES = sorted(Path(__file__).with_name("cases").glob("*.json"))
+CASES = sorted(Path(__file__).with_name("cases").rglob("*.json"))
 
 
 def tensor(spec):

@@ -98,7 +98,7 @@ def test_an_attention_mask_of_length_one_broadcasts_only_in_opset_23(opset, leng
     np.testing.assert_allclose(masked, wanted, rtol=1e-5)
 
 
-def test_a_loop_cannot_collect_tensors_of_different_shapes():
+def test_a_loop_collects_tensors_of_different_shapes():
     model = anyshape.compile(
         parse("""g (int64 n) => (y) { e = SequenceEmpty<dtype = 7>()
             s = Loop<body = step (int64 i, bool go, list) => (bool on, longer) {
@@ -107,8 +107,7 @@ def test_a_loop_cannot_collect_tensors_of_different_shapes():
             y = ConcatFromSequence<axis = 0>(s) }""")
     )
     assert model(1)["y"].tolist() == [0]
-    with pytest.raises(anyshape.InputError, match="Loop"):
-        model(3)
+    assert model(3)["y"].tolist() == [0, 1, 2, 1, 2, 2]
 
 
 @pytest.mark.parametrize(

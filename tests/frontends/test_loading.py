@@ -2,18 +2,17 @@
 
 import mmap
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from frontends.text_models import Interpreted, counting, parse
+from systems import needs_links
 
 import anyshape
 from anyshape import InputError, ModelError
 from anyshape.errors import UnsupportedError
-from anyshape.frontends import model_files
 from anyshape.frontends.onnx import NeedsValuesError, OnnxSource, reference_page, support
 from anyshape.primitives.control import Fallback
 
@@ -28,6 +27,7 @@ def save_with_external_weight(folder):
     return folder / "model.onnx"
 
 
+@needs_links
 def test_external_weights_are_mapped_through_links(tmp_path):
     path = save_with_external_weight(tmp_path / "snapshot")
     for file in list(path.parent.iterdir()):
@@ -198,24 +198,6 @@ def test_shapes_that_cannot_be_granted_are_explained(shapes, message):
         { r = Relu(x)  [flatten] y = Reshape(r, s) }""")
     with pytest.raises(ModelError, match=re.escape(message)):
         Interpreted(proto, shapes=shapes)
-
-
-def test_a_model_on_the_hub_brings_the_external_data_of_its_constants(tmp_path, monkeypatch):
-    model = parse("g (float[n, 30] x) => (float[n, 20] y) { w = Constant() y = MatMul(x, w) }")
-    weight = onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(WEIGHT, "w"))
-    model.graph.node[0].attribute.append(weight)
-    hub, cache = tmp_path / "hub", tmp_path / "cache"
-    for folder in (hub, cache):
-        folder.mkdir()
-    onnx.save(model, hub / "m.onnx", save_as_external_data=True, convert_attribute=True)
-
-    def download(address):
-        return Path(shutil.copy(hub / address.rpartition("/")[2], cache))
-
-    monkeypatch.setattr(model_files, "_download", download)
-    x = counting(2, 30)
-    np.testing.assert_allclose(Interpreted("hf://owner/repo/m.onnx")(x)[0], x @ WEIGHT)
-    assert len(list(cache.iterdir())) == 2
 
 
 def test_what_a_later_opset_adds_to_an_operator_is_refused(monkeypatch):

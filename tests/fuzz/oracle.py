@@ -18,6 +18,7 @@ def model_of(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:
     opsets = [helper.make_opsetid("", opset)]
     version = max(helper.find_min_ir_version_for(opsets), 4)
     opsets.append(helper.make_opsetid("com.microsoft", 1))
+    opsets.append(helper.make_opsetid("ai.onnx.ml", 5 if opset >= 21 else 3))
     return helper.make_model(graph, opset_imports=opsets, ir_version=version)
 
 

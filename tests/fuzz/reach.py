@@ -30,7 +30,7 @@ _VARIANTS = [
     *(f"product of {bits}-bit weights" for bits in (2, 4, 8)),
     "product through addresses",
     *("product with zero points", "product staged", "product in place", "product batched"),
-    *("product by rows", "product by columns", "product by filters"),
+    *("product by rows", "product by columns", "product by filters", "product transposed"),
     *("attention plain", "attention grouped", "attention skipping", "attention ragged"),
     *("loops with siblings", "loops in pieces", "loops ordered", "loops with saved rows"),
     *("loops across", "loops interleaved", "loops jammed"),
@@ -47,6 +47,8 @@ _OUT_OF_REACH = {
     "WrittenKernel",
     "BlockMatMul",
     "NotNegative",
+    "DropoutScales",
+    "SegmentMatMul",
     "expm1",
 }
 
@@ -137,6 +139,7 @@ def _variants(step: Fused, fused: FusedGraph) -> dict[str, object]:
                 "product through addresses": kernel.runs,
                 "product with zero points": is_quantized and format.has_zero_points,
                 "product batched": kernel.batch,
+                "product transposed": getattr(kernel.a, "is_transposed", False),
                 f"product by {'columns' if lines and lines.are_columns else 'rows'}": lines,
                 "product by filters": lines and lines.taps > 1,
             }

@@ -96,7 +96,11 @@ def test_a_planted_fault_is_found_and_traced_to_its_node(wrong, right):
     for g, outputs in graphs():
         case = case_of(g, outputs)
         if any(node.op_type == right for node in case.model.graph.node):
-            fault = compare(case, oracle.answers(case.model, case.feeds), engine).fault
+            try:
+                answers = oracle.answers(case.model, case.feeds)
+            except oracle.RefusedError:  # there is nothing to compare with
+                continue
+            fault = compare(case, answers, engine).fault
             culprits[fault and shrink(g, outputs, engine)[0].model.graph.node[-1].op_type] += 1
     assert culprits.keys() <= {right, None}
     assert culprits[right] >= 0.7 * culprits.total() > 0

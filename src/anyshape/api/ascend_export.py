@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from anyshape.api.variants import Variant
-from anyshape.backends.triton.ascend.export import FILES, write_folder
-from anyshape.compiler import compile_module
+from anyshape.backends.triton.ascend.export import FILES, TorchOperator, write_folder
+from anyshape.compiler import Options, compile_module
 from anyshape.errors import Error, InputError, UnsupportedError
 from anyshape.frontends.source import NeedsValuesError
+from anyshape.graph import Graph
+from anyshape.kit import direct
+from anyshape.kit.torch_schema import schema_of
+from anyshape.ops import moe_init_routing
 from anyshape.primitives import BrokenAssumptionError, interpret
+from anyshape.primitives.control import OperatorCall
 from anyshape.runtime.arguments import as_input
 
 if TYPE_CHECKING:
@@ -36,9 +41,11 @@ def export(provider: ProgramProvider, folder: Path, feed: Mapping[str, Any]) -> 
     except BrokenAssumptionError as error:
         raise InputError(f"the self-check's inputs need a program of their own: {error}") from None
     image = compile_module(module, provider.backend, provider.options)
+    signatures = dict.fromkeys(_routings(module.graph))
+    operators = [_routing_operator(signature, provider) for signature in signatures]
     # The folder is touched only once all of it has been made.
     with tempfile.TemporaryDirectory() as draft:
-        write_folder(Path(draft), module, image, inputs, expected)
+        kernels = write_folder(Path(draft), module, image, operators, inputs, expected)
         try:
             _check_free(folder)
             folder.mkdir(parents=True, exist_ok=True)
@@ -46,7 +53,28 @@ def export(provider: ProgramProvider, folder: Path, feed: Mapping[str, Any]) -> 
                 shutil.move(Path(draft, name), folder / name)
         except OSError as error:
             raise Error(f"cannot write to '{folder}': {error.strerror or error}") from error
-    return len(image.functions)
+    return kernels
+
+
+def _routings(graph: Graph) -> Iterator[direct.Signature]:
+    for node in graph.nodes:
+        if isinstance(node.op, OperatorCall) and node.op.call[0] is moe_init_routing.definition:
+            yield direct.signature_of(*node.op.call)
+        for region in node.op.regions:
+            yield from _routings(region)
+
+
+def _routing_operator(signature: direct.Signature, provider: ProgramProvider) -> TorchOperator:
+    definition = moe_init_routing.definition
+    module = direct.module_for(definition, signature)
+    names = [parameter.name for parameter in definition.parameters()]
+    return TorchOperator(
+        schema_of(definition),
+        dict(zip(names, definition.defaults(), strict=True)),
+        {n: x for n, x in zip(names, signature, strict=True) if n not in module.input_names},
+        module,
+        compile_module(module, provider.backend, Options()),
+    )
 
 
 def _check_free(folder: Path) -> None:

@@ -7,11 +7,12 @@ import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from anyshape import progress
+from anyshape.api.boundary import Marshaller
 from anyshape.api.cached import onnx_provider
 from anyshape.api.provider import Origin, ProgramProvider
 from anyshape.api.saved import SavedProvider, save
@@ -60,7 +61,12 @@ class Model:
         interface = provider.interface
         self._declared = {info.name: info for info in interface.declared}
         self._optional, self._output_names = interface.optional, interface.output_names
-        self._required = [info.name for info in interface.required]
+        self._parts = self._declared  # what the programs take
+        self._marshaller = Marshaller(interface.boundary) if interface.boundary else None
+        if self._marshaller:
+            self._declared = {x.name: x for x in self._marshaller.inputs(interface.declared)}
+            self._output_names = self._marshaller.output_names
+        self._required = [name for name in self._declared if name not in self._optional]
         self._pinned_names = provider.pinned_names
         self._programs: dict[Variant, _Compiled] = {}
         self._compiling = threading.Lock()
@@ -74,6 +80,16 @@ class Model:
             self._program(stored[0])
         else:
             self._usual = self._program(Variant())
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "an anyshape model or session holds native code, and cannot be pickled or deep-copied. "
+            "Threads and forked children can share it. Another process opens the same source, "
+            "from the cache, or a file that model.save has written"
+        )
+
+    def __copy__(self) -> Self:
+        return self
 
     @property
     def _source(self) -> Source:
@@ -97,7 +113,8 @@ class Model:
                 f"the outputs depend on the values of {_quoted(self._pinned_names)}: "
                 "call the model first"
             )
-        return list(self._first.outline.outputs)
+        outputs = self._first.outline.outputs
+        return self._marshaller.outputs(outputs) if self._marshaller else list(outputs)
 
     @property
     def constraints(self) -> list[str]:
@@ -122,7 +139,7 @@ class Model:
             self._first.origin if self._first else "compiled",
         )
 
-    def __call__(self, /, *arrays: Any, **named: Any) -> dict[str, Array]:
+    def __call__(self, /, *arrays: Any, **named: Any) -> dict[str, Any]:
         if len(arrays) == 1 and not named and isinstance(arrays[0], Mapping):
             named = arrays[0]  # type: ignore[assignment]
         elif arrays:
@@ -135,7 +152,12 @@ class Model:
             named.update(zip(self._required, arrays, strict=False))
         return dict(zip(self._output_names, self._run(named), strict=False))
 
-    def _run(self, feed: Mapping[str, Any]) -> list[Array]:
+    def _run(self, feed: Mapping[str, Any]) -> list[Any]:
+        if self._marshaller:
+            return self._marshaller.run(self._run_on_tensors, feed)
+        return self._run_on_tensors(feed)
+
+    def _run_on_tensors(self, feed: Mapping[str, Any]) -> list[Array]:
         usual = self._usual
         if usual is not None and len(feed) == len(usual.inputs):
             arrays = []
@@ -196,7 +218,7 @@ class Model:
         return Variant(general=True, overridden=variant.overridden)
 
     def _checked(self, feed: Mapping[str, Any]) -> dict[str, Array]:
-        if unknown := [name for name in feed if name not in self._declared]:
+        if unknown := [name for name in feed if name not in self._parts]:
             raise InputError(
                 f"unknown input {_quoted(unknown)}: the model takes {_quoted(self._required)}"
             )
@@ -207,7 +229,7 @@ class Model:
             )
             raise InputError(f"missing input {listed}")
         return {
-            name: self._backend.argument(name, given, *self._declared[name][1:])
+            name: self._backend.argument(name, given, *self._parts[name][1:])
             for name, given in feed.items()
         }
 
@@ -235,7 +257,7 @@ class Model:
                     assert not {name for name, _, _ in variant.pinned}.issuperset(error.names)
                     self._pinned_names = tuple(dict.fromkeys((*self._pinned_names, *error.names)))
                     return None
-                inputs = [self._declared[name] for name in outline.inputs]
+                inputs = [self._parts[name] for name in outline.inputs]
                 with progress.stage("Packing the weights"):
                     executable = self._backend.load(image, self._threads)
                 compiled = _Compiled(executable, inputs, outline, origin)

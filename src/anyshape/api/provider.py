@@ -17,6 +17,7 @@ from anyshape.api.variants import (
 )
 from anyshape.backends.base import Backend
 from anyshape.compiler import Observer, Options, compile_module, without_collections
+from anyshape.frontends.boundary import Boundary, Composite
 from anyshape.frontends.source import Source
 from anyshape.runtime.system.heap import trim_heap
 
@@ -36,6 +37,7 @@ class Interface:
     optional: frozenset[str]
     output_names: tuple[str, ...]
     description: dict[str, Any]  # what an ONNX file says about itself
+    boundary: Boundary | None = None  # with one, the inputs and outputs above are its parts
 
     @property
     def required(self) -> list[TensorInfo]:
@@ -49,7 +51,7 @@ class ProvidedProgram(NamedTuple):
 
 
 # The classes, besides those of an image, that stored programs are made of.
-RECORDS = (Interface, Outline, TensorInfo, Variant)
+RECORDS = (Boundary, Composite, Interface, Outline, TensorInfo, Variant)
 
 
 class ProgramProvider:
@@ -75,6 +77,7 @@ class ProgramProvider:
             source.optional_inputs,
             source.output_names,
             getattr(source, "description", {}),
+            getattr(source, "boundary", None),
         )
 
     def module(self, variant: Variant) -> Module:

@@ -7,7 +7,9 @@ only save time: a release uses them if it made them itself, and otherwise never 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -133,7 +135,9 @@ class SavedProvider(ProgramProvider):
             )
             target = printable(str(saved["target"]))
         backend = backend or _backend_here(target)
-        super().__init__(self._restore, options, backend)
+        # No cycle, so that the file is unmapped as soon as the model goes.
+        opener = functools.partial(SavedProvider._restore, weakref.proxy(self))
+        super().__init__(opener, options, backend)
         self._programs: dict[Variant, Span] = {}
         with self._following_manifest():
             compiled = file.manifest.get("compiled")

@@ -10,9 +10,8 @@ from pathlib import Path
 
 from anyshape.errors import ChangedFileError, ModelError
 from anyshape.runtime.system.cores import default_threads
+from anyshape.runtime.system.files import open_shared
 from anyshape.storage.checksums import checksum
-
-_HUB_SCHEME = "hf://"
 
 
 class ModelFiles:
@@ -20,18 +19,21 @@ class ModelFiles:
 
     def __init__(self, address: str) -> None:
         """`address` is a path or `hf://owner/repo[@revision]/file`. Links are not resolved."""
-        self._address = address
-        is_remote = address.startswith(_HUB_SCHEME)
-        self.path = _download(address) if is_remote else Path(address).absolute()
+        self._remote = None
+        if address.startswith("hf://"):
+            from anyshape.frontends.hub import HubFile
+
+            self._remote = HubFile(address)
+        self.path = self._remote.path if self._remote else Path(address).absolute()
         self._stamps: dict[str, tuple[int, ...]] = {}
         self._checksums: dict[str, str] = {}
         self._mappings = weakref.WeakValueDictionary[str, mmap.mmap]()
 
     def fetch(self, names: Iterable[str]) -> None:
         """Downloads the files beside a model on the Hub."""
-        if self._address.startswith(_HUB_SCHEME):
+        if self._remote:
             for name in set(names) - {self.path.name}:
-                _download(f"{self._address.rpartition('/')[0]}/{name}")
+                self._remote.fetch_beside(name)
 
     @property
     def used(self) -> list[str]:
@@ -46,7 +48,7 @@ class ModelFiles:
         """The contents of a file, mapped if it can be. Raises OSError."""
         if name != self.path.name:
             self._check_beside(name)
-        with (self.path.parent / name).open("rb") as file:
+        with open_shared(self.path.parent / name) as file:
             status = os.fstat(file.fileno())
             if not status.st_size:  # empty, or a pipe
                 return file.read()
@@ -109,17 +111,3 @@ class ModelFiles:
         self._stamps.clear()
         self._checksums.clear()
         self._mappings.clear()
-
-
-def _download(address: str) -> Path:
-    parts = address.removeprefix(_HUB_SCHEME).split("/", 2)
-    if len(parts) < 3 or not all(parts) or ".." in parts[2].split("/"):
-        raise ModelError(f"'{address}' is not of the form hf://owner/repo/file.onnx")
-    from huggingface_hub import hf_hub_download
-
-    repo, _, revision = parts[1].partition("@")
-    try:
-        return Path(hf_hub_download(f"{parts[0]}/{repo}", parts[2], revision=revision or None))
-    except Exception as error:  # the hub's client and its HTTP library share no base class
-        reason = " ".join(str(error).split())
-        raise ModelError(f"cannot download '{address}': {reason}") from error

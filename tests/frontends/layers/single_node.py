@@ -80,10 +80,7 @@ def model_of(op_type, operands, outputs=1, opset=21, domain="", **attributes):
     results = [f"y{index}" for index in range(outputs)]
     node = helper.make_node(op_type, names, results, domain=domain, **attributes)
     declared = [onnx.ValueInfoProto(name=name) for name in results]
-    model = oracle.model_of(helper.make_graph([node], op_type, inputs, declared, constants), opset)
-    if domain:
-        model.opset_import.append(helper.make_opsetid(domain, 1))
-    return model
+    return oracle.model_of(helper.make_graph([node], op_type, inputs, declared, constants), opset)
 
 
 def feed_of(operands, sizes):

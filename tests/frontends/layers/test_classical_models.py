@@ -2,7 +2,18 @@
 
 import numpy as np
 import pytest
-from frontends.layers.single_node import between, calls, check, compare, fed, feed_of, model_of
+from frontends.layers.single_node import (
+    between,
+    calls,
+    check,
+    compare,
+    fed,
+    feed_of,
+    floats,
+    model_of,
+)
+from fuzz import oracle
+from onnx.numpy_helper import from_array
 from onnx.reference import ReferenceEvaluator
 
 import anyshape
@@ -57,9 +68,7 @@ def forest(rng, trees, targets):
 
 
 def regressor(operands, **attributes):
-    model = model_of("TreeEnsembleRegressor", operands, domain=ML, **attributes)
-    model.opset_import[-1].version = 3
-    return model
+    return model_of("TreeEnsembleRegressor", operands, opset=20, domain=ML, **attributes)
 
 
 @pytest.mark.parametrize(
@@ -103,3 +112,64 @@ def test_a_malformed_tree_is_refused(name, number, message):
     attributes[name][0] = number
     with pytest.raises(anyshape.ModelError, match=message):
         anyshape.compile(regressor([fed("n", 5)], **attributes))
+
+
+def stump(**attributes):
+    """Opset 5's ensemble: -1 for a feature in {1, 3}, and 2 for any other."""
+    lists = {"nodes_featureids": [0], "nodes_truenodeids": [0], "nodes_falsenodeids": [1]}
+    lists |= {"nodes_trueleafs": [1], "nodes_falseleafs": [1], "leaf_targetids": [0, 0]}
+    tensors = {
+        "nodes_modes": np.array([6], np.uint8),
+        "nodes_splits": floats(0),
+        "membership_values": floats(3, 1, np.nan),
+        "leaf_weights": floats(-1, 2),
+    }
+    given = lists | {name: from_array(array) for name, array in tensors.items()} | attributes
+    return anyshape.compile(model_of("TreeEnsemble", [fed("n", 1)], domain=ML, **given))
+
+
+def test_opset_5_numbers_its_transforms_as_specified():
+    """onnxruntime swaps these two."""
+    x, scores = floats([1], [2], [3]), np.array([-1, 2, -1])
+    softmax = stump(tree_roots=[0], n_targets=3, post_transform=1)(x)["y0"]
+    np.testing.assert_allclose(softmax[:, 0], 1 / (1 + 2 * np.exp(-scores)), 1e-6)
+    logistic = stump(tree_roots=[0], n_targets=1, post_transform=2)(x)["y0"]
+    np.testing.assert_allclose(logistic[:, 0], 1 / (1 + np.exp(-scores)), 1e-6)
+
+
+def test_a_root_or_a_child_outside_the_lists_is_refused():
+    with pytest.raises(anyshape.ModelError, match="a root is missing"):
+        stump(tree_roots=[1], n_targets=1)
+    with pytest.raises(anyshape.ModelError, match="a child is out of range"):
+        stump(tree_roots=[0], n_targets=1, nodes_falsenodeids=[2])
+
+
+def test_probit():
+    model = {"coefficients": [0.5, 0.25], "intercepts": [0.125], "post_transform": "PROBIT"}
+    check(
+        "LinearRegressor",
+        [fed("n", 2, make=between(0, 1))],
+        ROWS,
+        domain=ML,
+        tolerance=2e-4,
+        **model,
+    )
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_forest_shares_out_any_number_of_rows(threads):
+    operands, attributes = [fed("n", 5, make=between(0, 4))], forest(np.random.default_rng(3), 5, 2)
+    model = regressor(operands, **attributes)
+    compiled = anyshape.compile(model, threads=threads)
+    assert compiled(np.empty((0, 5), np.float32))["y0"].shape == (0, 2)
+    feeds = [feed_of(operands, {"n": rows}) for rows in (2, 1001, 4097, 13_000)]
+    for feed, (want,) in zip(feeds, oracle.answers(model, feeds), strict=True):
+        np.testing.assert_allclose(compiled(feed)["y0"], want, 0, 1e-5)
+
+
+def test_a_forest_of_one_leaf():
+    names = "treeids nodeids featureids truenodeids falsenodeids"
+    lists = {f"nodes_{name}": [0] for name in names.split()} | {"nodes_values": [0.0]}
+    lists |= {f"target_{name}ids": [0] for name in ("tree", "node", "")} | {"target_weights": [2.0]}
+    model = regressor([fed("n", 5)], n_targets=1, nodes_modes=["LEAF"], **lists)
+    assert anyshape.compile(model)(np.ones((2, 5), np.float32))["y0"].tolist() == [[2], [2]]

@@ -74,6 +74,23 @@ def _contract(b: GraphBuilder, windows: Value, filters: Value) -> Value:
     return b.moveaxis(b.reshape(result, (groups, *rows, outputs)), 0, -2)
 
 
+def filter_gradient(b: GraphBuilder, windows: Value, gradient: Value, groups: int) -> Value:
+    """Sums `[rows..., kernel..., c]` times `[rows..., m]` into `[m, c / groups, kernel...]`."""
+    (*rows, outputs), wide = gradient.shape, widened(gradient.dtype)
+    *kernel, channels = windows.shape[len(rows) :]
+    inputs, each = dims.floordiv(channels, groups), dims.floordiv(outputs, groups)
+    if inputs == 1 and groups > 1:  # depthwise: vectorise over the groups
+        factors = b.moveaxis(b.reshape(gradient, (*rows, *[1] * len(kernel), groups, each)), -1, -2)
+        terms = b.mul(b.cast(b.unsqueeze(windows, [-2]), wide), b.cast(factors, wide))
+        sums = b.reduce("sum", terms, range(len(rows)), keepdims=False)
+        return b.reshape(b.transpose(sums, (-1, -2, *range(len(kernel)))), (outputs, 1, *kernel))
+    split = b.moveaxis(b.reshape(windows, (*rows, *kernel, groups, inputs)), -2, 0)
+    left = b.transpose(b.reshape(gradient, (product(rows), groups, each)), (1, 2, 0))
+    right = b.reshape(split, (groups, product(rows), product(kernel) * inputs))
+    sums = b.reshape(b.matmul(left, right, widens=True), (outputs, *kernel, inputs))
+    return b.moveaxis(sums, -1, 1)
+
+
 def _check_groups(b: GraphBuilder, weights: Value, groups: int) -> None:
     expect(groups > 0, b.facts, f"group must be positive, not {groups}")
     b.facts.require(eq(dims.mod(weights.shape[0], groups), 0), "the groups must be of one size")
@@ -115,11 +132,12 @@ def convolve_transposed(
     counts = [length + taps - 1 for length, taps in zip(lengths, reach, strict=True)]
 
     def convolve(runs: Sequence[_Phases]) -> Value:
-        """Gives `[batch, counts..., groups, phases..., outputs]`. `runs` are of the first axes."""
+        """Gives `[batch, counts..., phases..., groups, outputs]`. `runs` are of the first axes."""
         if (axis := len(runs)) < rank:
             choices = _phase_runs(kernel[axis], strides[axis], dilations[axis])
-            return b.concat([convolve([*runs, run]) for run in choices], rank + 2 + axis)
-        shape = batch, *counts, groups, *(run.width for run in runs), outputs
+            return b.concat([convolve([*runs, run]) for run in choices], rank + 1 + axis)
+        widths = [run.width for run in runs]
+        shape = batch, *counts, *widths, groups, outputs
         if any(run.taps == 0 for run in runs):
             return b.full(shape, 0, widened(x.dtype))
         own, windows = filters, []
@@ -132,11 +150,14 @@ def convolve_transposed(
             windows.append(Sliding(length, run.taps, dilation=run.step, before=before, after=after))
         own = b.transpose(own, (0, *range(3, own.rank, 2), 1, *range(4, own.rank, 2), 2))
         own = b.reshape(own, (*own.shape[: rank + 2], product(own.shape[rank + 2 :])))
-        return b.reshape(_contract(b, patches(b, image, windows), own), shape)
+        sums = _contract(b, patches(b, image, windows), own)
+        if groups > 1 and max(widths) > 1:
+            sums = b.moveaxis(b.reshape(sums, (*sums.shape[:-1], *widths, outputs)), rank + 1, -2)
+        return b.reshape(sums, shape)
 
     phases = convolve([])
-    interleaved = [place for axis in range(1, rank + 1) for place in (axis, rank + 1 + axis)]
-    phases = b.transpose(phases, (0, *interleaved, rank + 1, -1))
+    interleaved = [place for axis in range(1, rank + 1) for place in (axis, rank + axis)]
+    phases = b.transpose(phases, (0, *interleaved, -2, -1))
     full = [count * stride for count, stride in zip(counts, strides, strict=True)]
     y = b.reshape(phases, (batch, *full, groups * outputs))
     for axis, (start, count) in enumerate(crops, 1):

@@ -33,6 +33,11 @@ def uniform(b: GraphBuilder, key: Value, shape: Sequence[Size], dtype: DType) ->
     return _fraction(_bits(b, key, shape), dtype)
 
 
+def row_bits(b: GraphBuilder, key: Value, rows: Sequence[Size]) -> Value:
+    """What `DropoutScales` spreads along each row."""
+    return _bits(b, b.reshape(key, ()), rows).stored().value
+
+
 def normal(b: GraphBuilder, key: Value, shape: Sequence[Size], dtype: DType) -> Formula:
     """Standard normal float32 or float64 numbers, by the transform of Box and Muller."""
     bits = _bits(b, key, shape)

@@ -48,8 +48,12 @@ def scaled_scores(
     """Returns `Q K^T * scale` in at least float32. The default scale is `1 / sqrt(size)`."""
     queries = b.cast(queries, widened(queries.dtype))
     keys = b.moveaxis(_repeat_kv_heads(b, keys, queries), -1, -2)
-    usual = 1 / Formula(b, b.scalar(queries.shape[3], queries.dtype)).apply("sqrt")
-    return Formula(b, b.matmul(queries, keys)) * (usual if scale is None else scale)
+    factor = usual_scale(b, queries) if scale is None else scale
+    return Formula(b, b.matmul(queries, keys)) * factor
+
+
+def usual_scale(b: GraphBuilder, queries: Value) -> Value:
+    return b.div(1, b.apply("sqrt", b.scalar(queries.shape[3], queries.dtype)))
 
 
 def soft_capped(scores: Formula, cap: float) -> Formula:

@@ -115,12 +115,24 @@ def pool_means(
     """
     wide = widened(x.dtype)
     total = _reduce_windows(b, "sum", b.cast(channels_last(b, x), wide), windows)
-    divisor = b.scalar(fixed_divisor or 1, wide)
-    for axis, window in enumerate([] if fixed_divisor else windows, 1):
-        start, length = (0, counted[axis - 1].padded) if counted else (window.before, window.length)
-        counts = _counted(b, window, start, length, wide)
-        divisor = b.mul(divisor, b.reshape(counts, (counts.count, *[1] * (x.rank - 1 - axis))))
+    divisor = b.unsqueeze(divisors(b, windows, counted, fixed_divisor, wide), [-1])
     return channels_first(b, b.cast(b.div(total, divisor), x.dtype))
+
+
+def divisors(
+    b: GraphBuilder,
+    windows: Sequence[Sliding],
+    counted: Sequence[Sliding] | None,
+    fixed: int | None,
+    dtype: DType,
+) -> Value:
+    """Those of `pool_means`, which broadcast to the positions."""
+    divisor = b.scalar(fixed or 1, dtype)
+    for axis, window in enumerate([] if fixed else windows, 1):
+        start, length = (0, counted[axis - 1].padded) if counted else (window.before, window.length)
+        counts = _counted(b, window, start, length, dtype)
+        divisor = b.mul(divisor, b.reshape(counts, (counts.count, *[1] * (len(windows) - axis))))
+    return divisor
 
 
 def _counted(b: GraphBuilder, window: Sliding, start: Size, length: Size, dtype: DType) -> Value:

@@ -14,8 +14,8 @@ from onnx import AttributeProto
 from anyshape.dims import Expr, Size, eq, symbols_of
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.onnx.ordering import name_of
-from anyshape.frontends.onnx.registry import Entry, TensorList, TensorStack
-from anyshape.frontends.onnx.tensors import numpy_dtype
+from anyshape.frontends.onnx.registry import Entry, Maps, Strings
+from anyshape.frontends.onnx.tensors import decoded, numpy_dtype
 from anyshape.frontends.source import NeedsValuesError
 from anyshape.graph import Array, DType, TensorType, Value
 from anyshape.graph.dtypes import is_integer, widened
@@ -71,8 +71,9 @@ class NodeContext:
 
     def optional(self, position: int) -> Value | None:
         entry = self.inputs[position] if position < len(self.inputs) else None
-        if isinstance(entry, TensorList | TensorStack):
-            self.unsupported(f"a sequence as input {position}")
+        if not (entry is None or isinstance(entry, Value)):
+            kind = {Strings: "a string tensor", Maps: "a map"}.get(type(entry), "a sequence")
+            self.unsupported(f"{kind} as input {position}")
         return entry
 
     @property
@@ -94,6 +95,12 @@ class NodeContext:
 
     def unrounded(self, x: Value) -> Value:
         return self.scope.model.unrounded.get(x, x)
+
+    def constant(self, array: Array) -> Value | Strings:
+        """An array of objects holds strings."""
+        if array.dtype == object:
+            return Strings(self.b.constant(self.scope.model.codes(array)))
+        return self.b.constant(array)
 
     def wants(self, output: int) -> bool:
         return output < self.output_count and self.proto.output[output] != ""
@@ -192,8 +199,8 @@ class NodeContext:
             self.expect(False, f"the attribute '{name}' must be {wanted}, not {given}")
         value = onnx.helper.get_attribute_value(attribute)
         if kind == AttributeProto.STRINGS:
-            return [item.decode(errors="replace") for item in value]
-        return value.decode(errors="replace") if kind == AttributeProto.STRING else value
+            return list(map(decoded, value))
+        return decoded(value) if kind == AttributeProto.STRING else value
 
     def integer(self, name: str, default: int | _Required = _REQUIRED) -> int:
         return int(self._attribute(name, AttributeProto.INT, default))
@@ -229,7 +236,12 @@ class NodeContext:
         return numpy_dtype(self.integer(name), self.facts.origin)
 
     def tensor(self, name: str) -> Array:
-        return self.scope.model.read(self._attribute(name, AttributeProto.TENSOR, _REQUIRED))
+        """Strings come as an array of objects."""
+        tensor, read = (
+            self._attribute(name, AttributeProto.TENSOR, _REQUIRED),
+            self.scope.model.read,
+        )
+        return read.strings(tensor) if tensor.data_type == onnx.TensorProto.STRING else read(tensor)
 
     def sparse_tensor(self, name: str) -> Array:
         return self.scope.model.read(self._attribute(name, AttributeProto.SPARSE_TENSOR, _REQUIRED))

@@ -32,5 +32,14 @@ def _declaration(info: onnx.ValueInfoProto) -> tuple[str, tuple[str, list[Any] |
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
         for dim in tensor.shape.dim
     ]
-    element = _ELEMENT_NAMES.get(tensor.elem_type, "undefined")
-    return info.name, (element, shape if tensor.HasField("shape") else None)
+    return info.name, (_spelled(info.type), shape if tensor.HasField("shape") else None)
+
+
+def _spelled(declared: onnx.TypeProto) -> str:
+    """As ONNX's schemas and onnxruntime spell a type."""
+    if declared.HasField("sequence_type"):
+        return f"seq({_spelled(declared.sequence_type.elem_type)})"
+    if declared.HasField("map_type"):
+        key = _ELEMENT_NAMES.get(declared.map_type.key_type, "undefined")
+        return f"map({key},{_spelled(declared.map_type.value_type)})"
+    return f"tensor({_ELEMENT_NAMES.get(declared.tensor_type.elem_type, 'undefined')})"

@@ -1,7 +1,11 @@
-"""Reads and parses ONNX model files."""
+"""Reads and parses ONNX model files: binary, or in the text form that their extension names."""
 
 from __future__ import annotations
 
+import io
+import json
+import re
+import textwrap
 from collections.abc import Iterator
 
 import onnx
@@ -10,7 +14,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.model_files import ModelFiles
 from anyshape.frontends.onnx import wire
-from anyshape.frontends.onnx.tensors import stored_tensors
+from anyshape.frontends.onnx.tensors import decoded, stored_tensors
 from anyshape.storage.container import MAGIC, SMALLEST_MAPPED_FILE
 from anyshape.storage.file_types import SIGNATURE_BYTES, describe_file
 
@@ -33,6 +37,9 @@ def read_model(files: ModelFiles, maps_weights: bool = False) -> onnx.ModelProto
         raise ModelError(f"cannot read '{path}': {error.strerror}") from None
     except ValueError as error:  # no path has a null byte
         raise ModelError(f"cannot read '{path}': {error}") from None
+    form = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
+    if form not in (None, "protobuf"):
+        return _parse_text(bytes(whole), form, f"'{path}'")
     is_large = len(whole) >= SMALLEST_MAPPED_FILE and path.is_file()
     try:
         maps_weights = maps_weights and is_large and whole[: len(MAGIC)] != MAGIC
@@ -53,6 +60,31 @@ def parse_model(data: bytes, label: str) -> onnx.ModelProto:
     if not model.HasField("graph"):
         raise _refusal(data[:SIGNATURE_BYTES], label, "it holds no graph")
     return model
+
+
+def _parse_text(data: bytes, form: str, label: str) -> onnx.ModelProto:
+    """Takes what editors and shells write: any of Unicode's encodings, and any line ends."""
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        if form == "onnxtxt":  # whose serializer only adds a warning
+            model = onnx.parser.parse_model(text)
+        else:
+            model = onnx.serialization.registry.get(form).deserialize_proto(text, onnx.ModelProto())
+    except Exception as error:  # the parsers' errors share no base class
+        reason = _innermost_reason(error)
+        kind = describe_file(data[:SIGNATURE_BYTES], is_text=True)
+        raise ModelError(
+            f"{label} is not an ONNX model in the form {form}: {kind or reason}"
+        ) from None
+    if not model.HasField("graph"):
+        raise ModelError(f"{label} is not an ONNX model: it holds no graph")
+    return model
+
+
+def _innermost_reason(error: BaseException) -> str:
+    words = error.args[0] if isinstance(error, onnx.parser.ParseError) else error
+    text = decoded(words) if isinstance(words, bytes) else str(words)
+    return textwrap.shorten(re.sub(r"Failed to parse \w+ field: ", "", text), 400)
 
 
 def _refusal(start: bytes, label: str, reason: str = "it is cut short or damaged") -> ModelError:

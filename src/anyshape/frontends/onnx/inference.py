@@ -77,7 +77,8 @@ def annotate(model: onnx.ModelProto, conversions: Sequence[Conversion]) -> onnx.
     graph.value_info.extend(onnx.ValueInfoProto(name=name) for name in known)
     inputs = [info for info in graph.input if info.name in declared]
     for info in (*inputs, *graph.value_info, *graph.output):
-        name = info.name
+        if (name := info.name) not in values:  # it is no tensor of numbers, and stays as declared
+            continue
         shape = declared[name].shape if name in declared else shape_in_all(conversions, name)
         sizes = None if shape is None else list(map(written, shape))
         info.type.CopyFrom(

@@ -12,22 +12,14 @@ from anyshape.frontends.onnx import functions
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.tensors import numpy_dtype
 from anyshape.graph import Array, DType, Value
-from anyshape.graph.dtypes import FLOAT32, is_integer
 from anyshape.primitives.base import DataError
 from anyshape.primitives.sources import SMALL_CONSTANT
 
 _BY_DOMAIN = {
     "": "Det TfIdfVectorizer",
-    "ai.onnx.ml": "ArrayFeatureExtractor Binarizer FeatureVectorizer Imputer LabelEncoder "
-    "LinearClassifier LinearRegressor Normalizer SVMClassifier SVMRegressor TreeEnsemble "
-    "TreeEnsembleClassifier",
     "ai.onnx.preview.training": "Adagrad Adam Momentum",
 }
 OPERATORS = frozenset((d, name) for d, names in _BY_DOMAIN.items() for name in names.split())
-# Their references compute in the type of the features, and so would truncate for integers.
-_NEED_FLOATS = frozenset(
-    "LinearRegressor Normalizer SVMClassifier SVMRegressor TreeEnsembleRegressor".split()
-)
 
 
 def run_reference(n: NodeContext) -> Sequence[Value | None]:
@@ -37,8 +29,6 @@ def run_reference(n: NodeContext) -> Sequence[Value | None]:
     node = n.resolved_proto()
     node.input[:] = [f"x{i}" if x else "" for i, x in enumerate(n.inputs)]
     operands = {name: n[position] for position, name in enumerate(node.input) if name}
-    if n.op_type in _NEED_FLOATS and is_integer(n[0].dtype):
-        operands["x0"] = n.b.cast(n[0], FLOAT32)
     names = [name for name in node.output if name]
     types = _result_types(n, node, operands)
     opsets = {"": n.scope.opset_of(""), node.domain: n.opset}
@@ -52,19 +42,7 @@ def run_reference(n: NodeContext) -> Sequence[Value | None]:
         return [np.asarray(r, dtype) for r, (dtype, _) in zip(results, types, strict=True)]
 
     results = iter(n.fallback(run, list(operands.values()), types))
-    if n.op_type == "LabelEncoder":
-        return [_with_label_of_nan(n, next(results))]
     return [next(results) if name else None for name in node.output]
-
-
-def _with_label_of_nan(n: NodeContext, labels: Value) -> Value:
-    """The reference keeps its keys in a dict, where it never finds a NaN."""
-    keys = n.tensor("keys_tensor") if n.has("keys_tensor") else n.reals("keys_floats", [])
-    if not (places := np.flatnonzero(np.isnan(keys))).size:
-        return labels
-    listed: list[float] = [*n.reals("values_floats", []), *n.integers("values_int64s", [])]
-    label = (listed or n.tensor("values_tensor"))[places[-1]]
-    return n.b.where(n.b.apply("ne", n[0], n[0]), label, labels)
 
 
 def _graph_of(node: onnx.NodeProto) -> onnx.GraphProto:

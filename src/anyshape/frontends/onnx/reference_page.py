@@ -28,10 +28,14 @@ attribute or an input that they add to a compiled operator.
 | bool, integers of 8 to 64 bits, float32, float64 | every operator that is defined on them |
 | float16, bfloat16 | the same; arithmetic runs in float32 |
 | float8, float6, float4, int4, int2 and their variants | moved, cast and quantised |
-| string, complex | refused |
+| string | moved, compared and looked up, but never read: no casts, case or tokens |
+| complex | refused |
 
 Ranks and axes are fixed when a model is compiled. Where the value of a graph input decides one, as
 the `axes` of a reduction may, the model is compiled once for each value that it is called with.
+
+Inputs and outputs have onnxruntime's Python types. Strings are arrays of `str`, a sequence is a
+list of arrays, a map is a dict, and `ZipMap` gives a list of dicts.
 """
 
 

@@ -9,11 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
+from anyshape.dims import Size
 from anyshape.frontends.onnx import operators
 from anyshape.graph import Value
 
 if TYPE_CHECKING:
     from anyshape.frontends.onnx.context import NodeContext
+    from anyshape.primitives import GraphBuilder
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,31 @@ class TensorStack:
     stack: Value
 
 
-Entry: TypeAlias = Value | TensorList | TensorStack
+@dataclass(frozen=True)
+class TensorSequence:
+    """A sequence whose length is known only at run time, and whose tensors may differ in shape."""
+
+    length: Size
+    at: Callable[[GraphBuilder, Size], Value]  # builds the tensor at a position that exists
+
+
+@dataclass(frozen=True)
+class Strings:
+    """A tensor of strings. Equal strings have equal codes."""
+
+    codes: Value
+
+
+@dataclass(frozen=True)
+class Maps:
+    """One map or, if there are rows of values, a sequence of maps that have the same keys."""
+
+    keys: Value | Strings
+    values: Value | Strings
+
+
+Sequences: TypeAlias = TensorList | TensorStack | TensorSequence
+Entry: TypeAlias = Value | Strings | Maps | Sequences
 # Outputs that the node does not ask for may be None or left off, or given all the same.
 Results: TypeAlias = Entry | Sequence[Entry | None]
 Convert: TypeAlias = Callable[["NodeContext"], Results]

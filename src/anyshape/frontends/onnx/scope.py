@@ -8,6 +8,7 @@ from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
+import numpy as np
 import onnx
 
 from anyshape.dims import Facts, Size, eq, ne
@@ -17,9 +18,11 @@ from anyshape.frontends.onnx import custom, functions, reference
 from anyshape.frontends.onnx.context import RULE, NodeContext
 from anyshape.frontends.onnx.functions import canonical_domain, opset_versions
 from anyshape.frontends.onnx.ordering import describe, subgraphs, topological_sort
-from anyshape.frontends.onnx.registry import Convert, Entry, Results, find_converter
+from anyshape.frontends.onnx.registry import Convert, Entry, Results, Strings, find_converter
+from anyshape.frontends.onnx.strings import convert_with_strings, strings_of
 from anyshape.frontends.onnx.tensors import TensorReader, numpy_dtype
-from anyshape.graph import TensorType, Value
+from anyshape.graph import Array, TensorType, Value
+from anyshape.graph.dtypes import INT64
 from anyshape.primitives import GraphBuilder, build_if
 from anyshape.primitives.regions import RanksDifferError
 
@@ -46,6 +49,13 @@ class ModelContext:
         self._functions = {
             (canonical_domain(f.domain), f.name, f.overload): f for f in proto.functions
         }
+
+    @functools.cached_property
+    def _codes(self) -> dict[str, int]:
+        return {string: code for code, string in enumerate(strings_of(self.proto))}
+
+    def codes(self, strings: Array) -> Array:
+        return np.array([self._codes[x] for x in strings.flat], INT64).reshape(strings.shape)
 
     def is_one(self, facts: Facts, size: Size) -> bool:
         """Whether a size that decides a rank is 1. Each answer has a program of its own."""
@@ -125,21 +135,19 @@ class Scope:
         )
         return {name: attribute for name, attribute in given if attribute is not None}
 
-    def convert_graph(self, graph: onnx.GraphProto) -> list[Value]:
+    def convert_graph(self, graph: onnx.GraphProto) -> list[Entry | None]:
         """Converts `graph`, whose inputs must be in `values`, and returns its outputs."""
-        outputs = self._convert_graph(graph)
-        for info, output in zip(graph.output, outputs, strict=True):
-            if not isinstance(output, Value):
-                raise UnsupportedError(f"output '{info.name}' is not a tensor")
-        return [output for output in outputs if isinstance(output, Value)]
-
-    def _convert_graph(self, graph: onnx.GraphProto) -> list[Entry | None]:
         stored: list[tuple[str, onnx.TensorProto | onnx.SparseTensorProto]] = [
             *((tensor.name, tensor) for tensor in graph.initializer),
             *((tensor.values.name, tensor) for tensor in graph.sparse_initializer),
         ]
         for name, tensor in stored:
-            if name not in self.values.maps[0]:
+            if name in self.values.maps[0]:
+                continue
+            if isinstance(tensor, onnx.TensorProto) and tensor.data_type == onnx.TensorProto.STRING:
+                codes = self.model.codes(self.model.read.strings(tensor))
+                self.values[name] = Strings(self.builder.constant(codes))
+            else:
                 self.values[name] = value = self._stored(tensor)
                 value.name = value.name or name
         self._convert_nodes(graph.node, [info.name for info in graph.output])
@@ -166,7 +174,7 @@ class Scope:
         counts[identity] += 1
         if counts[identity] > _MOST_CONVERSIONS:
             raise UnsupportedError(f"{origin}: the loops around it are nested too deeply")
-        outputs = inner._convert_graph(graph)
+        outputs = inner.convert_graph(graph)
         builder.facts.origin = origin
         return outputs
 
@@ -268,7 +276,8 @@ class Scope:
             results = self.expand(function, n)
         elif convert := self.model.converter_of(node, n.opset):
             try:
-                results = convert(n)
+                has_strings = any(isinstance(x, Strings) for x in inputs)
+                results = convert_with_strings(convert, n) if has_strings else convert(n)
             except SizeTooLongError as error:
                 raise UnsupportedError(f"{origin}: {error}") from None
             except Error:

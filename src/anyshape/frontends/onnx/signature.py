@@ -34,12 +34,17 @@ def declared_input(info: onnx.ValueInfoProto, default: onnx.TensorProto | None) 
     kind = info.type.WhichOneof("value")
     if kind != "tensor_type":
         what = (kind or "unknown").removesuffix("_type").replace("_", " ")
-        raise UnsupportedError(f"{owner} is of kind {what}, but only tensors are supported")
-    tensor = info.type.tensor_type
-    dtype = numpy_dtype(tensor.elem_type, owner)
-    if not tensor.HasField("shape"):
-        return DeclaredInput(dtype, None if default is None else tuple(default.dims))
-    return DeclaredInput(dtype, tuple(map(_dimension, tensor.shape.dim)))
+        raise UnsupportedError(f"{owner} is of kind {what}, which is not supported")
+    dtype = numpy_dtype(info.type.tensor_type.elem_type, owner)
+    dimensions = declared_dimensions(info.type)
+    if dimensions is None and default is not None:
+        dimensions = tuple(default.dims)
+    return DeclaredInput(dtype, dimensions)
+
+
+def declared_dimensions(declared: onnx.TypeProto) -> tuple[Dimension, ...] | None:
+    tensor = declared.tensor_type
+    return tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
 
 
 def _dimension(dim: onnx.TensorShapeProto.Dimension) -> Dimension:

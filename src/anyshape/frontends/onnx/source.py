@@ -14,7 +14,7 @@ import onnx
 from anyshape.dims import Facts
 from anyshape.errors import ModelError, refusing_excess
 from anyshape.frontends.model_files import ModelFiles
-from anyshape.frontends.onnx import files
+from anyshape.frontends.onnx import boundary, files
 from anyshape.frontends.onnx.archive import archive_of
 from anyshape.frontends.onnx.description import describe_model
 from anyshape.frontends.onnx.replacements import Replacements
@@ -22,7 +22,7 @@ from anyshape.frontends.onnx.scope import ModelContext, Scope
 from anyshape.frontends.onnx.signature import check_interface, declared_input
 from anyshape.frontends.onnx.support import check_support
 from anyshape.frontends.onnx.tensors import TensorReader
-from anyshape.frontends.signature import Signature
+from anyshape.frontends.signature import DeclaredInput, Signature
 from anyshape.frontends.source import Archive, ShapesOption
 from anyshape.graph import Array, Module, TensorType, Value
 from anyshape.primitives import GraphBuilder
@@ -80,13 +80,27 @@ class OnnxSource:
         self.description = describe_model(model)
         self._model: onnx.ModelProto | None = model
         defaults = {tensor.name: tensor for tensor in model.graph.initializer}
-        self._declared = {
-            info.name: declared_input(info, defaults.get(info.name))
+        inputs = [
+            info
             for info in model.graph.input
             if info.name not in defaults or model.ir_version >= _FIRST_IR_WITH_DEFAULTS
-        }
+        ]
+        self.boundary = boundary.boundary_of(model, inputs)
+        self._composites = (
+            {name: x for name, x in self.boundary.inputs if x} if self.boundary else {}
+        )
+        self._declared: dict[str, DeclaredInput] = {}
+        for info in inputs:
+            if composite := self._composites.get(info.name):
+                self._declared.update(boundary.declared_parts(info, composite))
+            else:
+                self._declared[info.name] = declared_input(info, defaults.get(info.name))
         self.optional_inputs = frozenset(self._declared).intersection(defaults)
-        self.output_names: tuple[str, ...] = tuple(info.name for info in model.graph.output)
+        plain = tuple((info.name, None) for info in model.graph.output)
+        self._outputs = self.boundary.outputs if self.boundary else plain
+        self.output_names: tuple[str, ...] = tuple(
+            part for name, x in self._outputs for part in (x.parts(name, False) if x else [name])
+        )
         if not self.output_names:
             raise ModelError("the model has no outputs")
 
@@ -172,7 +186,15 @@ class OnnxSource:
                 scope.values[name] = model.inputs[name] = builder.input(declared, name)
         names = tuple(model.inputs)
         signature.require_bounds(facts, names)
-        graph = builder.finish(scope.convert_graph(proto.graph))
+        for name, composite in self._composites.items():
+            if name in scope.values:
+                given = map(scope.values.pop, composite.parts(name, True))
+                parts = [part for part in given if isinstance(part, Value)]
+                scope.values[name] = boundary.joined(builder, name, composite, parts)
+        outputs = zip(self._outputs, scope.convert_graph(proto.graph), strict=True)
+        graph = builder.finish(
+            [part for port, entry in outputs for part in boundary.split(builder, *port, entry)]
+        )
         self.uses_extensions |= model.uses_extensions
         if not ones:
             signature.check_freed(facts)

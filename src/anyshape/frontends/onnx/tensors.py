@@ -32,6 +32,11 @@ def numpy_dtype(code: int, owner: str) -> DType:
     return dtype
 
 
+def decoded(string: bytes) -> str:
+    """Keeps bytes that are not UTF-8 apart, so that two strings never become one."""
+    return string.decode(errors="surrogateescape")
+
+
 def onnx_dtype(dtype: DType) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
@@ -70,6 +75,12 @@ class TensorReader:
         except (ValueError, TypeError, OSError, KeyError) as error:
             raise ModelError(f"tensor '{tensor.name}' cannot be read: {error}") from None
 
+    def strings(self, tensor: TensorProto) -> Array:
+        try:
+            return np.array(list(map(decoded, tensor.string_data)), object).reshape(tensor.dims)
+        except ValueError as error:
+            raise ModelError(f"tensor '{tensor.name}' cannot be read: {error}") from None
+
     def raw(self, tensor: TensorProto) -> bytes | memoryview:
         """The tensor's `raw_data`, however it is stored."""
         try:
@@ -99,7 +110,7 @@ class TensorReader:
         if self._read_external is None:
             raise ValueError(f"its data is in '{location}', so give the model by its path")
         path = Path(os.path.normpath(location))
-        if path.is_absolute() or os.pardir in path.parts:
+        if path.anchor or os.pardir in path.parts:
             raise ValueError(f"'{location}' is outside the model's folder")
         data = memoryview(self._read_external(str(path)))
         # A pointer may well be long enough for a small tensor.

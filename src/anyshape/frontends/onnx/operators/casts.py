@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+from onnx import TensorProto
+
 from anyshape.frontends.layers.float_sizes import truncated
 from anyshape.frontends.onnx import narrow_types
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.registry import converter
+from anyshape.frontends.onnx.registry import Strings, converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL, UINT8, is_computable, is_float, is_integer
 
 
-@converter("Cast", "CastLike", since=6, limits="no strings")
-def cast(n: NodeContext) -> Value:
+@converter("Cast", "CastLike", since=6, limits="not between strings and numbers")
+def cast(n: NodeContext) -> Value | Strings:
+    if isinstance(strings := n.inputs[0], Strings) and (
+        n.integer("to", 0) == TensorProto.STRING
+        or isinstance(n.inputs[1:2] and n.inputs[1], Strings)
+    ):
+        return strings
     b, x = n.b, n[0]
     dtype = n.dtype("to") if n.op_type == "Cast" else n[1].dtype
     if x.dtype == dtype:

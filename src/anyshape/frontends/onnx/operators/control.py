@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 
 import onnx
 
 from anyshape import dims
-from anyshape.dims import Size
+from anyshape.dims import Size, Symbol
 from anyshape.errors import ModelError, UnsupportedError
+from anyshape.frontends.onnx import packing
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.ordering import names_read
-from anyshape.frontends.onnx.registry import Entry, TensorList, TensorStack, converter
+from anyshape.frontends.onnx.registry import (
+    Entry,
+    Sequences,
+    Strings,
+    TensorList,
+    TensorSequence,
+    TensorStack,
+    converter,
+)
 from anyshape.frontends.onnx.tensors import numpy_dtype
 from anyshape.graph import Value
 from anyshape.graph.dtypes import BOOL
 from anyshape.primitives import GraphBuilder, build_if, build_loop
-from anyshape.primitives.regions import ENDLESS, Branch, Turn
+from anyshape.primitives.regions import ENDLESS, Joined, Turn, is_outer
 
 _MOST_UNROLLED = 256
 
@@ -24,7 +34,9 @@ _MOST_UNROLLED = 256
 def _tensors(n: NodeContext, entries: Sequence[Entry | None]) -> list[Value]:
     tensors = [entry for entry in entries if isinstance(entry, Value)]
     if len(tensors) < len(entries):
-        n.unsupported("a sequence or an absent value that depends on run-time control flow")
+        n.unsupported(
+            "a value other than a tensor of numbers that depends on run-time control flow"
+        )
     return tensors
 
 
@@ -34,16 +46,40 @@ def if_(n: NodeContext) -> Sequence[Entry | None]:
     if (verdict := n.facts.prove(dims.ne(test, 0))) is not None:
         return n.scope.subgraph(n.graph("then_branch" if verdict else "else_branch"), n.b)
 
-    def branch(name: str) -> Branch:
-        return lambda b: _tensors(n, n.scope.subgraph(n.graph(name), b))
+    kinds: list[type] = []
 
-    return build_if(n.b, test, branch("then_branch"), branch("else_branch"))
+    def branch(name: str, b: GraphBuilder) -> list[Value]:
+        entries = n.scope.subgraph(n.graph(name), b)
+        own = [TensorSequence if isinstance(x, Sequences) else type(x) for x in entries]
+        n.expect(kinds in ([], own), "the branches differ in the number or kinds of their results")
+        kinds[:] = own
+        return [part for entry in entries for part in _parts(n, b, entry)]
+
+    then, otherwise = (functools.partial(branch, name) for name in ("then_branch", "else_branch"))
+    parts = iter(build_if(n.b, test, then, otherwise))
+    return [_from_parts(n, kind, parts) for kind in kinds]
+
+
+def _parts(n: NodeContext, b: GraphBuilder, entry: Entry | None) -> Sequence[Value]:
+    """The tensors as which an entry leaves a region."""
+    if isinstance(entry, Sequences):
+        return packing.packed(
+            b, packing.indexable(b, entry) if isinstance(entry, TensorList) else entry
+        )
+    return [entry.codes] if isinstance(entry, Strings) else _tensors(n, [entry])
+
+
+def _from_parts(n: NodeContext, kind: type, parts: Iterator[Value]) -> Entry:
+    if kind is not TensorSequence:
+        return Strings(next(parts)) if kind is Strings else next(parts)
+    elements, shapes = next(parts), next(parts)
+    return packing.unpacked(n.b, elements, shapes, (None,) * n.fixed(shapes.shape[1], "a rank"))
 
 
 @converter(
     "Loop",
     limits="states keep their rank; unless the number of iterations is fixed, a sequence can only "
-    "be read, or collect tensors of one shape",
+    "be read, or be appended to once in each",
 )
 def loop(n: NodeContext) -> Sequence[Entry | None]:
     b, graph, states = n.b, n.graph("body"), n.inputs[2:]
@@ -51,41 +87,65 @@ def loop(n: NodeContext) -> Sequence[Entry | None]:
     limit = b.item(count) if count else ENDLESS
     if condition:
         limit = n.facts.simplify(dims.if_zero(b.item(condition), 0, limit))
-    lists = [i for i, state in enumerate(states) if isinstance(state, TensorList)]
+    lists = [i for i, state in enumerate(states) if isinstance(state, Sequences)]
     is_short = isinstance(limit, int) and limit <= _MOST_UNROLLED
-    if lists and (is_short or not all(_collects(graph, i, states[i]) for i in lists)):
+    if lists and (is_short or not all(_collects(graph, i) for i in lists)):
         return _unrolled(n, n.fixed(limit, "a sequence carried through a number of iterations"))
     others = [i for i in range(len(states)) if i not in lists]
+    initial = _tensors(n, [states[i] for i in others])
+    ragged: dict[int, packing.Common] = {}  # the sequences whose tensors may differ in shape
 
     def step(body: GraphBuilder, iteration: Size, carried: list[Value]) -> Turn:
         rest = iter(carried)
-        given = [state if i in lists else next(rest) for i, state in enumerate(states)]
+        given = [TensorList(()) if i in lists else next(rest) for i in range(len(states))]
         results = n.scope.subgraph(
             graph, body, [body.sizes(iteration), body.constant(True), *given]
         )
-        for i in lists:  # each starts empty, so it holds just what this iteration adds
+        for i in lists:  # each is given empty, so it holds just what this iteration adds
             grown = results[i + 1]
             assert isinstance(grown, TensorList)
             (results[i + 1],) = grown.tensors
         go_on, *tensors = _tensors(n, results)
         # Without a condition the specification ignores the body's, but exporters and
         # onnxruntime stop on it all the same.
-        stacked = [x for i, x in enumerate(tensors) if i not in others]
+        varying = {*dims.symbols_of(iteration), *(_symbols(carried) - _symbols(initial))}
+        stacked: list[Value | Joined] = []
+        ragged.clear()
+        for i, x in enumerate(tensors):
+            if i in lists and not all(is_outer(size, body, [*varying]) for size in x.shape):
+                ragged[i] = packing.common_sizes(x)
+                stacked += packing.pieces(body, x)
+            elif i not in others:
+                stacked.append(x)
         return go_on, [tensors[i] for i in others], stacked
 
     origin = n.facts.origin
     try:
-        results = build_loop(b, limit, _tensors(n, [states[i] for i in others]), step)
+        results = build_loop(b, limit, initial, step)
     except ModelError as error:
         if isinstance(error, UnsupportedError) or n.facts.proves(dims.le(1, limit)):
             raise
         n.facts.origin = origin
         return _never_entered(n, limit, error)
     last, stacks = iter(results), iter(results[len(others) :])
-    return [
-        *(TensorStack(next(stacks)) if i in lists else next(last) for i in range(len(states))),
-        *stacks,
-    ]
+
+    def grown(i: int) -> Sequences:
+        start, first = states[i], next(stacks)
+        assert isinstance(start, Sequences)
+        added = (
+            packing.unpacked(b, first, next(stacks), ragged[i])
+            if i in ragged
+            else TensorStack(first)
+        )
+        if start == TensorList(()):
+            return added
+        return packing.chained(b, packing.indexable(b, start), packing.indexable(b, added))
+
+    return [*(grown(i) if i in lists else next(last) for i in range(len(states))), *stacks]
+
+
+def _symbols(tensors: Sequence[Value]) -> set[Symbol]:
+    return {symbol for x in tensors for size in x.shape for symbol in dims.symbols_of(size)}
 
 
 def _never_entered(n: NodeContext, limit: Size, error: ModelError) -> Sequence[Entry | None]:
@@ -107,10 +167,10 @@ def _never_entered(n: NodeContext, limit: Size, error: ModelError) -> Sequence[E
     return [*states, *stacks]
 
 
-def _collects(body: onnx.GraphProto, position: int, state: Entry | None) -> bool:
-    """Whether a sequence starts empty, and the body does nothing with it but append one tensor."""
+def _collects(body: onnx.GraphProto, position: int) -> bool:
+    """Whether the body does nothing with a sequence but append one tensor."""
     inputs, outputs = ([info.name for info in infos] for infos in (body.input[2:], body.output[1:]))
-    if state != TensorList(()) or position >= min(len(inputs), len(outputs)):
+    if position >= min(len(inputs), len(outputs)):
         return False
     before, after = inputs[position], outputs[position]
     match [node for node in body.node if not {before, after}.isdisjoint(names_read(node))]:

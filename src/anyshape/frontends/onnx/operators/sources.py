@@ -6,16 +6,17 @@ import numpy as np
 from onnx import TensorProto
 
 from anyshape import dims
+from anyshape.errors import ModelError
 from anyshape.frontends.layers.float_sizes import truncated
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.registry import converter
+from anyshape.frontends.onnx.registry import Strings, converter
 from anyshape.graph import Value
 from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT64, is_float, widened
 from anyshape.primitives.base import require_same_shape
 
 
 @converter("Constant")
-def constant(n: NodeContext) -> Value:
+def constant(n: NodeContext) -> Value | Strings:
     readers = {
         "value": (n.tensor, None),
         "sparse_value": (n.sparse_tensor, None),
@@ -23,12 +24,13 @@ def constant(n: NodeContext) -> Value:
         "value_floats": (n.reals, FLOAT32),
         "value_int": (n.integer, INT64),
         "value_ints": (n.integers, INT64),
+        "value_string": (n.text, object),
+        "value_strings": (n.texts, object),
     }
     for name, (read, dtype) in readers.items():
         if n.has(name):
-            return n.b.constant(read(name), dtype)  # type: ignore[operator]
-    n.expect(n.has("value_string") or n.has("value_strings"), "it has no value")
-    return n.unsupported("a string")
+            return n.constant(np.asarray(read(name), dtype))  # type: ignore[operator]
+    raise ModelError(f"{n.facts.origin}: it has no value")
 
 
 @converter("ConstantOfShape")

@@ -1,93 +1,133 @@
-"""The converter for TreeEnsembleRegressor. Each step takes every row one level down every tree."""
+"""Converters for the tree ensembles of `ai.onnx.ml`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from anyshape.dims import Size, lt
+from anyshape.frontends.layers.forests import MEMBER, MODES, Trees, Votes, forest
 from anyshape.frontends.layers.formula import Formula
+from anyshape.frontends.onnx import scores as scoring
 from anyshape.frontends.onnx.context import NodeContext
-from anyshape.frontends.onnx.reference import run_reference
-from anyshape.frontends.onnx.registry import ML, converter
+from anyshape.frontends.onnx.registry import ML, Entry, converter
 from anyshape.graph import Array, Value
 from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT64
-from anyshape.loops.functions import FUNCTIONS, REDUCTIONS, identity_of
-from anyshape.primitives import GraphBuilder, build_loop
-from anyshape.primitives.regions import Turn
+from anyshape.loops.functions import identity_of
 
-# How a feature may compare with a threshold, as bits; and the outcomes that fail each test.
-_BELOW, _EQUAL, _ABOVE, _MISSING = 1, 2, 4, 8
-_FAILING = {
-    "LEAF": 0,
-    "BRANCH_LEQ": _ABOVE | _MISSING,
-    "BRANCH_LT": _EQUAL | _ABOVE | _MISSING,
-    "BRANCH_GTE": _BELOW | _MISSING,
-    "BRANCH_GT": _BELOW | _EQUAL | _MISSING,
-    "BRANCH_EQ": _BELOW | _ABOVE | _MISSING,
-    "BRANCH_NEQ": _EQUAL,
-}
-_FEATURE_SHIFT, _CHILD_SHIFT = 4, 32
-_MOST_FEATURES = 1 << _CHILD_SHIFT - _FEATURE_SHIFT
-
-
-class _Forest(NamedTuple):
-    """Slots, of which the first are the roots. A branch's two children have neighbouring slots."""
-
-    nodes: Array  # the node in each slot
-    codes: Array  # the slot of its first child, or a leaf's own; its feature; what fails its test
-    trees: int
-    depth: int
+_AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")  # as opset 5 numbers them
+_LEAF = -1
+_MODE_NUMBERS = {"LEAF": _LEAF} | {f"BRANCH_{mode}": n for n, mode in enumerate(MODES[:MEMBER])}
 
 
 @converter(
     "TreeEnsembleRegressor",
     domain=ML,
-    limits="with a `post_transform` it is a fallback; a sum of no votes is the base value, "
-    "as specified, where onnxruntime gives 0",
+    limits=f"{scoring.ONE_TARGET}; a sum of no votes is the base value, as specified, where "
+    "onnxruntime gives 0",
 )
-def regress(n: NodeContext) -> Value | Sequence[Value | None]:
-    if n.text("post_transform", "NONE") != "NONE":
-        return run_reference(n)
-    b, dtype = n.b, FLOAT64 if n[0].dtype == FLOAT64 else FLOAT32
-    n.expect(n[0].rank in (1, 2), f"the input must have rank 1 or 2, not {n[0].rank}")
-    x = b.cast(n[0] if n[0].rank == 2 else b.unsqueeze(n[0], [0]), dtype)
-    forest, thresholds = _forest(n, x.shape[1]), _reals(n, "nodes_values").astype(dtype)
-    n.expect(thresholds.size == len(n.integers("nodes_nodeids")), "each node needs a value")
+def regress(n: NodeContext) -> Value:
+    trees, votes = _listed_trees(n, "target", n.integer("n_targets"))
     aggregate = n.choice("aggregate_function", "SUM", "AVERAGE", "MIN", "MAX")
+    y = _aggregated(n, trees, votes, aggregate, _base(n, votes.target_count))
+    return scoring.regressed(n, y).to(FLOAT32).value
+
+
+@converter(
+    "TreeEnsembleClassifier",
+    domain=ML,
+    limits="if leaves vote for two or more classes, or for the only one, the label is that of the "
+    "highest score, as specified; onnxruntime passes over classes that got no vote, and for two "
+    "tests the sign of the second",
+)
+def classify(n: NodeContext) -> Sequence[Entry]:
+    labels, transform = scoring.class_labels(n), scoring.transform_of(n)
+    trees, votes = _listed_trees(n, "class", len(labels))
+    base, voted = _base(n, len(labels)), np.unique(votes.targets).tolist()
+    if len(labels) != 2 or len(voted) != 1:
+        scores = _aggregated(n, trees, votes, "SUM", base)
+        best, scores = scoring.best_class(scores), scoring.transformed(scores, transform)
+        return scoring.labelled(n, labels, best), scores.to(FLOAT32).value
+    # Whichever class the votes name, their sum is the score of the second.
+    votes = votes._replace(targets=np.zeros_like(votes.targets), target_count=1)
+    score = _aggregated(n, trees, votes, "SUM", base[voted] if len(base) == 2 else base)
+    is_probability = transform != "LOGISTIC" and bool((votes.weights >= 0).all())
+    if voted == [0]:
+        scores = scoring.both_classes(score, transform, is_probability)
+    else:
+        scores = scoring.transformed(Formula(n.b, n.b.pad(score.value, 1, 1, 0)), transform)
+    best = score > (0.5 if is_probability else 0)
+    return scoring.labelled(n, labels, best), scores.to(FLOAT32).value
+
+
+@converter(
+    "TreeEnsemble",
+    domain=ML,
+    since=5,
+    limits="`post_transform` is as specified; onnxruntime swaps SOFTMAX and LOGISTIC, "
+    "and applies neither to a single target",
+)
+def ensemble(n: NodeContext) -> Value:
+    names = "featureids truenodeids falsenodeids trueleafs falseleafs".split()
+    features, *sides = _columns(n, *(f"nodes_{name}" for name in names))
+    modes, splits = (n.tensor(f"nodes_{name}").ravel() for name in ("modes", "splits"))
+    n.expect(len(modes) == len(splits) == len(features), "each node needs a mode and a split")
+    n.expect(bool(np.isin(modes, range(len(MODES))).all()), "a mode is unknown")
+    roots, targets = (
+        np.array(n.integers(name), INT64) for name in ("tree_roots", "leaf_targetids")
+    )
+    positions, are_leaves = np.column_stack(sides[:2]), np.column_stack(sides[2:]) != 0
+    n.expect(roots.size > 0 and _are_below(roots, len(features)), "a root is missing")
+    for chosen, count in ((are_leaves, len(targets)), (~are_leaves, len(features))):
+        n.expect(_are_below(positions[chosen], count), "a child is out of range")
+    children, holds = np.where(are_leaves, ~positions, positions), _tracks(n, len(features))
+    trees = Trees(roots, children, features, modes, splits, holds, _members(n, modes))
+    weights = n.tensor("leaf_weights").ravel()
+    votes = _votes(
+        n, np.arange(len(targets)), targets, weights, len(targets), n.integer("n_targets")
+    )
+    aggregate = _numbered(n, "aggregate_function", _AGGREGATES, "SUM")
+    y = _aggregated(n, trees, votes, aggregate, np.empty(0))
+    transform = _numbered(n, "post_transform", scoring.TRANSFORMS, "NONE")
+    return scoring.transformed(y, transform).to(n[0].dtype).value
+
+
+def _numbered(n: NodeContext, name: str, options: Sequence[str], default: str) -> str:
+    number = n.integer(name, options.index(default))
+    n.expect(0 <= number < len(options), f"{name} cannot be {number}")
+    return options[number]
+
+
+def _members(n: NodeContext, modes: Array) -> dict[int, Array]:
+    if not (branches := np.flatnonzero(modes == MEMBER).tolist()):
+        return {}
+    values = n.tensor("membership_values").ravel()
+    sets = np.split(values, np.flatnonzero(np.isnan(values)) + 1)  # a NaN ends each
+    n.expect(len(sets) >= len(branches), "each test of membership needs a set")
+    return dict(zip(branches, sets, strict=False))
+
+
+def _aggregated(n: NodeContext, trees: Trees, votes: Votes, aggregate: str, base: Array) -> Formula:
+    dtype = FLOAT64 if n[0].dtype == FLOAT64 else FLOAT32
     kind = "sum" if aggregate in ("SUM", "AVERAGE") else aggregate.lower()
-    votes = b.constant(_votes(n, kind)[forest.nodes], dtype)
-    y = Formula(b, b.gather(votes, _leaves(b, x, forest, thresholds[forest.nodes])))
-    y = y.reduce(kind, 1, keepdims=False)
-    y = y / forest.trees if aggregate == "AVERAGE" else y
-    if (base := _reals(n, "base_values")).size:
-        y += b.constant(base, dtype)
+    y = Formula(n.b, forest(n.b, scoring.rows_of(n, n[0], dtype), trees, votes, kind))
+    y = y / len(trees.roots) if aggregate == "AVERAGE" else y
+    if base.size:
+        y += n.b.constant(base, dtype)
     if kind != "sum":  # as in onnxruntime, a target that got no vote is 0
         y = y.apply("eq", identity_of(kind, dtype)).choose(0, y)
-    return y.to(FLOAT32).value
-
-
-def _leaves(b: GraphBuilder, x: Value, forest: _Forest, thresholds: Array) -> Value:
-    """The slot in which each row ends up in each tree."""
-
-    def descend(r: GraphBuilder, _: Size, states: list[Value]) -> Turn:
-        code, limit = (Formula(r, r.gather(r.constant(table), states[0])) for table in tables)
-        features = code.apply("shift_right", _FEATURE_SHIFT).apply("bit_and", _MOST_FEATURES - 1)
-        seen = Formula(r, r.gather(x, features.value, 1, batch_dims=1))
-        otherwise = (seen > limit).choose(_ABOVE, seen.apply("eq", limit).choose(_EQUAL, _MISSING))
-        fails = code.apply("bit_and", (seen < limit).choose(_BELOW, otherwise)).min(1)
-        return r.constant(True), [(code.apply("shift_right", _CHILD_SHIFT) + fails).value], []
-
-    tables = forest.codes, thresholds
-    roots = b.broadcast_to(b.iota(forest.trees), (x.shape[0], forest.trees))
-    return build_loop(b, forest.depth, [roots], descend)[0] if forest.depth else roots
+    return y
 
 
 def _reals(n: NodeContext, name: str) -> Array:
     is_tensor = n.has(f"{name}_as_tensor")
     return np.ravel(n.tensor(f"{name}_as_tensor") if is_tensor else n.reals(name, []))
+
+
+def _base(n: NodeContext, count: int) -> Array:
+    base = _reals(n, "base_values")
+    n.expect(len(base) in (0, 1, count), f"there are {len(base)} base values for {count} scores")
+    return base
 
 
 def _columns(n: NodeContext, *names: str) -> list[Array]:
@@ -96,53 +136,63 @@ def _columns(n: NodeContext, *names: str) -> list[Array]:
     return columns
 
 
-def _find(n: NodeContext, trees: Array, numbers: Array) -> Array:
-    """The positions of nodes in the lists of attributes."""
-    known = zip(n.integers("nodes_treeids"), n.integers("nodes_nodeids"), strict=True)
-    positions = {key: position for position, key in enumerate(known)}
-    found = np.array([positions.get(key, -1) for key in zip(trees, numbers, strict=True)], INT64)
-    if (missing := np.flatnonzero(found < 0)).size:
-        n.expect(False, f"tree {trees[missing[0]]} has no node {numbers[missing[0]]}")
-    return found
+def _are_below(positions: Array, count: int) -> bool:
+    return bool(((positions >= 0) & (positions < count)).all())
 
 
-def _forest(n: NodeContext, width: Size) -> _Forest:
-    names = (f"nodes_{name}ids" for name in ("tree", "node", "feature", "truenode", "falsenode"))
-    trees, _, features, *sides = _columns(n, *names)
-    modes, tracks = n.texts("nodes_modes"), n.integers("nodes_missing_value_tracks_true", [])
-    n.expect(len(modes) == len(trees) > 0, "there must be nodes, and a mode for each")
-    n.expect(len(tracks) in (0, len(trees)), "each node or none must say where missing values go")
-    n.expect(_FAILING.keys() >= set(modes), f"a mode must be one of {list(_FAILING)}")
-    failing = np.array([_FAILING[mode] for mode in modes])
-    is_branch = failing != 0
-    failing[np.flatnonzero(tracks)] &= ~_MISSING
-    features = features * is_branch
-    n.expect(0 <= features.min() <= features.max() < _MOST_FEATURES, "a feature is out of range")
-    if is_branch.any():
-        n.facts.require(lt(int(features.max()), width), "the input must have every feature")
-
-    children = np.stack([_find(n, trees[is_branch], side[is_branch]) for side in sides], 1)
-    roots = np.sort(np.unique(trees, return_index=True)[1])
-    nodes, ranks = np.concatenate([roots, children.ravel()]), np.cumsum(is_branch) - 1
-    following = np.where(is_branch[nodes], len(roots) + 2 * ranks[nodes], np.arange(len(nodes)))
-    codes = following << _CHILD_SHIFT | features[nodes] << _FEATURE_SHIFT | failing[nodes]
-
-    # Nodes may share a child, so a level holds those whose parents are all done.
-    parents, depth = np.bincount(children.ravel(), minlength=len(trees)), 0
-    level = np.flatnonzero(parents == 0)
-    while (reached := children[ranks[level[is_branch[level]]]].ravel()).size:
-        np.subtract.at(parents, reached, 1)
-        level, depth = np.unique(reached[parents[reached] == 0]), depth + 1
-    n.expect(not parents.any(), "a tree has a cycle")
-    return _Forest(nodes, codes, len(roots), depth)
+def _tracks(n: NodeContext, count: int) -> Array:
+    tracks = np.array(n.integers("nodes_missing_value_tracks_true", []), bool)
+    n.expect(len(tracks) in (0, count), "each node or none must say where missing values go")
+    return tracks if len(tracks) else np.zeros(count, bool)
 
 
-def _votes(n: NodeContext, kind: str) -> Array:
-    """What each node gives each target."""
-    trees, numbers, targets = _columns(n, "target_treeids", "target_nodeids", "target_ids")
-    weights, count = _reals(n, "target_weights"), n.integer("n_targets")
+def _votes(
+    n: NodeContext, leaves: Array, targets: Array, weights: Array, leaf_count: int, count: int
+) -> Votes:
     n.expect(len(weights) == len(targets), "each target id needs a weight")
-    n.expect(count > 0 and all((targets >= 0) & (targets < count)), "a target id is out of range")
-    votes = np.full((len(n.integers("nodes_nodeids")), count), identity_of(kind, FLOAT64), FLOAT64)
-    FUNCTIONS[REDUCTIONS[kind]].on_arrays.at(votes, (_find(n, trees, numbers), targets), weights)  # type: ignore[attr-defined]
-    return votes
+    n.expect(count > 0 and _are_below(targets, count), "a target id is out of range")
+    is_cast = leaves >= 0  # a branch's vote never counts
+    return Votes(leaves[is_cast], targets[is_cast], weights[is_cast], leaf_count, count)
+
+
+def _listed_trees(n: NodeContext, stem: str, count: int) -> tuple[Trees, Votes]:
+    """Before opset 5, branches and leaves are in one list, and known by their tree and their id."""
+    names = (f"nodes_{name}ids" for name in ("tree", "node", "feature", "truenode", "falsenode"))
+    trees, numbers, features, *sides = _columns(n, *names)
+    spelled, thresholds = n.texts("nodes_modes"), _reals(n, "nodes_values")
+    n.expect(len(spelled) == len(trees) > 0, "there must be nodes, and a mode for each")
+    n.expect(len(thresholds) == len(trees), "each node needs a value")
+    n.expect(_MODE_NUMBERS.keys() >= set(spelled), f"a mode must be one of {list(_MODE_NUMBERS)}")
+    modes = np.array([_MODE_NUMBERS[mode] for mode in spelled])
+    is_branch = modes != _LEAF
+    references = np.where(is_branch, np.cumsum(is_branch) - 1, -np.cumsum(~is_branch))
+    find = _finder(n, trees, numbers)
+    children = [references[find(trees[is_branch], side[is_branch])] for side in sides]
+    roots = references[np.sort(np.unique(trees, return_index=True)[1])]
+    holds = _tracks(n, len(trees))
+    tests = features[is_branch], modes[is_branch], thresholds[is_branch], holds[is_branch]
+    *voters, targets = _columns(n, *(f"{stem}_{name}ids" for name in ("tree", "node", "")))
+    leaves, weights = ~references[find(*voters)], _reals(n, f"{stem}_weights")
+    votes = _votes(n, leaves, targets, weights, int((~is_branch).sum()), count)
+    return Trees(roots, np.column_stack(children), *tests, {}), votes
+
+
+def _finder(n: NodeContext, trees: Array, numbers: Array) -> Callable[[Array, Array], Array]:
+    """Returns a function from the trees and ids of nodes to their positions in the list."""
+    known_trees, known_numbers = np.unique(trees), np.unique(numbers)
+
+    def keys_of(tree: Array, number: Array) -> Array:
+        return known_trees.searchsorted(tree) * len(known_numbers) + known_numbers.searchsorted(
+            number
+        )
+
+    keys, positions = np.unique(keys_of(trees, numbers), return_index=True)
+    n.expect(len(keys) == len(trees), "two nodes of a tree have one id")
+
+    def find(tree: Array, number: Array) -> Array:
+        found: Array = positions.take(keys.searchsorted(keys_of(tree, number)), mode="clip")
+        for wrong in np.flatnonzero((trees[found] != tree) | (numbers[found] != number))[:1]:
+            n.expect(False, f"tree {tree[wrong]} has no node {number[wrong]}")
+        return found
+
+    return find
