@@ -1,6 +1,6 @@
 """What onnxruntime's own option objects are told, and would not tell anyone but onnxruntime.
 
-They take weights through methods that have no getters. So those methods are wrapped, as soon as
+They take weights and sizes through methods that have no getters. So those are wrapped, as soon as
 both packages are imported, to note their arguments.
 """
 
@@ -21,6 +21,9 @@ _NOTED = {
         "add_initializer",
         "add_external_initializers",
         "add_external_initializers_from_files_in_memory",
+        "add_free_dimension_override_by_denotation",
+        "add_free_dimension_override_by_name",
+        "register_custom_ops_library",
     ),
     "RunOptions": ("add_active_adapter",),
 }
@@ -48,7 +51,7 @@ def _noting(name: str, method: Any) -> Any:
 
 
 def calls_on(options: Any) -> list[tuple[str, tuple[Any, ...]]]:
-    """The name and the arguments of each call that has given `options` weights."""
+    """The name and the arguments of each call on `options` that could change a result."""
     peer = sys.modules.get(PEER)
     if peer is None or not isinstance(options, peer.SessionOptions | peer.RunOptions):
         return []

@@ -1,5 +1,6 @@
 """`InferenceSession` beside onnxruntime's, and the `onnx.backend` interface."""
 
+import copy
 import pickle
 import subprocess
 import sys
@@ -69,6 +70,8 @@ def test_options_of_either_library(library):
     session = anyshape.InferenceSession(MODEL, sess_options=options, providers=providers)
     assert session._model._threads == 3 and session.get_session_options() is options
     run_options = library.RunOptions()
+    run_options.add_run_config_entry("gpu_graph_id", "-1")
+    assert run_options.get_run_config_entry("gpu_graph_id") == "-1"
     assert session.run(["z"], FEED, run_options)[0].tolist() == [7, 5]
     run_options.terminate = True
     with pytest.raises(peer_errors.Fail, match="terminate"):
@@ -157,6 +160,38 @@ def test_a_weight_that_fits_nowhere_is_refused(name, size, message):
         anyshape.InferenceSession(SCALING.SerializeToString(), options)
 
 
+@pytest.mark.parametrize("library", [anyshape, onnxruntime])
+def test_options_fix_free_dimensions(library):
+    model, options = onnx.ModelProto.FromString(MODEL), library.SessionOptions()
+    model.graph.input[0].type.tensor_type.shape.dim[1].denotation = "DATA_TIME"
+    options.add_free_dimension_override_by_name("batch size", 1)
+    options.add_free_dimension_override_by_name("unused", 9)
+    options.add_free_dimension_override_by_denotation("data_time", 3)
+    for engine in {anyshape, library}:
+        session = engine.InferenceSession(model.SerializeToString(), options)
+        assert [x.shape for x in session.get_inputs()] == [[1, 3, 2], ["n"]]
+        assert session.run(["y"], FEED)[0].tolist() == (2 * FEED["x"]).tolist()
+        with pytest.raises(peer_errors.InvalidArgument):
+            session.run(None, FEED | {"x": counting(2, 3, 2)})
+
+
+def test_what_cannot_be_honoured_is_refused(monkeypatch):
+    with pytest.raises(anyshape.Error, match="built for onnxruntime"):
+        anyshape.SessionOptions().register_custom_ops_library("ops.so")
+    with pytest.raises(anyshape.Error, match="adapters are not supported"):
+        anyshape.RunOptions().add_active_adapter(object())
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", ".")
+    with pytest.raises(anyshape.Error, match="folder_path is not supported"):
+        anyshape.InferenceSession(MODEL, options)
+    monkeypatch.setattr("anyshape.session.switches._is_seeded", False)  # restores it
+    anyshape.set_seed(1)
+    noise = "g (float[n] x) => (float[n] y) { y = RandomNormalLike%s(x) }"
+    anyshape.InferenceSession(parse(noise % "<seed = 1.0>"))
+    with pytest.raises(anyshape.Error, match="set_seed does not reach"):
+        anyshape.InferenceSession(parse(noise % ""))
+
+
 def test_an_adapter_is_refused(tmp_path):
     written = onnxruntime.AdapterFormat()
     written.set_parameters({"gain": onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([7]))})
@@ -179,3 +214,12 @@ anyshape.InferenceSession({SCALING.SerializeToString()!r}, options)
 """
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "line 7" in child.stderr and "import anyshape first" in child.stderr
+
+
+@pytest.mark.parametrize("make", [anyshape.compile, anyshape.InferenceSession])
+def test_pickling_is_refused_with_advice(make):
+    made = make(MODEL)
+    assert type(copy.copy(made)) is type(made)
+    for clone in (pickle.dumps, copy.deepcopy):
+        with pytest.raises(TypeError, match=r"cannot be pickled.*model\.save"):
+            clone(made)
