@@ -1,3 +1,5 @@
+import importlib.metadata
+import json
 import os
 import subprocess
 import sys
@@ -10,8 +12,11 @@ import onnxruntime
 import pytest
 from cli.commands import invoke, report
 from frontends.text_models import parse
+from systems import needs_links
 
 import anyshape
+from anyshape.api import TensorInfo
+from anyshape.cli import default_sizes
 from anyshape.cli.measuring import relative_error
 from anyshape.cli.transformer import build_transformer
 from anyshape.frontends.onnx import OnnxSource
@@ -138,6 +143,73 @@ def test_bench_has_a_row_for_each_size():
     assert "batch=2, seq=3" in invoke(line).stdout
 
 
+def test_bench_against_a_peer_never_imports_it_here():
+    np.save("ids.npy", IDS.astype(np.int32))
+    script = """import sys, anyshape.cli
+anyshape.cli.app(sys.argv[1:], standalone_mode=False)
+assert "onnxruntime" not in sys.modules"""
+    line = "bench m.onnx --against onnxruntime -i ids=ids.npy -s seq=3 -s seq=9 --duration 0 --json"
+    found = json.loads(subprocess.check_output([sys.executable, "-c", script, *line.split()]))
+    assert [run["sizes"]["seq"] for run in found["runs"]] == [3, 9]
+    for run in found["runs"]:
+        assert run["speedup"] == pytest.approx(run["peer_median_ms"] / run["median_ms"])
+        assert run["error"] < 1e-6
+
+
+def test_bench_shows_where_the_peer_differs_or_fails():
+    onnx.save(parse("g (float[n] x) => (float[n] y) { y = RandomNormalLike(x) }"), "random.onnx")
+    header, row, *_ = invoke("bench random.onnx --against onnxruntime --duration 0").stdout.split(
+        "\n"
+    )
+    assert header.split() == "sizes anyshape ms onnxruntime ms speed-up error".split()
+    assert float(row.split()[-1]) > 0.1
+    onnx.save(parse("g (bfloat16[n] x) => (bfloat16[n] y) { y = Neg(x) }"), "narrow.onnx")
+    assert "onnxruntime cannot run" in invoke("bench narrow.onnx --against onnxruntime", 1).stderr
+    invoke("compile m.onnx -o saved")
+    assert "needs an ONNX file" in invoke("bench saved --against onnxruntime", 1).stderr
+
+
+@pytest.mark.parametrize(
+    ("shapes", "constraints", "fixed", "sizes"),
+    [
+        ([("n", "t")], [], {}, {"n": 1, "t": 16}),
+        ([("t", "batch", 8)], [], {}, {"t": 16, "batch": 1}),
+        ([("n", "n"), ("k",)], [], {}, {"n": 16, "k": 16}),
+        ([("n", 3, "h", "w")], ["h >= 300", "h % 32 == 0"], {"w": 5}, {"n": 1, "h": 320, "w": 5}),
+        ([("h",), ("w",)], ["h*w == 49", "w == h"], {}, {"h": 7, "w": 7}),
+        ([("n", "t")], ["t >= 48000", "u0 <= 3"], {}, {"n": 1, "t": 48000}),
+        ([("a",), ("b",)], ["a broadcasts with b + 1"], {"a": 12}, {"a": 12, "b": 11}),
+        ([("a",)], ["a <= 3", "a >= 9"], {}, {"a": 16}),
+    ],
+)  # fmt: skip
+def test_default_sizes(shapes, constraints, fixed, sizes):
+    inputs = [TensorInfo("x", X.dtype, shape) for shape in shapes]
+    assert default_sizes.complete(inputs, constraints, fixed) == sizes
+
+
+@pytest.mark.parametrize("command", ["run", "check", "check --precision half", "explain"])
+def test_default_sizes_meet_the_constraints(command):
+    text = """g (float[n, t] x) => (float[n, ?, 7] y) <int64[3] s = {0, -1, 7}>
+        { r = Reshape(x, s)  y = Exp(r) }"""
+    onnx.save(parse(text), "sevens.onnx")
+    result = invoke(f"{command} sevens.onnx --json")
+    assert not result.stderr and '"t": 14' in result.stdout
+
+
+def test_the_version_and_the_list_of_operators():
+    assert invoke("--version").stdout == f"anyshape {importlib.metadata.version('anyshape')}\n"
+    assert "grad_out index count" in invoke("tile").stdout
+    assert "scatter_mean" in [each["name"] for each in report("tile")["operators"]]
+
+
+def test_shapes_of_a_large_model_are_a_summary():
+    onnx.save(build_transformer(), "large.onnx")
+    lines = invoke("shapes large.onnx").stdout.splitlines()
+    assert [line.split()[0] for line in lines[1:4]] == ["input", "input", "output"]
+    assert len(lines) < 20 and any("seq <= 512" in line for line in lines)
+    assert "MatMul" in invoke("shapes large.onnx --all").stdout
+
+
 def test_shapes_lists_tensors_ranges_and_constraints():
     found = report("shapes m.onnx")
     assert shapes_of(found["tensors"])["y"] == ["batch", "2*seq"]
@@ -158,6 +230,7 @@ def test_check_passes_a_model_that_is_compiled_right():
     assert (found["agrees"], found["first"], list(found["errors"])) == (True, None, ["y", "file"])
 
 
+@needs_links
 def test_check_names_the_first_node_that_differs(monkeypatch):
     """The weights are behind a link, as in the Hub's cache."""
     model = onnx.load("m.onnx")
@@ -219,7 +292,7 @@ def test_relative_error(got, want, error):
         *((f"{x} ./m.onnx m.onnx", "model itself") for x in ("run -o", "compile -o")),
         ("explain m.onnx --html m.onnx", "model itself"),
         ("run m.onnx -o y.npy", "use .npz"),
-        ("run m.onnx -o absent/y.npz", "absent/y.npz"),
+        ("run m.onnx -o absent/y.npz", repr(os.path.join("absent", "y.npz"))),
         ("demo --target tpu", "tpu"),
     ],
 )

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import os
-import pty
 import shutil
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from cli.commands import invoke, report
 from frontends.text_models import parse
 from playwright.sync_api import sync_playwright
 from stored.models import weight, with_weights
+from systems import ODD_NAMES, posix_only
 
 import anyshape
 
@@ -113,7 +113,7 @@ def test_control_flow_pinned_inputs_and_sizes_from_data(option):
             { k = Identity(c)  [step] t = Exp(s) }> }""")
     onnx.save(proto, "flow.onnx")
     np.savez("feed.npz", axis=[0], trips=3)
-    found = report(f"explain flow.onnx -i feed.npz {option}")
+    found = report(f"explain flow.onnx -i feed.npz -s n=16 {option}")
     step = group_of(found, "step")
     assert step["inside"] == ["loop"]
     assert found["memory"]["is_estimate"] == (option == "--no-profile")
@@ -123,8 +123,7 @@ def test_control_flow_pinned_inputs_and_sizes_from_data(option):
 
 def test_the_page_in_chromium(tmp_path):
     invoke(f"explain m.onnx {SIZES} --html page.html")
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "this test needs Chromium on the PATH"
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")  # or Playwright's own
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page()
         problems, requests = [], []
@@ -159,13 +158,15 @@ def test_compile_writes_a_file_that_other_commands_take():
     assert (ran["origin"], ran["outputs"][0]["shape"]) == ("loaded", [5, 3])
     assert report("explain m.anyshape --no-profile")["groups"][0]["title"] == "Neg"
     assert "saved anyshape model" in report("shapes m.anyshape", 1)["error"]
-    assert "caf\\udce9" in invoke(["compile", "fixed.onnx", "-o", os.fsdecode(b"caf\xe9")]).stdout
+    for name in ODD_NAMES:
+        assert "caf\\udce9" in invoke(["compile", "fixed.onnx", "-o", name]).stdout
     assert "cannot save" in report("compile fixed.onnx -o nowhere/m", 1)["error"]
     assert "no compiled code" in invoke("compile m.onnx -o numpy.anyshape").stdout
 
 
+@posix_only
 def test_progress_shows_on_a_terminal_and_stays_out_of_the_results():
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     command = [sys.executable, "-m", "anyshape.cli", "compile", "m.onnx", "-o", "m", "--json"]
     environment = os.environ | {"TERM": "xterm"}
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=environment)

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import io
+import sys
+from typing import Annotated
+
 import typer
 
+import anyshape
 from anyshape.cli import bench, check, compile, demo, explain, run, shapes, tile
 from anyshape.cli.reporting import reporting_errors
 
@@ -21,5 +26,22 @@ for command in _COMMANDS:
     app.command()(reporting_errors(command))
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"anyshape {anyshape.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has few of a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="anyshape")

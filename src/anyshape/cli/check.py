@@ -11,7 +11,7 @@ import typer
 
 import anyshape
 from anyshape.cli import feeds, options
-from anyshape.cli.measuring import interpreted, relative_error
+from anyshape.cli.measuring import interpreted, output_errors
 from anyshape.cli.reporting import finite, print_json, print_table, say
 
 if TYPE_CHECKING:
@@ -54,14 +54,14 @@ def check(
     tolerance = default if tolerance is None else tolerance
     if precision != "full":
         provider = open_provider(source, target, Options())
-        call = feeds.prepare(files, provider.interface.required, wanted, seed)
+        call = feeds.prepare(files, provider, wanted, seed)
         agrees = check_rounding(
             provider, call, precision, tolerance, thread_count(threads), as_json
         )
         raise typer.Exit(0 if agrees else 1)
     opened = OnnxSource(source)
     model = anyshape.compile(source, target=target, threads=threads)
-    call = feeds.prepare(files, model.inputs, wanted, seed)
+    call = feeds.prepare(files, model, wanted, seed)
     with call.advising():
         errors = _errors(model, opened, call.feed)
     agrees = max(errors.values()) <= tolerance
@@ -80,7 +80,10 @@ def check(
 
 def _errors(model: Model, source: OnnxSource, feed: feeds.Feed) -> dict[str, float]:
     got = model(feed)
-    return {name: relative_error(got[name], y) for name, y in interpreted(source, feed).items()}
+    if not model._marshaller:
+        return output_errors(got, interpreted(source, feed))
+    want = model._marshaller.run(lambda parts: [*interpreted(source, dict(parts)).values()], feed)
+    return output_errors(got, dict(zip(got, want, strict=True)))
 
 
 def _first_difference(

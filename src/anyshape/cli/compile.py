@@ -59,9 +59,9 @@ def compile(
     if is_ascend:
         from anyshape.api.ascend_export import export
 
-        call = feeds.prepare(inputs, provider.interface.required, feeds.parse_sizes(sizes), seed=0)
+        call = feeds.prepare(inputs, provider, feeds.parse_sizes(sizes), seed=0)
         with call.advising():
-            kernels = export(provider, output, call.feed)
+            kernels = export(provider, output, call.tensors)
         if as_json:
             print_json({"output": str(output), "target": target, "kernels": kernels})
         else:

@@ -7,27 +7,26 @@ import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from anyshape.cli import composites, default_sizes
 from anyshape.errors import InputError
 from anyshape.graph.dtypes import Array, DType, is_float
 
 if TYPE_CHECKING:
-    from anyshape.api import TensorInfo
+    from anyshape.api import Model, TensorInfo
+    from anyshape.api.provider import ProgramProvider
 
-Feed = dict[str, Array]
-
-# A dimension gets the size of the first word that its name contains.
-_USUAL_SIZES = {"batch": 1, "past": 0, "height": 224, "width": 224, "channel": 3, "samples": 16000}
-_DEFAULT_SIZE = 16
+Feed = dict[str, Any]  # arrays, and the lists and dicts of sequences and maps
 
 
 class Call(NamedTuple):
     feed: Feed
     sizes: dict[str, int]  # of every dimension
     drawn: frozenset[str]  # the inputs that are random
+    tensors: Mapping[str, Array]  # the feed as the program takes it
 
     @contextlib.contextmanager
     def advising(self) -> Iterator[None]:
@@ -105,15 +104,26 @@ def _read(path: str) -> Array | Feed:
 
 
 def prepare(
-    files: Sequence[str] | None, inputs: Sequence[TensorInfo], wanted: Mapping[str, int], seed: int
+    files: Sequence[str] | None,
+    model: Model | ProgramProvider,
+    wanted: Mapping[str, int],
+    seed: int,
 ) -> Call:
     """The arrays in `files`, and random ones for the other inputs."""
+    from anyshape.api import Model
+    from anyshape.api.boundary import Marshaller
+
+    interface = (model._provider if isinstance(model, Model) else model).interface
+    boundary, inputs = interface.boundary, interface.required
+    if boundary:
+        declared = Marshaller(boundary).inputs(interface.declared)
+        inputs = [each for each in declared if each.name not in interface.optional]
     given = _read_files(files or [], inputs)
     names = dict.fromkeys(size for each in inputs for size in each.shape if isinstance(size, str))
     if unknown := [name for name in wanted if name not in names]:
         known = ", ".join(names) or "none"
         raise InputError(f"--size names {', '.join(unknown)}, but the dimensions are: {known}")
-    sizes = {name: wanted.get(name, _usual_size(name)) for name in names}
+    sizes = dict(wanted)
     for each in (each for each in inputs if each.name in given):
         for name, actual in zip(each.shape, given[each.name].shape, strict=False):
             if isinstance(name, str):
@@ -122,22 +132,27 @@ def prepare(
                         f"--size has {name}={wanted[name]}, but it is {actual} in '{each.name}'"
                     )
                 sizes[name] = actual
+    constraints: Sequence[str] = ()
+    if len(sizes) < len(names):
+        constraints = (
+            model.constraints if isinstance(model, Model) else default_sizes.constraints_of(model)
+        )
+    sizes = default_sizes.complete(inputs, constraints, sizes)
     generator = np.random.default_rng(seed)
-    drawn = {each.name: _draw(each, sizes, generator) for each in inputs if each.name not in given}
-    return Call({**given, **drawn}, sizes, frozenset(drawn))
+    drawn: Feed = {}
+    for each in (each for each in inputs if each.name not in given):
+        shape = [sizes[size] if isinstance(size, str) else size for size in each.shape]
+        if boundary and (composite := dict(boundary.inputs)[each.name]):
+            drawn[each.name] = composites.draw(composite, shape, boundary.strings, generator)
+        else:
+            drawn[each.name] = _draw(each, shape, generator)
+    feed = {**given, **drawn}
+    tensors = Marshaller(boundary).arguments(feed, {}) if boundary else feed
+    return Call(feed, sizes, frozenset(drawn), tensors)
 
 
-def _usual_size(name: str) -> int:
-    name = name.lower()
-    # In `past_sequence_length + 1` the digit tells the total from the past alone.
-    if name[-1].isdigit() and "past" in name:
-        return _DEFAULT_SIZE
-    return next((size for word, size in _USUAL_SIZES.items() if word in name), _DEFAULT_SIZE)
-
-
-def _draw(info: TensorInfo, sizes: Mapping[str, int], generator: np.random.Generator) -> Array:
+def _draw(info: TensorInfo, shape: list[int], generator: np.random.Generator) -> Array:
     """A mask hides nothing. Other integers are 0 or 1, which index almost any table."""
-    shape = [sizes[size] if isinstance(size, str) else size for size in info.shape]
     try:
         if "mask" in info.name.lower():
             return np.ones(shape, info.dtype)

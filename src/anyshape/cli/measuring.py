@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import anyshape
+from anyshape.cli.composites import as_arrays
 from anyshape.cli.feeds import Feed
 from anyshape.errors import printable
 from anyshape.graph import Array
@@ -94,8 +95,21 @@ def interpreted(source: OnnxSource, feed: Feed) -> Feed:
                 general, ones = True, set()
 
 
+def output_errors(got: Feed, want: Feed) -> dict[str, float]:
+    """The relative error of each output in `want`. That of a sequence or a map is its worst."""
+    errors = {}
+    for name in want:
+        ours, theirs = (as_arrays({name: side[name]}) for side in (got, want))
+        errors[name] = math.inf
+        if ours.keys() == theirs.keys():
+            errors[name] = max((relative_error(ours[k], y) for k, y in theirs.items()), default=0)
+    return errors
+
+
 def relative_error(got: Array, want: Array) -> float:
     """The L2 norm of the difference over that of `want`. NaN and infinities must be equal."""
+    if want.dtype.kind == "U":
+        return 0 if np.array_equal(got, want) else math.inf
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return math.inf
     if got.dtype.kind in "biu" and (got != want).any():

@@ -10,8 +10,9 @@ import numpy as np
 
 from anyshape.api import Model
 from anyshape.api.provider import ProgramProvider
+from anyshape.cli.composites import as_arrays
 from anyshape.cli.feeds import Call, Feed
-from anyshape.cli.measuring import relative_error
+from anyshape.cli.measuring import output_errors, relative_error
 from anyshape.cli.reporting import finite, print_json, print_table
 from anyshape.graph import TensorType, Value
 from anyshape.graph.dtypes import BOOL, is_float
@@ -41,10 +42,11 @@ def _worst_layers(
         return b.where(b.emit_control(ask)[0], rounded, exact)
 
     model = _model_with(provider, threads, precision=precision, probe=switch)
-    exact, errors = model(feed), {}
+    exact, errors = as_arrays(model(feed)), {}
     for layer in list(layers):
         rounded_now[:] = [layer]
-        outputs = [(y, exact[name]) for name, y in model(feed).items() if is_float(y.dtype)]
+        got = as_arrays(model(feed))
+        outputs = [(got[n], y) for n, y in exact.items() if n in got and is_float(y.dtype)]
         errors[layer] = max((relative_error(*pair) for pair in outputs), default=0)
     whole = sum(error**2 for error in errors.values() if math.isfinite(error)) or 1
     return [
@@ -68,7 +70,7 @@ def check_rounding(
             _model_with(provider, threads, precision=each)(call.feed)
             for each in (precision, "full")
         )
-    errors = {name: relative_error(got[name], y) for name, y in want.items()}
+    errors = output_errors(got, want)
     agrees, layers = max(errors.values()) <= tolerance, []
     if not provider.backend.target.device:
         layers = _worst_layers(provider, threads, precision, call.feed)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.cli import feeds, options
+from anyshape.cli import composites, feeds, options
 from anyshape.cli.measuring import compilation_report, compilation_summary, compile_timed
 from anyshape.cli.reporting import finite, print_json, print_table
 from anyshape.errors import Error
@@ -32,37 +32,42 @@ def run(
     options.check_output(output, source)
     wanted = feeds.parse_sizes(sizes)
     model, seconds = compile_timed(source, target, threads, precision)
-    call = feeds.prepare(files, model.inputs, wanted, seed)
+    call = feeds.prepare(files, model, wanted, seed)
     began = time.perf_counter()
     with call.advising():
         results = model(call.feed)
     milliseconds = 1e3 * (time.perf_counter() - began)
+    results = composites.as_arrays(results)
     if output:
         _save(results, output)
-    inputs = [_summary(name, array) for name, array in call.feed.items()]
+    inputs = [_summary(name, array) for name, array in composites.as_arrays(call.feed).items()]
+    drawn = composites.as_arrays({name: call.feed[name] for name in call.drawn})
     outputs = [_summary(name, array) for name, array in results.items()]
     if as_json:
         report = {"sizes": call.sizes, "inputs": inputs, "outputs": outputs, "run_ms": milliseconds}
         print_json(compilation_report(model, seconds) | report)
         return
-    rows = [["random" if x["name"] in call.drawn else "given", *x.values()] for x in inputs]
-    print_table(["", *outputs[0]], [*rows, *(["output", *y.values()] for y in outputs)])
+    rows = [["random" if x["name"] in drawn else "given", *x.values()] for x in inputs]
+    headers = ["", "name", "dtype", "shape", "min", "mean", "max"]
+    print_table(headers, [*rows, *(["output", *y.values()] for y in outputs)])
     print(f"\n{compilation_summary(model, seconds)} The first call took {milliseconds:.2f} ms.")
 
 
 def _summary(name: str, array: Array) -> dict[str, Any]:
-    numbers = array.astype(np.float64)
+    is_text = array.dtype.kind in "SU"
+    numbers = np.empty(0) if is_text else array.astype(np.float64)
     with np.errstate(all="ignore"):
         figures = {
-            statistic.__name__: finite(float(statistic(numbers))) if array.size else None
+            statistic.__name__: finite(float(statistic(numbers))) if numbers.size else None
             for statistic in (np.min, np.mean, np.max)
         }
-    return {"name": name, "dtype": str(array.dtype), "shape": list(array.shape), **figures}
+    dtype = "string" if is_text else str(array.dtype)
+    return {"name": name, "dtype": dtype, "shape": list(array.shape), **figures}
 
 
 def _save(results: feeds.Feed, path: Path) -> None:
     if path.suffix == ".npy":
-        if len(results) > 1:
+        if len(results) != 1:
             raise Error(f"an .npy file holds one array, and there are {len(results)}: use .npz")
         np.save(path, feeds.storable(next(iter(results.values()))))
         return

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
 
 from anyshape.cli import options
 from anyshape.cli.reporting import print_json, print_table, warn
@@ -13,11 +16,19 @@ from anyshape.dims import Facts, Size
 if TYPE_CHECKING:
     import onnx
 
+    from anyshape.frontends.onnx import OnnxSource
+    from anyshape.graph import Module, TensorType, Value
+
+_MOST_UNASKED_TENSORS = 40  # more would push the summary off the screen
+
 
 def shapes(
-    source: options.Source, output: options.OutputFile = None, as_json: options.AsJson = False
+    source: options.Source,
+    output: options.OutputFile = None,
+    lists_all: Annotated[bool, Option("--all", help="List every tensor of a large model.")] = False,
+    as_json: options.AsJson = False,
 ) -> None:
-    """Print each tensor's symbolic shape and range. -o saves the model with these shapes."""
+    """Print the symbolic shapes and the constraints. -o saves the model with these shapes."""
     from anyshape.frontends.onnx import OnnxSource
     from anyshape.frontends.onnx.inference import annotate, conversions_of
 
@@ -51,12 +62,36 @@ def shapes(
         return
     for tensor in tensors:
         tensor["range"] = [_range_text(*bounds) for bounds in tensor["range"]]
-    print_table(["tensor", "op", "dtype", "shape", "range"], ([*x.values()] for x in tensors))
+    print_table(["", "name", "dtype", "shape", "range"], _interface(opened, conversion.module))
     print()
     if reasons:
         print_table(["constraint", "reason"], reasons.items())
     else:
         print("No constraints.")
+    print()
+    if lists_all or len(tensors) <= _MOST_UNASKED_TENSORS:
+        print_table(["tensor", "op", "dtype", "shape", "range"], ([*x.values()] for x in tensors))
+    else:
+        print(f"--all lists all {len(tensors):,} tensors.")
+
+
+def _interface(source: OnnxSource, module: Module) -> Iterator[list[Any]]:
+    """A row for each input and output. Sequences and maps have a type, and no shape."""
+    facts = module.graph.facts
+    sides: dict[str, Iterator[tuple[str, TensorType | Value]]] = {
+        "input": zip(module.input_names, module.input_types, strict=True),
+        "output": zip(module.output_names, module.graph.outputs, strict=True),
+    }
+    for side, tensors in sides.items():
+        declared = source.description[f"{side}s"]
+        for name, tensor in (pair for pair in tensors if pair[0] in declared):
+            kind = declared[name][0]
+            if kind.startswith(("seq", "map")):
+                yield [side, name, kind, None, None]
+                continue
+            dtype = "string" if kind == "tensor(string)" else tensor.dtype
+            shape = [facts.simplify(size) for size in tensor.shape]
+            yield [side, name, dtype, shape, [_range_text(*_range(facts, size)) for size in shape]]
 
 
 def _written(size: Size) -> int | str:

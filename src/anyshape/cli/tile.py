@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,7 +12,7 @@ from typer import Argument, Option
 
 from anyshape.cli import options
 from anyshape.cli.reporting import print_json, print_table
-from anyshape.errors import Error
+from anyshape.errors import Error, ModelError
 
 if TYPE_CHECKING:
     from anyshape.kit import Stage, Target
@@ -19,14 +20,16 @@ if TYPE_CHECKING:
 
 
 def tile(
-    name: Annotated[str, Argument(metavar="OP", help="Such as scatter_mean_grad.")],
+    name: Annotated[
+        str | None, Argument(metavar="[OP]", help="Without one, the operators are listed.")
+    ] = None,
     arguments: Annotated[
-        list[str],
+        list[str] | None,
         Argument(
             metavar="NAME=VALUE...",
             help="Inputs as 100x8 or 100x8:float16, and attributes as JSON.",
         ),
-    ],
+    ] = None,
     target: Annotated[str, Option(help="cpu, ascend910b, ascend910_93 or ascend950.")] = "cpu",
     cores: Annotated[
         int | None, Option(min=1, max=4096, help="Instead of the target's own.")
@@ -38,11 +41,14 @@ def tile(
     from anyshape.kit.plans import plan_for
     from anyshape.kit.registration import find
 
+    if name is None:
+        _list_operators(as_json)
+        return
     operator, machine = find(name), kit.Target.named(target, cores)
     plan, stages = plan_for(
-        operator, machine, dict(_argument(operator, text) for text in arguments)
+        operator, machine, dict(_argument(operator, text) for text in arguments or ())
     )
-    workspace = getattr(plan, "workspace_bytes", machine.system_workspace_bytes)
+    workspace = getattr(plan, "workspace_bytes", 0)
     reports = [_report(stage, machine) for stage in stages if stage.shares.cores]
     if as_json:
         print_json({"target": vars(machine), "workspace_bytes": workspace, "stages": reports})
@@ -63,6 +69,27 @@ def tile(
         print_table(["cores", "units each", "tasks"], rows)
     if not reports:
         print("The result is empty, so nothing is launched.")
+
+
+def _list_operators(as_json: bool) -> None:
+    from anyshape.frontends.extensions import find_extension
+    from anyshape.kit.registration import registered
+
+    with contextlib.suppress(ModelError):  # a package that is broken adds nothing to the list
+        find_extension("")  # which none has, so every package is asked
+    operators = [
+        {
+            "name": name,
+            "inputs": [each.name for each in operator.definition.inputs],
+            "attributes": [each.name for each in operator.definition.attributes],
+        }
+        for name, operator in sorted(registered.items())
+    ]
+    if as_json:
+        print_json({"operators": operators})
+    else:
+        rows = ([x["name"], " ".join(x["inputs"]), " ".join(x["attributes"])] for x in operators)
+        print_table(["operator", "inputs", "attributes"], rows)
 
 
 def _argument(operator: Registered, text: str) -> tuple[str, Any]:

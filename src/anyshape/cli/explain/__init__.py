@@ -44,7 +44,7 @@ def explain(
     options.check_output(html, source)
     wanted = feeds.parse_sizes(sizes)
     provider = open_provider(source, target, Options.of(None, False, precision=precision))
-    call = feeds.prepare(files, provider.interface.required, wanted, seed)
+    call = feeds.prepare(files, provider, wanted, seed)
     if stage:
         listing = stages.listing_at(stage, examination.module_for(provider, call), provider)
         if as_json:

@@ -47,7 +47,7 @@ class Examination:
             frame = self.measurement.frame
             pairs += ((a.size, frame[cell]) for step in steps for a, cell in step.atoms.items())
         for name, declared in zip(self.module.input_names, self.module.input_types, strict=True):
-            pairs += zip(declared.shape, self.call.feed[name].shape, strict=False)
+            pairs += zip(declared.shape, self.call.tensors[name].shape, strict=False)
         atoms = ((dims.as_atom(size), value) for size, value in pairs)
         return {atom: value for atom, value in atoms if isinstance(atom, Symbol)}
 
@@ -71,7 +71,7 @@ def module_for(provider: ProgramProvider, call: Call) -> Module:
         try:
             return provider.module(variant)
         except NeedsValuesError as error:
-            arrays = {n: as_input(n, call.feed[n], *declared[n][1:]) for n in error.names}
+            arrays = {n: as_input(n, call.tensors[n], *declared[n][1:]) for n in error.names}
             variant = variant._replace(pinned=variant.pinned + pinned_values(arrays))
 
 
