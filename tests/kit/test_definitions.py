@@ -9,7 +9,8 @@ import torch
 import anyshape
 from anyshape import kit, ops
 from anyshape.kit.registration import Registered
-from anyshape.kit.torch_operator import schema_of, torch_operator
+from anyshape.kit.torch_operator import torch_operator
+from anyshape.kit.torch_schema import schema_of
 
 X = np.float32([[0, 1, 2]])
 

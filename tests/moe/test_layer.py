@@ -217,16 +217,16 @@ def test_it_is_traced_as_one_operator(way):
         for given in x, torch.randn(2, 70, 24):
             assert_close(traced(given), block(first(given)))
     if way == "export":
-        with pytest.raises(UnsupportedError, match="no backward pass"):
-            traced(x).sum().backward()
+        ours, theirs = (
+            torch.autograd.grad(y.sum(), first.bias) for y in (traced(x), block(first(x)))
+        )
+        assert_close(ours, theirs)
 
 
 def test_what_it_cannot_do_is_refused():
     layer, x = MoELayer.from_block(mixtral()), torch.randn(3, 40)
-    with pytest.raises(UnsupportedError, match="no backward pass"):
-        layer(x.clone().requires_grad_())
-    with pytest.raises(UnsupportedError, match="no backward pass"):
-        copy.deepcopy(layer).requires_grad_()(x)
+    with pytest.raises(UnsupportedError, match="no gradients at the precision 'int8'"):
+        MoELayer(40, 8, 4, 2, precision="int8")(x.clone().requires_grad_())
     with pytest.raises(InputError, match="last axis must be 40"):
         layer(x.T)
     with pytest.raises(InputError, match="float64"):

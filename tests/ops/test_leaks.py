@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from anyshape import kit, ops
-from anyshape.kit.registration import Registered
+from anyshape.kit.registration import Registered, registered
 from anyshape.runtime import memory
 
 STALE = 0x55
@@ -29,9 +29,9 @@ def shows_stale_memory(results):
     return any(bytes([STALE] * 4) in y.tobytes() for y in results)
 
 
-@pytest.mark.parametrize("name", sorted(set(ops.__all__) - {"gather"}))
+@pytest.mark.parametrize("name", sorted({*ops.__all__, "moe_unpermute_grad"} - {"gather"}))
 def test_built_in_operators_write_all_of_their_results(name):
-    operator, random = getattr(ops, name), np.random.default_rng(0)
+    operator, random = registered[name], np.random.default_rng(0)
     for size in (1, 33, 5000):
         for example in operator.definition.examples(random, size):
             assert not shows_stale_memory(operator(**example))

@@ -32,8 +32,8 @@ def test_random_gradient_plans_keep_the_invariants_and_load_cores_evenly(name):
         sizes = some_size(rng, 1e3), some_size(rng, 3e6), some_size(rng, 100)
         layout = Layout(*sizes, tail, max(some_size(rng, 3e6), 1))
         plan = plan_gradient(layout, target, rng.choice([4, 4, 8]))
-        (stage,) = gradient_stages(layout, plan)
-        assert stage.violations(target) == [], layout
+        *_, stage = stages = gradient_stages(layout, plan)
+        assert [fault for each in stages for fault in each.violations(target)] == [], layout
         assert (plan.heads if plan.mode == LINE else plan.lines).shares.cores == 0
         if plan.mode != LINE:  # each target is in exactly one slice, and no slice is empty
             slices, length = plan.heads.slices, plan.heads.slice_length
@@ -62,12 +62,9 @@ def test_random_routing_plans_keep_the_invariants(name):
             "expert_capacity": 1,
         }
         plan, stages = plan_for(ops.moe_init_routing, target, arguments)  # raises at a violation
-        assert len(stages) == 2 + arguments["drop_pad_mode"] and plan.workspace_bytes >= 16 << 20
+        assert len(stages) == 4 + arguments["drop_pad_mode"] and plan.workspace_bytes > 0
 
 
-@pytest.mark.parametrize(
-    "target", [kit.Target.named("ascend910b", 40), None], ids=["ascend", "cpu"]
-)
 @pytest.mark.parametrize(
     ("index", "gradient", "dim"),
     [
@@ -81,7 +78,7 @@ def test_random_routing_plans_keep_the_invariants(name):
         ((900, 5), (900, 7), 1),  # several heads in a task
     ],
 )
-def test_hard_plans_run_on_the_cpu(target, index, gradient, dim):
+def test_hard_shapes_have_plans_and_run_on_the_cpu(index, gradient, dim):
     rng = np.random.default_rng(0)
     example = {
         "grad_out": rng.standard_normal(gradient, np.float32),
@@ -89,8 +86,9 @@ def test_hard_plans_run_on_the_cpu(target, index, gradient, dim):
         "count": rng.integers(1, 9, gradient[: len(index)]).astype(np.float32),
         "dim": dim,
     }
-    compare(ops.scatter_mean_grad, example, target)
-    assert len(plan_for(ops.scatter_mean_grad, target or kit.Target.named(), example)[1]) == 1
+    compare(ops.scatter_mean_grad, example)
+    for target in (kit.Target.named("ascend910b", 40), kit.Target.named()):
+        assert "mode" in plan_for(ops.scatter_mean_grad, target, example)[1][-1].name
 
 
 def test_the_tile_command():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from anyshape.backends.triton.points import Point
 from anyshape.backends.triton.routines import Routine, Scene, Writer, WrittenRoutines, fitted
 from anyshape.backends.triton.scalars import memory_type
 from anyshape.backends.triton.values import I64, Operand, Value, common_shape
-from anyshape.dims import Expr, Size
+from anyshape.dims import Atom, Expr, Size
 from anyshape.graph import Array, TensorType
 from anyshape.kit.declarations import Call
 from anyshape.loops import Buffer, Failure
@@ -21,6 +21,10 @@ from anyshape.loops.listing import Listing
 from anyshape.primitives.control import WrittenKernel
 from anyshape.target import Device
 from anyshape.tiling.blocks import VECTOR_BYTES, fitting_elements
+from anyshape.tiling.shares import Shares
+from anyshape.tiling.targets import Target
+
+_Plan = TypeVar("_Plan")
 
 
 class Program(Point):
@@ -46,6 +50,13 @@ class Program(Point):
                 rest, own = rest // divisor, rest % divisor
                 numbers.append(own.to(I64))
             yield [rest.to(I64), *reversed(numbers)]
+
+    @contextmanager
+    def tasks(self, shares: Shares, task_units: Size = 1) -> Iterator[tuple[Value, Value]]:
+        """A loop over the tasks of each core's share: the first unit of one, and its length."""
+        (first, end), step = self.share(shares), self.long(task_units)
+        with self.fn.loop(first, end, step) as start:
+            yield start, self.fn.map("tl.minimum", end - start, step)
 
     @contextmanager
     def steps(self, stop: Value, lanes: int, dimension: int = -1) -> Iterator[tuple[Value, Value]]:
@@ -76,6 +87,10 @@ class Program(Point):
         place = self.writer.pointers[buffer] + offset
         return self.fn.atomic("add", place, value.spread(common_shape(place, value)), mask)
 
+    def gather(self, block: Value, places: Value) -> Value:
+        """The elements of a line at `places`, all of which must be inside it."""
+        return self.fn.call("tl.gather", block.type, places.shape, block, places, 0)
+
     def running_sum(self, block: Value, dimension: int = -1) -> Value:
         return self.fn.call(
             "tl.cumsum", block.type, block.shape, block, dimension % self.writer.rank
@@ -83,7 +98,7 @@ class Program(Point):
 
 
 class DeviceKernel:
-    """All buffers and failures are declared before the first routine. Routines run in order."""
+    """Buffers, failures and plans are declared before the first routine. Routines run in order."""
 
     def __init__(self, call: Call, results: Sequence[TensorType], device: Device) -> None:
         self._call, self._facts, self.device, self.types = call, call.builder.facts, device, results
@@ -91,6 +106,7 @@ class DeviceKernel:
         self._operands: dict[graph.Value, Buffer] = {}
         self._workspaces: dict[Buffer, Size] = {}
         self._failures: list[Failure] = []
+        self._passed: dict[Atom, None] = {}
         self._routines: list[Routine] = []
         self._scene: Scene | None = None
 
@@ -106,9 +122,31 @@ class DeviceKernel:
         self._failures.append(Failure(self._facts.origin, reason, ()))
         return self._failures[-1]
 
-    def lanes(self, count: Size, on_gpu: int, element_bytes: int, least: int = 2) -> int:
+    @property
+    def target(self) -> Target:
+        """What an NPU's plans are made for."""
+        return Target.named(self.device.name, self.device.cores)
+
+    def passed(self, plan: _Plan) -> _Plan:
+        """`plan` as the routines' arguments: the host computes its sizes for each call.
+
+        A plan is a size, or a named tuple of plans. Anything else stays as it is.
+        """
+        if isinstance(plan, tuple):
+            return type(plan)(*map(self.passed, plan))
+        if not isinstance(plan, Expr):
+            return plan
+        argument = dims.opaque(plan)
+        self._passed |= dict.fromkeys(dims.atoms_of(argument))
+        return cast(_Plan, argument)
+
+    def lanes(self, count: Size, on_gpu: int, element_bytes: int = 4, least: int = 2) -> int:
         """Of a block for `count` elements. On an NPU, as many as fit at `element_bytes` each."""
-        limit = on_gpu if self.device.is_gpu else fitting_elements(self.device, element_bytes)
+        limit = (
+            on_gpu
+            if self.device.is_gpu
+            else fitting_elements(self.device.buffer_bytes, element_bytes)
+        )
         return fitted(self._facts.interval(count).high, limit, least)
 
     def alignments(self, element_bytes: int, *sizes: Size) -> list[tuple[int, list[Size]]]:
@@ -126,10 +164,10 @@ class DeviceKernel:
             for given in self._call._arguments.values():
                 sizes += getattr(given, "shape", [given] if isinstance(given, Expr) else [])
             found = {symbol for size in sizes for symbol in dims.symbols_of(size)}
-            symbols = tuple(sorted(found, key=lambda symbol: symbol.order))
+            atoms = (*sorted(found, key=lambda symbol: symbol.order), *self._passed)
             buffers = (*self._operands.values(), *self.results, *self._workspaces)
-            ranges = [self._facts.interval(symbol.size) for symbol in symbols]
-            listing = Listing("", buffers, symbols, tuple(self._failures))
+            ranges = [self._facts.interval(atom.size) for atom in atoms]
+            listing = Listing("", buffers, atoms, tuple(self._failures))
             self._scene = Scene(listing, ranges, self.device, set())
         return self._scene
 
@@ -140,7 +178,7 @@ class DeviceKernel:
         """It is launched where no size of `when` is negative. Its blocks have `rank` dimensions."""
         writer = Writer(self.scene, name, rank)
         yield Program(writer)
-        if self.scene.is_possible(when):
+        if self.scene.is_possible([*when, writer.programs - 1]):
             self._routines.append(writer.finish(when, **tuning))
 
     def emit(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,9 +30,20 @@ if TYPE_CHECKING:
 
 _MOST_PROGRAMS = 256
 _VARIES = ...  # in a signature, for an attribute that the program takes as an input
+TRANSPOSED = "transposed"  # after the rank of an input that comes with its last two axes swapped
 
 # For each input its dtype and rank, or None; then the attributes.
 Signature = tuple[Any, ...]
+
+
+def signature_of(definition: Operator, arguments: Mapping[str, Any]) -> Signature:
+    """That of the direct calls that are like a call in a graph, whose `arguments` are by name."""
+    inputs = [arguments[declared.name] for declared in definition.inputs]
+    attributes = [(each, arguments[each.name]) for each in definition.attributes]
+    return (
+        *(None if x is None else (x.dtype, x.rank) for x in inputs),
+        *(_VARIES if each.varies and x is not None else x for each, x in attributes),
+    )
 
 
 def module_for(definition: Operator, signature: Signature) -> Module:
@@ -47,9 +58,10 @@ def module_for(definition: Operator, signature: Signature) -> Module:
             types[name] = TensorType(INT64, ())
             entry = b.item(b.input(types[name], name))
         elif entry is not None and declared in definition.inputs:
-            dtype, rank = entry
+            dtype, rank, *is_transposed = entry
             types[name] = TensorType(dtype, tuple(symbol(f"{name}_{axis}") for axis in range(rank)))
             entry = b.input(types[name], name)
+            entry = b.moveaxis(entry, -1, -2) if is_transposed else entry
         arguments[name] = entry
     graph = b.finish(expand(definition, b, arguments))
     return Module(graph, tuple(types), tuple(types.values()), definition.outputs)
@@ -64,11 +76,13 @@ def _image(definition: Operator, signature: Signature, backend: Backend, options
 
 @functools.lru_cache(_MOST_PROGRAMS)
 def _compiled(
-    definition: Operator, signature: Signature, target: Target | None, checked: bool
+    definition: Operator, signature: Signature, target: Target | None, checked: bool, threads: int
 ) -> Executable:
     backend, options = CpuBackend(), Options(tiling=target, check_bounds=checked)
     with without_collections():
-        return backend.load(_image(definition, signature, backend, options), default_threads())
+        return backend.load(
+            _image(definition, signature, backend, options), threads or default_threads()
+        )
 
 
 def run(
@@ -76,6 +90,7 @@ def run(
     arguments: Sequence[Any],
     target: Target | None = None,
     checked: bool = False,
+    threads: int = 0,
 ) -> list[Array]:
     """`arguments` are all the inputs and attributes, in order. Plans may be for any `target`."""
     arrays: list[Array] = []
@@ -84,13 +99,16 @@ def run(
         if given is None:
             signature.append(None)
             continue
+        layout: tuple[str, ...] = ()
         if type(given) is not np.ndarray or not (given.flags.carray and given.dtype.isnative):
+            if len(signature) in definition._transposable and _is_transposed(given):
+                given, layout = given.swapaxes(-1, -2), (TRANSPOSED,)
             given = _dense(declared.name, given)
         arrays.append(given)
-        signature.append((given.dtype, given.ndim))
+        signature.append((given.dtype, given.ndim, *layout))
     attributes, numbers = split_attributes(definition, arguments)
     arrays += [np.array(number, INT64) for number in numbers]
-    return _compiled(definition, (*signature, *attributes), target, checked).run(arrays)
+    return _compiled(definition, (*signature, *attributes), target, checked, threads).run(arrays)
 
 
 def split_attributes(definition: Operator, arguments: Sequence[Any]) -> tuple[Signature, list[int]]:
@@ -128,6 +146,11 @@ def compiled_for_gpu(definition: Operator, signature: Signature, gpu: Gpu) -> Cu
         if image.layout.fallbacks:
             raise UnsupportedError(f"{definition.name} has no body, so it runs only on the CPU")
         return backend.load(image, 1)
+
+
+def _is_transposed(x: Any) -> bool:
+    is_strided = type(x) is np.ndarray and x.ndim > 1 and not x.flags.c_contiguous
+    return is_strided and x.swapaxes(-1, -2).flags.c_contiguous
 
 
 def _dense(name: str, given: Any) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -53,13 +54,17 @@ def expand(
         if target.device and overrides(definition, "_device_body"):
             return definition._device_body(call)
         if not target.device and overrides(definition, "kernel"):
-            k = Kernel(b.facts, target.tiling, declared, target.checks_bounds)
+            tiling = target.tiling
+            if overrides(definition, "_device_kernel"):  # which alone can follow an NPU's plan
+                tiling = replace(tiling, buffer_is_cache=True)
+            k = Kernel(b.facts, tiling, declared, target.checks_bounds)
             k._zeroes = not definition.writes_everything
-            definition.kernel(k, call, definition.plan(call, target.tiling))
+            definition.kernel(k, call, definition.plan(call, tiling))
             return k._emit(b, reference, operands)
         return _without_kernel(definition, call, declared, name)
 
-    return b.emit_control(OperatorCall(declared, (), name, reference, lower), *operands)
+    op = OperatorCall(declared, (), name, reference, lower, (definition, arguments))
+    return b.emit_control(op, *operands)
 
 
 def _without_kernel(

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from anyshape.dims import Expr
-from anyshape.errors import Error
+from anyshape.errors import Error, UnsupportedError
 from anyshape.graph import Array, TensorType, Value
 from anyshape.kit.declarations import Attribute, Call, Input
 from anyshape.kit.device_kernel import DeviceKernel
@@ -33,6 +33,8 @@ class Operator:
     # A promise that `kernel` writes all of its results, and reads only what has been written. Its
     # memory is then not zeroed first, and starts with whatever an earlier call has left.
     writes_everything: ClassVar[bool] = False
+    # The places of inputs that a direct call reads in place if their last two axes are swapped.
+    _transposable: ClassVar[tuple[int, ...]] = ()
 
     @classmethod
     def parameters(cls) -> list[Input | Attribute]:
@@ -77,10 +79,20 @@ class Operator:
         """The outputs on a GPU or an NPU, if `body` suits only a CPU."""
         raise NotImplementedError
 
+    def saved_for_gradient(
+        self, results: Sequence[Any], *inputs: Any, **attributes: Any
+    ) -> Sequence[Any]:
+        """What `gradient` gets in place of the inputs: torch tensors, or others such as shapes."""
+        return inputs
+
     def gradient(
         self, output_gradients: Sequence[Any], *inputs: Any, **attributes: Any
     ) -> Sequence[Any]:
         """One torch tensor or None for each input, given one for each output."""
+        raise UnsupportedError(f"{self.name} has no gradient: detach its inputs")
+
+    def _in_steps(self, *inputs: Any, **attributes: Any) -> Any:
+        """The outputs, from torch operators that have gradients. It runs where those are needed."""
         raise NotImplementedError
 
     def examples(self, random: np.random.Generator, size: int) -> Iterator[dict[str, Any]]:

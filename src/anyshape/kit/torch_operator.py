@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +10,12 @@ import torch
 
 from anyshape.errors import Error, InputError
 from anyshape.kit import direct
-from anyshape.kit.declarations import REQUIRED, Attribute
-from anyshape.kit.operator import Operator, overrides
+from anyshape.kit.operator import Operator
+from anyshape.kit.torch_autograd import register_autograd
+from anyshape.kit.torch_schema import schema_of
 from anyshape.kit.torch_shapes import empty_results
 from anyshape.pytorch.tensors import as_array, as_tensor
+from anyshape.runtime.abi import MOST_THREADS
 from anyshape.runtime.cuda.arrays import Torch, torch_on
 from anyshape.runtime.dtypes import numpy_dtype
 
@@ -23,31 +24,6 @@ if TYPE_CHECKING:
 
 _library: Any = torch.library.Library("anyshape", "FRAGMENT")  # type: ignore[no-untyped-call]
 _MOST_PREPARED = 256
-_KINDS = {int: "int", float: "float", bool: "bool", str: "str", list: "int[]"}
-
-
-def _parameter(attribute: Attribute) -> str:
-    kind = "SymInt" if attribute.varies else _KINDS[attribute.kind]
-    if attribute.default is None:
-        return f"{kind}? {attribute.name}=None"
-    default = REQUIRED if attribute.default is REQUIRED else attribute.parse(attribute.default)
-    # A schema has no way to spell infinity or NaN.
-    if default is REQUIRED or (attribute.kind is float and not math.isfinite(default)):
-        return f"{kind} {attribute.name}"
-    return f"{kind} {attribute.name}={list(default) if attribute.kind is list else default!r}"
-
-
-def schema_of(definition: Operator) -> str:
-    inputs = [
-        f"Tensor? {x.name}=None" if x.optional else f"Tensor {x.name}" for x in definition.inputs
-    ]
-    spelled = [*inputs, *map(_parameter, definition.attributes)]
-    # torch allows no default before a parameter that has none.
-    last = max((n for n, text in enumerate(spelled) if "=" not in text), default=0)
-    parameters = ", ".join([*(text.partition("=")[0] for text in spelled[:last]), *spelled[last:]])
-    count = len(definition.outputs)
-    results = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
-    return f"{definition.name}({parameters}) -> {results}"
 
 
 def _packed(results: Sequence[torch.Tensor]) -> Any:
@@ -57,15 +33,21 @@ def _packed(results: Sequence[torch.Tensor]) -> Any:
 def _run(definition: Operator, arguments: Sequence[Any]) -> Any:
     count = len(definition.inputs)
     arrays = [x if x is None else as_array(x) for x in arguments[:count]]
-    return _packed(list(map(as_tensor, direct.run(definition, [*arrays, *arguments[count:]]))))
+    threads = min(torch.get_num_threads(), MOST_THREADS)
+    results = direct.run(definition, [*arrays, *arguments[count:]], threads=threads)
+    return _packed(list(map(as_tensor, results)))
 
 
 def _run_on_gpu(definition: Operator, arguments: Sequence[Any]) -> Any:
     """A small call takes the GPU a few microseconds, so all that can be is looked up at once."""
-    tensors = arguments[: len(definition.inputs)]
-    kinds = tuple([None if x is None else (x.dtype, x.ndim, x.device) for x in tensors])
+    tensors = list(arguments[: len(definition.inputs)])
+    kinds: list[Any] = [None if x is None else (x.dtype, x.ndim, x.device) for x in tensors]
+    for place in definition._transposable:
+        x = tensors[place]
+        if x is not None and x.ndim > 1 and not x.is_contiguous() and x.mT.is_contiguous():
+            tensors[place], kinds[place] = x.mT, (*kinds[place], direct.TRANSPOSED)
     attributes, numbers = direct.split_attributes(definition, arguments)
-    arrays, executable = _prepared(definition, kinds, attributes)
+    arrays, executable = _prepared(definition, tuple(kinds), attributes)
     inputs = [arrays.dense(x) for x in tensors if x is not None]
     return _packed(executable.run_with(arrays, [*inputs, *numbers]))
 
@@ -78,7 +60,8 @@ def _prepared(
     if len(devices) > 1:
         listed = " and ".join(sorted(map(str, devices)))
         raise InputError(f"{definition.name}: the inputs must be on one device, not on {listed}")
-    arrays, signature = torch_on(devices.pop()), [k and (numpy_dtype(k[0]), k[1]) for k in kinds]
+    arrays = torch_on(devices.pop())
+    signature = [k and (numpy_dtype(k[0]), k[1], *k[3:]) for k in kinds]
     return arrays, direct.compiled_for_gpu(definition, (*signature, *attributes), arrays.gpu)
 
 
@@ -114,27 +97,8 @@ def torch_operator(definition: Operator) -> Any:
         lambda *given: _packed(empty_results(definition, complete(given))),
         lib=_library,
     )
-    if overrides(definition, "gradient"):
-        _register_gradient(definition)
+    register_autograd(definition, _library, complete)
     return getattr(torch.ops.anyshape, name).default
-
-
-def _register_gradient(definition: Operator) -> None:
-    count = len(definition.inputs)
-
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.save_for_backward(*inputs[:count])
-        ctx.attributes = {
-            a.name: given for a, given in zip(definition.attributes, inputs[count:], strict=True)
-        }
-
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
-        results = definition.gradient(gradients, *ctx.saved_tensors, **ctx.attributes)
-        return (*results, *[None] * len(definition.attributes))[: len(ctx.needs_input_grad)]
-
-    torch.library.register_autograd(
-        f"anyshape::{definition.name}", backward, setup_context=setup_context, lib=_library
-    )
 
 
 def call_on_tensors(definition: Operator, arguments: Sequence[Any]) -> Any:

@@ -44,6 +44,13 @@ def stack_experts(state: MutableMapping[str, Tensor], prefix: str, count: int, s
             state[prefix + name] = state[prefix + name][span.start : span.stop]
 
 
+def trained_weights(block: nn.Module) -> set[str]:
+    """The names of the block's weights that need gradients, as they are once stacked."""
+    names = {name for name, weight in block.named_parameters() if weight.requires_grad}
+    stacks = {"w1.weight": GATE_UP, "w3.weight": GATE_UP, "w2.weight": DOWN}
+    return {stacks.get(name.split(".", 2)[-1], name) for name in names}
+
+
 def routing_of(block: nn.Module) -> tuple[int, bool]:
     """Returns the block's top k, and whether it renormalises. Refuses any other computation."""
     kind = type(block).__name__

@@ -14,9 +14,24 @@ from anyshape.compiler import checked_precision
 from anyshape.errors import InputError, ModelError, UnsupportedError
 from anyshape.graph import Array, TensorType
 from anyshape.kit.torch_operator import is_watched
-from anyshape.moe.blocks import DOWN, GATE_UP, ROUTER, SHARED, routing_of, stack_experts
-from anyshape.moe.program import Routing, compile_for_gpu, compile_frozen, compile_live
-from anyshape.ops.experts.definition import NO_GRADIENT
+from anyshape.moe.blocks import (
+    DOWN,
+    GATE_UP,
+    ROUTER,
+    SHARED,
+    routing_of,
+    stack_experts,
+    trained_weights,
+)
+from anyshape.moe.program import (
+    WEIGHTS_OF,
+    Part,
+    Routing,
+    compile_for_gpu,
+    compile_frozen,
+    compile_live,
+)
+from anyshape.ops.experts.definition import MoeBlock
 from anyshape.pytorch.tensors import as_array, span_bytes
 from anyshape.runtime.cuda.arrays import torch_on
 from anyshape.runtime.dtypes import numpy_dtype
@@ -27,7 +42,7 @@ _CPU = torch.device("cpu")
 
 
 class MoELayer(nn.Module):
-    """Softmax top-k gating over SwiGLU experts, for inference on a CPU or a GPU.
+    """Softmax top-k gating over SwiGLU experts, on a CPU or a GPU.
 
     Its parameters have the names and shapes of transformers' Mixtral and Qwen blocks. With an
     `active_expert_range` it holds only those experts, and returns their part of the sum. A shared
@@ -104,28 +119,37 @@ class MoELayer(nn.Module):
 
     @classmethod
     def from_block(cls, block: nn.Module, **options: Any) -> Self:
-        """Copies a block that computes what this layer does, and refuses any other."""
+        """Copies a block that computes what this layer does, and refuses any other.
+
+        The weights that the block trains need gradients here too, unless `frozen` or rounded.
+        """
         top_k, renorm = routing_of(block)
-        return cls.from_state_dict(
-            block.state_dict(), top_k, **{"norm_topk_prob": renorm, **options}
-        )
+        options = {"norm_topk_prob": renorm, **options}
+        layer = cls.from_state_dict(block.state_dict(), top_k, **options)
+        for name in () if layer._is_packed() else trained_weights(block) & layer._shapes().keys():
+            layer.get_parameter(name).requires_grad_()
+        return layer
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         """Maps `[..., hidden_size]` to the same shape and dtype."""
         x, is_tensor = hidden_states, isinstance(hidden_states, Tensor)
         if is_tensor and (torch.compiler.is_compiling() or type(x) is not Tensor or is_watched()):
             return self._as_operator(x)
+        if is_tensor and self._needs_gradients(x):
+            self._check_training(x.device)
+            return self._as_operator(x)
         if is_tensor and x.is_cuda:
             return self._on_gpu(x)
         tokens = self._tokens(x)
-        return self._runner()(tokens).view(x.shape).to(x.dtype)
+        result: Tensor = self._runner()(tokens)
+        return result.view(x.shape).to(x.dtype)
 
     def refresh(self) -> None:
         """Makes a frozen layer pack its weights again, after a write that torch does not count."""
         self._packed = None
 
     def _as_operator(self, x: Tensor) -> Tensor:
-        """Runs as one operator, which tracers can record."""
+        """Runs as one operator, which tracers can record, and which has gradients."""
         self._check_input(x, x.device)
         weights = [
             *self._weights(),
@@ -139,7 +163,6 @@ class MoELayer(nn.Module):
 
     def _on_gpu(self, x: Tensor) -> Tensor:
         self._check_input(x, x.device)
-        self._refuse_gradients(x)
         arrays, weights = torch_on(x.device), self._checked_weights(x.device)
         if self.precision != "full":
             raise UnsupportedError(
@@ -157,8 +180,7 @@ class MoELayer(nn.Module):
     def _tokens(self, x: Tensor) -> Tensor:
         """A valid input as a float32 matrix."""
         self._check_input(x, _CPU)
-        self._refuse_gradients(x)
-        return x.detach().reshape(-1, self.hidden_size).float().resolve_neg().contiguous()
+        return x.reshape(-1, self.hidden_size).float().resolve_neg().contiguous()
 
     def _check_input(self, x: Tensor, device: torch.device) -> None:
         if not isinstance(x, Tensor) or x.dtype not in _DTYPES or x.device != device:
@@ -169,17 +191,27 @@ class MoELayer(nn.Module):
         if x.ndim == 0 or x.shape[-1] != self.hidden_size:
             raise InputError(f"the last axis must be {self.hidden_size} long: {list(x.shape)}")
 
-    def _refuse_gradients(self, x: Tensor) -> None:
-        if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self._weights())):
-            raise UnsupportedError(NO_GRADIENT)
+    def _needs_gradients(self, x: Tensor) -> bool:
+        return torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self._weights()))
 
-    def _runner(self) -> Callable[[Tensor], Tensor]:
-        """Returns the function of float32 tokens on the CPU, for the weights as they are now."""
+    def _check_training(self, device: torch.device) -> None:
+        self._checked_weights(device)
+        if self.precision != "full":
+            raise UnsupportedError(
+                f"MoELayer has no gradients at the precision {self.precision!r}: call it under "
+                "torch.no_grad(), or leave the precision at 'full'"
+            )
+
+    def _is_packed(self) -> bool:
+        return self.frozen or self.precision != "full"
+
+    def _runner(self, part: Part = MoeBlock) -> Callable[..., Any]:
+        """Returns the part as a function of dense tensors on the CPU, for the current weights."""
         weights, settings = self._checked_weights(_CPU), (self._routing(), self.threads)
-        if not self.frozen and self.precision == "full":
+        if not self._is_packed():
             self._packed = None
-            dense = [weight.resolve_neg().contiguous() for weight in weights]
-            return functools.partial(_run, compile_live(_types(dense), *settings), dense)
+            dense = [weight.resolve_neg().contiguous() for weight in weights[WEIGHTS_OF[part]]]
+            return functools.partial(_run, compile_live(part, _types(dense), *settings), dense)
         if any(weight.is_inference() for weight in weights):
             raise UnsupportedError(
                 "torch counts no changes to weights made under torch.inference_mode(): make or "
@@ -192,10 +224,11 @@ class MoELayer(nn.Module):
         )
         packed = self._packed
         if packed is None or packed.key != key:
-            self._packed = packed = None  # free the old packed weights before repacking
-            program = compile_frozen(list(map(as_array, weights)), *settings, self.precision)
-            self._packed = packed = _Packed(key, weights, program)
-        return functools.partial(_run, packed.program, [])
+            self._packed = packed = _Packed(key, weights, {})  # which frees the old copy first
+        if part not in packed.programs:
+            arrays = list(map(as_array, weights[WEIGHTS_OF[part]]))
+            packed.programs[part] = compile_frozen(part, arrays, *settings, self.precision)
+        return functools.partial(_run, packed.programs[part], [])
 
     def _routing(self) -> Routing:
         span = tuple(self.active_expert_range)
@@ -258,7 +291,7 @@ class MoELayer(nn.Module):
 class _Packed(NamedTuple):
     key: Any
     weights: Sequence[Tensor]  # alive, so that no other tensor can come to have their addresses
-    program: Any
+    programs: dict[Part, Any]
 
 
 def _is_in_memory(weight: Tensor) -> bool:
@@ -273,8 +306,9 @@ def _types(weights: Sequence[Tensor]) -> tuple[TensorType, ...]:
     return tuple(TensorType(numpy_dtype(weight.dtype), tuple(weight.shape)) for weight in weights)
 
 
-def _run(program: Any, live: Sequence[Tensor], tokens: Tensor) -> Tensor:
-    inputs: list[Array] = [tokens.numpy()]
+def _run(program: Any, live: Sequence[Tensor], *given: Tensor) -> Any:
+    inputs: list[Array] = list(map(as_array, given))
     if live:
         inputs.append(np.array([weight.data_ptr() for weight in live], np.int64))
-    return torch.from_numpy(program.run(inputs)[0])
+    results = list(map(torch.from_numpy, program.run(inputs)))
+    return results if len(results) > 1 else results[0]

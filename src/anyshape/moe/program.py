@@ -1,4 +1,4 @@
-"""Compiles `moe_block` for a layer's fixed sizes, with its weights live, frozen or on a GPU."""
+"""Compiles `moe_block` or a half of it for a layer's sizes: live, frozen or on a GPU."""
 
 from __future__ import annotations
 
@@ -13,13 +13,16 @@ from anyshape.backends.triton.cuda_backend import CudaBackend
 from anyshape.compiler import Options, compile_module, without_collections
 from anyshape.dims import Facts, symbol
 from anyshape.graph import Array, DType, Module, TensorType
-from anyshape.graph.dtypes import FLOAT32, INT64
-from anyshape.ops import moe_block
+from anyshape.graph.dtypes import FLOAT32, INT32, INT64
+from anyshape.ops.experts.definition import ChooseExperts, MoeBlock, RunExperts
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.sources import Parameter
 from anyshape.runtime.cuda.driver import Gpu
 
 _MOST_PROGRAMS = 16  # layers of equal sizes share one, unless they are frozen
+
+Part = Any  # the class of the block or of a half, each of which takes some of the layer's weights
+WEIGHTS_OF = {MoeBlock: slice(None), ChooseExperts: slice(1), RunExperts: slice(1, None)}
 
 
 class Routing(NamedTuple):
@@ -32,14 +35,19 @@ class Routing(NamedTuple):
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
-def compile_live(weights: tuple[TensorType, ...], routing: Routing, threads: int) -> Any:
-    """The program takes float32 tokens, and the table of the weights' addresses."""
-    return _compile(CpuBackend(), FLOAT32, weights, routing, threads)
+def compile_live(
+    part: Part, weights: tuple[TensorType, ...], routing: Routing, threads: int
+) -> Any:
+    """The program takes the part's inputs, with float32 tokens, and the weights' addresses."""
+    return _compile(CpuBackend(), part, FLOAT32, weights, routing, threads)
 
 
-def compile_frozen(weights: Sequence[Array], routing: Routing, threads: int, precision: str) -> Any:
-    """The program takes float32 tokens, and has its own packed copy of the weights."""
-    return _compile(CpuBackend(), FLOAT32, weights, routing, threads, precision)
+def compile_frozen(
+    part: Part, weights: Sequence[Array], routing: Routing, threads: int, precision: str
+) -> Any:
+    """The program takes the part's inputs, and has its own packed copy of the weights."""
+    precision = "full" if part is ChooseExperts else precision
+    return _compile(CpuBackend(), part, FLOAT32, weights, routing, threads, precision)
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
@@ -47,11 +55,12 @@ def compile_for_gpu(
     gpu: Gpu, dtype: DType, weights: tuple[TensorType, ...], routing: Routing
 ) -> Any:
     """The program takes tokens of `dtype`, and the table of the weights' addresses."""
-    return _compile(CudaBackend("cuda", gpu), dtype, weights, routing, 1)
+    return _compile(CudaBackend("cuda", gpu), MoeBlock, dtype, weights, routing, 1)
 
 
 def _compile(
     backend: Backend,
+    part: Part,
     dtype: DType,
     weights: Sequence[Array | TensorType],
     routing: Routing,
@@ -59,18 +68,23 @@ def _compile(
     precision: str = "full",
 ) -> Any:
     parameters = tuple(weight for weight in weights if isinstance(weight, TensorType))
-    types = {"x": TensorType(dtype, (symbol("tokens"), weights[0].shape[1]))}
+    tokens = symbol("tokens")
+    types = {"x": TensorType(dtype, (tokens, weights[0].shape[-1]))}
+    if part is RunExperts:
+        types["shares"] = TensorType(FLOAT32, (tokens, routing.k))
+        types["chosen"] = TensorType(INT32, (tokens, routing.k))
+    count = len(types)
     if parameters:
         types["table"] = TensorType(INT64, (len(parameters),))
     with without_collections():
         b = GraphBuilder(Facts(optimistic=False))
         b.facts.origin = "MoELayer"
-        x, *_ = (b.input(declared, name) for name, declared in types.items())
+        inputs = [b.input(declared, name) for name, declared in types.items()][:count]
         values = [
             b.emit(Parameter(n, w)) if isinstance(w, TensorType) else b.constant(w)
             for n, w in enumerate(weights)
         ]
-        graph = b.finish(kit.apply(b, moe_block, x, *values, **routing._asdict()))
-        module = Module(graph, tuple(types), tuple(types.values()), ("y",), parameters)
+        graph = b.finish(kit.apply(b, part, *inputs, *values, **routing._asdict()))
+        module = Module(graph, tuple(types), tuple(types.values()), part.outputs, parameters)
         image = compile_module(module, backend, Options(precision=precision))
         return backend.load(image, threads)

@@ -8,6 +8,7 @@ from anyshape.ops.routing.definition import moe_init_routing
 from anyshape.ops.scatter.counts import scatter_count
 from anyshape.ops.scatter.gradient import scatter_mean_grad
 from anyshape.ops.scatter.mean import scatter_mean
+from anyshape.ops.unpermute import gradient as _registered  # noqa: F401
 from anyshape.ops.unpermute.definition import moe_unpermute
 
 __all__ = [

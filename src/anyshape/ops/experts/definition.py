@@ -9,7 +9,6 @@ import numpy as np
 
 from anyshape import kit
 from anyshape.dims import Size
-from anyshape.errors import UnsupportedError
 from anyshape.graph import Array, Value
 from anyshape.graph.dtypes import FLOAT32
 from anyshape.kit import Attribute, Input, TensorType, eq
@@ -22,7 +21,6 @@ from anyshape.ops.routing.modes import COPY, SIZES
 from anyshape.ops.unpermute.definition import moe_unpermute
 from anyshape.primitives import GraphBuilder
 
-NO_GRADIENT = "MoELayer has no backward pass: call it under torch.no_grad()"
 _FLOATS = ("float16", "bfloat16", "float32")
 _SHARED = ("shared_gate", "shared_up", "shared_down", "shared_router")
 
@@ -72,23 +70,7 @@ class MoeBlock(kit.Operator):
         return (call.x.type,)
 
     def body(self, call: kit.Call) -> Sequence[Value]:
-        """A loop over the experts that have rows. All arithmetic is float32."""
-        b, width = call.builder, call.down.shape[2]
-        x = b.cast(call.x, FLOAT32)
-
-        def expert(b: GraphBuilder, rows: Value, number: Size) -> Value:
-            both = _matrices(b, call.gate_up)
-            stacks = b.slice(both, 2, 0, width), b.slice(both, 2, width, width)
-            gate, up = (b.matmul(rows, member(b, stack, number)) for stack in stacks)
-            return b.matmul(_gated(b, gate, up), member(b, _matrices(b, call.down), number))
-
-        # Rounded as a block of this dtype rounds them, so that the same experts are chosen.
-        logits = b.cast(b.matmul(x, _matrices(b, call.router)), call.router.dtype)
-        shares, rows, row_of, counts = _routed(call, x, logits)
-        cut = cut_into_blocks(b, counts, SIZES, rows.shape[0], call.down.shape[0])
-        stack = map_blocks(b, cut, rows, expert)
-        places = b.where(b.apply("lt", row_of, 0), -1, b.gather(cut.places, row_of))
-        return _with_shared(call, *kit.apply(b, moe_unpermute, stack, places, shares))
+        return _run_experts(call, *_choose_experts(call))
 
     def _device_body(self, call: kit.Call) -> Sequence[Value]:
         """Grouped matmuls in the weights' dtype, which never make the host wait."""
@@ -96,16 +78,21 @@ class MoeBlock(kit.Operator):
         router, gate_up, down = (
             b.moveaxis(w, -1, -2) for w in (call.router, call.gate_up, call.down)
         )
-        logits = b.matmul(b.cast(call.x, router.dtype), router)
-        shares, rows, row_of, counts = _routed(call, b.cast(call.x, gate_up.dtype), logits)
+        shares, chosen = _top_k(call, b.matmul(b.cast(call.x, router.dtype), router))
+        rows, row_of, counts = _routed(call, b.cast(call.x, gate_up.dtype), chosen)
         (both,) = kit.apply(b, grouped_matmul, rows, gate_up, counts, group_list_type=SIZES)
         gate, up = (b.cast(b.slice(both, 1, first, width), FLOAT32) for first in (0, width))
         rows = b.cast(_gated(b, gate, up), down.dtype)
         (rows,) = kit.apply(b, grouped_matmul, rows, down, counts, group_list_type=SIZES)
         return _with_shared(call, *kit.apply(b, moe_unpermute, rows, row_of, shares))
 
-    def gradient(self, output_gradients: Sequence[Any], *inputs: Any, **attributes: Any) -> Any:
-        raise UnsupportedError(NO_GRADIENT)  # left to itself, torch would take it to be zero
+    def _in_steps(self, *inputs: Any, **attributes: Any) -> Any:
+        from anyshape.ops.experts.steps import choose_experts, run_experts  # which imports torch
+
+        x, router, *weights = (w for w in inputs if w is not None)
+        routed = choose_experts(x, router, attributes["k"], attributes["renorm"])
+        span = attributes["active_expert_range"]
+        return run_experts(x, *routed, weights, attributes["expert_num"], span)
 
     def reference(self, *inputs: Any, **attributes: Any) -> Array:
         x, router, gate_up, down, *shared = (
@@ -146,6 +133,50 @@ class MoeBlock(kit.Operator):
             yield {**call, **experts, **dict(zip(_SHARED, more, strict=False)), **options}
 
 
+class ChooseExperts(kit.Operator):
+    """The first half of `moe_block`, for a CPU. Expert parallelism sends tokens between the two."""
+
+    name, outputs = "choose_experts", ("shares", "chosen")
+    inputs, attributes = MoeBlock.inputs[:2], MoeBlock.attributes
+
+    def body(self, call: kit.Call) -> Sequence[Value]:
+        return _choose_experts(call)
+
+
+class RunExperts(kit.Operator):
+    """The second half of `moe_block`."""
+
+    name, attributes = "run_experts", MoeBlock.attributes
+    inputs = (Input("x"), Input("shares"), Input("chosen"), *MoeBlock.inputs[2:])
+
+    def body(self, call: kit.Call) -> Sequence[Value]:
+        return _run_experts(call, call.shares, call.chosen)
+
+
+def _choose_experts(call: kit.Call) -> Sequence[Value]:
+    b = call.builder
+    logits = b.matmul(b.cast(call.x, FLOAT32), _matrices(b, call.router))
+    # Rounded as a block of this dtype rounds them, so that the same experts are chosen.
+    return _top_k(call, b.cast(logits, call.router.dtype))
+
+
+def _run_experts(call: kit.Call, shares: Value, chosen: Value) -> Sequence[Value]:
+    """A loop over the experts that have rows. All arithmetic is float32."""
+    b, width = call.builder, call.down.shape[2]
+
+    def expert(b: GraphBuilder, rows: Value, number: Size) -> Value:
+        both = _matrices(b, call.gate_up)
+        stacks = b.slice(both, 2, 0, width), b.slice(both, 2, width, width)
+        gate, up = (b.matmul(rows, member(b, stack, number)) for stack in stacks)
+        return b.matmul(_gated(b, gate, up), member(b, _matrices(b, call.down), number))
+
+    rows, row_of, counts = _routed(call, b.cast(call.x, FLOAT32), chosen)
+    cut = cut_into_blocks(b, counts, SIZES, rows.shape[0], call.down.shape[0])
+    stack = map_blocks(b, cut, rows, expert)
+    places = b.where(b.apply("lt", row_of, 0), -1, b.gather(cut.places, row_of))
+    return _with_shared(call, *kit.apply(b, moe_unpermute, stack, places, shares))
+
+
 def _matrices(b: GraphBuilder, weights: Value) -> Value:
     return b.moveaxis(b.cast(weights, FLOAT32), -1, -2)
 
@@ -159,12 +190,15 @@ def _gated(b: GraphBuilder, gate: Value, up: Value) -> Value:
     return b.mul(_logistic(b, gate, gate), up)
 
 
-def _routed(call: kit.Call, x: Value, logits: Value) -> tuple[Value, ...]:
-    """Returns the gating weights, the rows by expert, each assignment's row, and the counts."""
+def _top_k(call: kit.Call, logits: Value) -> Sequence[Value]:
     b, gating = call.builder, {"k": call.k, "renorm": int(call.renorm)}
-    shares, chosen = kit.apply(b, moe_gating_top_k, b.cast(logits, FLOAT32), **gating)
+    return kit.apply(b, moe_gating_top_k, b.cast(logits, FLOAT32), **gating)
+
+
+def _routed(call: kit.Call, x: Value, chosen: Value) -> tuple[Value, ...]:
+    """Returns the rows by expert, each assignment's row, and the counts."""
     rows, row_of, counts, _ = kit.apply(
-        b,
+        call.builder,
         moe_init_routing,
         x,
         chosen,
@@ -174,7 +208,7 @@ def _routed(call: kit.Call, x: Value, logits: Value) -> tuple[Value, ...]:
         expert_tokens_num_type=SIZES,
         quant_mode=COPY,
     )
-    return shares, rows, row_of, counts
+    return rows, row_of, counts
 
 
 def _with_shared(call: kit.Call, routed: Value) -> Sequence[Value]:

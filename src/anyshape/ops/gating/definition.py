@@ -10,11 +10,13 @@ import numpy as np
 from anyshape import kit
 from anyshape.dims import Size
 from anyshape.graph import Array
+from anyshape.graph.dtypes import FLOAT64, widened
 from anyshape.kit import Attribute, Input, Memory, Scalar, Shares, TensorType, eq, le
 from anyshape.kit.device_kernel import DeviceKernel
 from anyshape.ops.gating import device
+from anyshape.ops.gating.gradient import logits_gradient
 
-_FLOATS = ("float16", "bfloat16", "float32")
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _MOST_EXPERTS = 10240
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -65,17 +67,18 @@ class MoeGatingTopK(kit.Operator):
 
     def kernel(self, k: kit.Kernel, call: kit.Call, plan: Shares) -> None:
         (tokens, experts), (weights, ids) = call.logits.shape, k.results
+        wide = widened(weights.dtype)
         work = tokens * (call.k + call.group_count + 3) * (kit.floordiv(experts, 4) + 32)
         with k.tasks(plan.cores, work) as core:
-            scores, keys = k.local(np.float32, experts), k.local(np.float32, experts)
+            scores, keys = k.local(wide, experts), k.local(wide, experts)
             with k.loop(plan.start(core), plan.stop(core)) as token:
                 _score(k, call, token, scores)
                 with k.vector(experts) as e:
-                    bias = 0 if call.bias is None else k.reads(call.bias)[e].to(np.float32)
+                    bias = 0 if call.bias is None else k.reads(call.bias)[e].to(wide)
                     keys[e] = _key(scores[e] + bias)
                 if call.k_group < call.group_count:
                     _drop_groups(k, call, keys)
-                total = k.local(np.float32)
+                total = k.local(wide)
                 total[()] = 0
                 with k.loop(0, call.k) as place:
                     expert = _take_best(k, keys, experts)
@@ -88,11 +91,21 @@ class MoeGatingTopK(kit.Operator):
                     weights[token, place] = (weight * call.routed_scaling_factor).to(weights.dtype)
 
     def _device_kernel(self, k: DeviceKernel, call: kit.Call) -> None:
+        call.require(
+            call.logits.dtype != FLOAT64, "the dtype of logits can be float64 only on a CPU"
+        )
         device.write_gating(k, call)
 
     def reference(self, *inputs: Any, **attributes: Any) -> Any:
         with np.errstate(all="ignore"):
             return _gate(*inputs, **attributes)
+
+    def saved_for_gradient(self, results: Sequence[Any], *inputs: Any, **_: Any) -> Sequence[Any]:
+        return inputs[0], results[1]
+
+    def gradient(self, output_gradients: Sequence[Any], *saved: Any, **attributes: Any) -> Any:
+        """The bias only chooses, so it has none."""
+        return logits_gradient(output_gradients[0], *saved, **attributes), None
 
     def examples(self, random: np.random.Generator, size: int) -> Iterator[dict[str, Any]]:
         def logits(*shape: int) -> Array:  # coarse, so that scores are tied or clearly apart
@@ -113,14 +126,14 @@ class MoeGatingTopK(kit.Operator):
 
 
 def _score(k: kit.Kernel, call: kit.Call, token: Size, scores: Memory) -> None:
-    logits, (experts,) = k.reads(call.logits), scores.shape
+    logits, (experts,), wide = k.reads(call.logits), scores.shape, scores.dtype
     if call.norm_type:
         with k.vector(experts) as e:
-            scores[e] = 1 / (1 + (-logits[token, e].to(np.float32)).apply("exp"))
+            scores[e] = 1 / (1 + (-logits[token, e].to(wide)).apply("exp"))
         return
-    largest = k.reduce("max", experts, lambda e: logits[token, e].to(np.float32))
+    largest = k.reduce("max", experts, lambda e: logits[token, e].to(wide))
     with k.vector(experts) as e:
-        scores[e] = (logits[token, e].to(np.float32) - largest).apply("exp")
+        scores[e] = (logits[token, e].to(wide) - largest).apply("exp")
     total = k.reduce("sum", experts, lambda e: scores[e])
     with k.vector(experts) as e:
         scores[e] /= total
@@ -149,7 +162,7 @@ def _take_best(k: kit.Kernel, keys: Memory, count: Size) -> Size:
 
 def _drop_groups(k: kit.Kernel, call: kit.Call, keys: Memory) -> None:
     groups = call.group_count
-    width, ratings = kit.floordiv(keys.shape[0], groups), k.local(np.float32, groups)
+    width, ratings = kit.floordiv(keys.shape[0], groups), k.local(keys.dtype, groups)
     with k.loop(0, groups) as group:
         best, position = _best(k, keys, group * width, width)
         ratings[group] = best
@@ -178,13 +191,13 @@ def _gate(
     def as_keys(ratings: Array) -> Array:
         return np.nan_to_num(ratings, nan=np.inf, posinf=np.inf, neginf=_LOWEST)
 
-    x, (tokens, experts) = logits.astype(np.float32), logits.shape
+    x, (tokens, experts) = logits.astype(widened(logits.dtype)), logits.shape
     if norm_type:
         scores = 1 / (1 + np.exp(-x))
     else:
         scores = np.exp(x - x.max(1, keepdims=True))
         scores /= scores.sum(1, keepdims=True)
-    keys = as_keys(scores if bias is None else scores + bias.astype(np.float32))
+    keys = as_keys(scores if bias is None else scores + bias.astype(x.dtype))
     grouped = keys.reshape(tokens, group_count, experts // group_count)
     ratings = as_keys(np.sort(grouped)[..., -1 - group_select_mode :].sum(-1))
     dropped = np.argsort(-ratings, kind="stable")[:, k_group:]

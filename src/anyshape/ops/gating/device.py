@@ -20,7 +20,7 @@ _GPU_LANES = (64, 256, 2048, 16384)
 def write_gating(k: DeviceKernel, call: kit.Call) -> None:
     logits, bias = k.reads(call.logits), call.bias and k.reads(call.bias)
     (tokens, experts), (weights, ids) = call.logits.shape, k.results
-    limits = _GPU_LANES if k.device.is_gpu else (fitting_elements(k.device, 128),)
+    limits = _GPU_LANES if k.device.is_gpu else (fitting_elements(k.device.buffer_bytes, 128),)
     call.require(kit.le(experts, limits[-1]), f"{k.device.name} gates at most {limits[-1]} experts")
     for fewer, limit in zip((0, *limits), limits, strict=False):
         lanes = fitted(k.scene.interval(experts).high, limit, 2)

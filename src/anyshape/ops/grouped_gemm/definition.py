@@ -14,17 +14,18 @@ import numpy as np
 from anyshape import kit
 from anyshape.dims import Size
 from anyshape.graph import Array, Value
-from anyshape.graph.dtypes import FLOAT32
+from anyshape.graph.dtypes import FLOAT32, FLOAT64, widened
 from anyshape.kit import Attribute, Input, Shares, TensorType, eq, le
 from anyshape.kit.device_kernel import DeviceKernel
-from anyshape.ops.grouped_gemm import device
+from anyshape.ops.grouped_gemm import device, gradient  # noqa: F401
 from anyshape.ops.grouped_gemm.row_blocks import cut_into_blocks, groups_of, map_blocks, member
 from anyshape.ops.routing.modes import ENDS, PAIRS, SIZES
 from anyshape.ops.unpermute.definition import moe_unpermute
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.regions import build_if
+from anyshape.primitives.views import Transpose
 
-_FLOATS = ("float16", "bfloat16", "float32")
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _FEW_ROWS = 10  # up to this mean number of rows per block, packing costs more than it saves
 _TERMS_AT_ONCE = 8
 _SHORTEST_PIECE, _LONGEST_PIECE = 256, 2048
@@ -34,6 +35,7 @@ class GroupedMatmul(kit.Operator):
     """Consecutive groups of the rows of `x`, each times `weight[group]`, plus `bias[group]`."""
 
     name = "grouped_matmul"
+    _transposable = (1,)
     inputs = (
         Input("x", _FLOATS),
         Input("weight", _FLOATS),
@@ -69,13 +71,17 @@ class GroupedMatmul(kit.Operator):
 
     def body(self, call: kit.Call) -> Sequence[Value]:
         x, weight, bias, rows = call.x, call.weight, call.bias, call.x.shape[0]
-        listed = call.group_list, call.group_list_type
+        listed, wide = (call.group_list, call.group_list_type), widened(x.dtype)
         cut = cut_into_blocks(call.builder, *listed, rows, weight.shape[0], call.expert_start)
 
         def block_matmul(b: GraphBuilder, block: Value, group: Size) -> Value:
-            result = b.matmul(b.cast(block, FLOAT32), member(b, b.cast(weight, FLOAT32), group))
+            # A view that is made outside the loop would be stored before it.
+            stack = (
+                b.emit(weight.op, *weight.operands) if isinstance(weight.op, Transpose) else weight
+            )
+            result = b.matmul(b.cast(block, wide), member(b, b.cast(stack, wide), group))
             if bias is not None:
-                result = b.add(result, b.cast(member(b, bias, group), FLOAT32))
+                result = b.add(result, b.cast(member(b, bias, group), wide))
             return b.cast(result, x.dtype)
 
         def packed(b: GraphBuilder) -> Sequence[Value]:
@@ -85,18 +91,45 @@ class GroupedMatmul(kit.Operator):
         def streamed(b: GraphBuilder) -> Sequence[Value]:
             return kit.apply(b, _Streamed, x, weight, bias, cut.table, cut.blocks, cut.rows)
 
-        if weight.is_weight:
+        if weight.is_weight or isinstance(weight.op, Transpose) or wide != FLOAT32:
             return packed(call.builder)
         are_few = le(cut.rows, _FEW_ROWS * cut.blocks)
         return build_if(call.builder, are_few.truth, streamed, packed)
 
     def _device_kernel(self, k: DeviceKernel, call: kit.Call) -> None:
+        call.require(call.x.dtype != FLOAT64, "the dtype of x can be float64 only on a CPU")
         device.write_grouped_matmul(k, call)
 
     def reference(self, *inputs: Any, **attributes: Any) -> Array:
         x, weight, group_list, bias = inputs
         kind, start = attributes["group_list_type"], attributes["expert_start"]
         return _multiply(x, weight, bias, groups_of(group_list, kind, len(x), len(weight), start))
+
+    def saved_for_gradient(self, results: Sequence[Any], *inputs: Any, **_: Any) -> Sequence[Any]:
+        """Each factor serves only the gradient of the other."""
+        x, weight, group_list, bias = inputs
+        factors = x if weight.requires_grad else None, weight if x.requires_grad else None
+        needs_bias = bias is not None and bias.requires_grad
+        return *factors, group_list, weight.shape[0], weight.stride(2) != 1, needs_bias
+
+    def gradient(self, output_gradients: Sequence[Any], *saved: Any, **attributes: Any) -> Any:
+        from anyshape.ops.grouped_gemm.backward import sums_by_group  # which imports torch
+
+        (grad,), (x, weight, group_list, groups, is_transposed, needs_bias) = (
+            output_gradients,
+            saved,
+        )
+        listed = group_list, attributes["group_list_type"], groups, attributes["expert_start"]
+        grad_x = grad_weight = grad_bias = None
+        if weight is not None:
+            grad_x = grouped_matmul(grad, weight.mT, group_list, **attributes)
+        if x is not None and is_transposed:  # so that it lies in memory as the weight does
+            grad_weight = sums_by_group(grad, x, *listed).mT
+        elif x is not None:
+            grad_weight = sums_by_group(x, grad, *listed)
+        if needs_bias:
+            grad_bias = sums_by_group(grad.new_ones(grad.shape[0], 1), grad, *listed)[:, 0]
+        return grad_x, grad_weight, None, grad_bias
 
     def examples(self, random: np.random.Generator, size: int) -> Iterator[dict[str, Any]]:
         def numbers(*shape: int) -> Array:  # small integers: any order of summing is exact
@@ -116,12 +149,13 @@ class GroupedMatmul(kit.Operator):
 
 
 def _multiply(x: Array, weight: Array, bias: Array | None, groups: Any) -> Array:
-    result = np.zeros((len(x), weight.shape[2]), FLOAT32)
+    wide = widened(x.dtype)
+    result = np.zeros((len(x), weight.shape[2]), wide)
     for group, first, count in groups:
         rows = slice(first, first + count)
-        result[rows] = x[rows].astype(FLOAT32) @ weight[group].astype(FLOAT32)
+        result[rows] = x[rows].astype(wide) @ weight[group].astype(wide)
         if bias is not None:
-            result[rows] += bias[group].astype(FLOAT32)
+            result[rows] += bias[group].astype(wide)
     return result.astype(x.dtype)
 
 

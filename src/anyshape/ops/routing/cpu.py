@@ -57,7 +57,7 @@ def plan_routing(call: kit.Call, target: kit.Target) -> RoutingPlan:
         piece,
         target.aligned(4 * experts),
         target.aligned(piece * element_bytes),
-        target.allocated(*tables) + target.system_workspace_bytes,
+        target.allocated(*tables),
     )
 
 

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from anyshape import kit
+from anyshape.errors import UnsupportedError
 from anyshape.kit import Attribute, Input, TensorType, eq, le
 from anyshape.kit.device_kernel import DeviceKernel
 from anyshape.ops.routing import device
 from anyshape.ops.routing.cpu import RoutingPlan, plan_routing, write_routing
+from anyshape.ops.routing.device_plan import NpuPlan, npu_stages, plan_for_npu
 from anyshape.ops.routing.modes import COPY, DYNAMIC, ENDS, PAIRS, SIZES, STATIC, Modes
 from anyshape.ops.routing.reference import route
 
@@ -92,10 +94,13 @@ class MoeInitRouting(kit.Operator):
             TensorType(_FLOAT32, (kit.product(rows),)),
         )
 
-    def plan(self, call: kit.Call, target: kit.Target) -> RoutingPlan:
-        return plan_routing(call, target)
+    def plan(self, call: kit.Call, target: kit.Target) -> RoutingPlan | NpuPlan:
+        return (plan_routing if target.buffer_is_cache else plan_for_npu)(call, target)
 
-    def stages(self, call: kit.Call, plan: RoutingPlan) -> Iterator[kit.Stage]:
+    def stages(self, call: kit.Call, plan: RoutingPlan | NpuPlan) -> Iterator[kit.Stage]:
+        if isinstance(plan, NpuPlan):
+            yield from npu_stages(call, plan)
+            return
         count, counters = call.expert_idx.count, {"counts": plan.count_buffer_bytes}
         yield kit.Stage("count and place, by assignments", count, plan.assignments, count, counters)
         tokens = call.x.shape[0] if count else 0
@@ -111,6 +116,23 @@ class MoeInitRouting(kit.Operator):
 
     def reference(self, *inputs: Any, **attributes: Any) -> Any:
         return route(*inputs, **attributes)
+
+    def saved_for_gradient(self, results: Sequence[Any], *inputs: Any, **_: Any) -> Sequence[Any]:
+        x, expert_idx, scale, _offset = inputs
+        needs = x.requires_grad, scale is not None and scale.requires_grad
+        return results[1], tuple(expert_idx.shape), needs
+
+    def gradient(self, output_gradients: Sequence[Any], *saved: Any, **attributes: Any) -> Any:
+        from anyshape.ops.routing.gradient import sum_by_token  # which imports torch
+
+        if attributes["quant_mode"] != COPY:
+            raise UnsupportedError(
+                f"{self.name} has no gradient where it quantises: train with quant_mode=-1"
+            )
+        (rows, _, _, scales), (*routed, (needs_x, needs_scale)) = output_gradients, saved
+        routed.append(attributes["row_idx_type"])
+        grad_scale = sum_by_token(scales[:, None], *routed)[:, 0] if needs_scale else None
+        return sum_by_token(rows, *routed) if needs_x else None, None, grad_scale, None
 
     def examples(self, random: np.random.Generator, size: int) -> Iterator[dict[str, Any]]:
         for tokens, hidden in ((size, 5), (3, size)):

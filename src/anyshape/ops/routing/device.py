@@ -6,14 +6,16 @@
 4. Each token's program adds those three to find its rows, and writes them. It also zeroes the
    rows with its own assignments' numbers, if those are past the last selected one.
 
-A small call is step 4 alone: an assignment's row is the number of those that sort before it.
+On a GPU, a small call is step 4 alone: an assignment's row is the number of those that sort before
+it. On an NPU, the call's plan deals each step's units to the cores.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +24,14 @@ from anyshape.backends.triton.scalars import apply, fold
 from anyshape.backends.triton.values import F32, I32, I64, Value, Variable
 from anyshape.dims import Size
 from anyshape.kit.device_kernel import DeviceKernel, Program
+from anyshape.ops.routing.device_plan import (
+    CHUNK,
+    SUMMED_CHUNKS,
+    SUMMED_EXPERTS,
+    NpuPlan,
+    plan_for_npu,
+    table_lengths,
+)
 from anyshape.ops.routing.modes import COPY, DYNAMIC, ENDS, PAIRS, STATIC, Modes
 
 _SMALL = 1024  # assignments
@@ -42,6 +52,33 @@ def write_routing(k: DeviceKernel, call: kit.Call) -> None:
         routing.pad()
 
 
+class _Choice(NamedTuple):
+    """One of a token's assignments, or on a GPU a block of them."""
+
+    assignment: Value
+    is_there: Value
+    expert: Value
+    row: Value
+    has_room: Value
+
+
+class _Token(NamedTuple):
+    number: Value
+    hidden: Value
+    lanes: int
+    piece: Value | None  # the only one that the program takes, if there is one
+
+    @contextmanager
+    def columns(self, p: Program) -> Iterator[tuple[Value, Value]]:
+        """The columns of the program's piece with their mask, or a loop over the whole row."""
+        if self.piece is None:
+            with p.steps(self.hidden, self.lanes) as step:
+                yield step
+        else:
+            column = p.line(self.lanes) + self.piece * self.lanes
+            yield column, column < self.hidden
+
+
 class _Routing:
     def __init__(self, k: DeviceKernel, call: kit.Call) -> None:
         self.k, self.call = k, call
@@ -51,11 +88,13 @@ class _Routing:
         self.scale = call.scale and k.reads(call.scale)
         self.offset = k.reads(call.offset) if call.quant_mode == STATIC else None
         self.expanded, self.row_idx, self.counts, self.scales = k.results
-        self.chunk = 128 if k.device.is_gpu else 32  # a block holds chunk x chunk elements
+        self.rows = k.types[3].shape[0]
+        self.plan = None if k.device.is_gpu else k.passed(plan_for_npu(call, k.target))
+        self.chunk = CHUNK if self.plan else 128
         self.chunks = kit.ceildiv(self.assignments, self.chunk)
-        self.ranks = k.workspace(np.int32, self.assignments)
-        self.table = k.workspace(np.int32, self.experts * self.chunks)
-        self.totals, self.firsts = (k.workspace(np.int32, self.experts) for _ in range(2))
+        self.ranks, self.table, self.totals, self.firsts = (
+            k.workspace(np.int32, length) for length in table_lengths(call, self.chunks)
+        )
 
     def _expert(self, p: Program, assignment: Value, is_there: Value | None = None) -> Value:
         """The assignment's expert, counted from the range's start, or -1 if it is not selected."""
@@ -65,7 +104,10 @@ class _Routing:
         return p.fn.where(is_selected, given.to(I32) - self.start, -1)
 
     def count(self, when: Sequence[Size]) -> None:
-        with self.k.routine("route_count", 2, when) as p, p.grid(self.chunks) as (chunk,):
+        with (
+            self.k.routine("route_count", 2, when) as p,
+            p.tasks(self.plan.chunks) if self.plan else p.grid(self.chunks) as (chunk, *_),
+        ):
             own, other = (p.line(self.chunk, d) + chunk * self.chunk for d in (0, 1))
             theirs, is_earlier = self._expert(p, other), other.to(I32) < own.to(I32)
             ranks = fold("sum", (theirs.eq(self._expert(p, own)) & is_earlier).to(I32))
@@ -75,9 +117,12 @@ class _Routing:
                 p.store(self.table, expert * p.long(self.chunks) + chunk, seen, is_there)
 
     def sum_chunks(self, when: Sequence[Size]) -> None:
-        with self.k.routine("route_sum_chunks", 1, when) as p, p.grid(self.experts) as (expert,):
+        with (
+            self.k.routine("route_sum_chunks", 1, when) as p,
+            p.tasks(self.plan.experts) if self.plan else p.grid(self.experts) as (expert, *_),
+        ):
             total, chunks = Variable(p.fn.constant(0, I32)), p.long(self.chunks)
-            with p.steps(chunks, 512) as (chunk, is_there):
+            with p.steps(chunks, SUMMED_CHUNKS) as (chunk, is_there):
                 seen = p.load(self.table, expert * chunks + chunk, is_there)
                 before = p.running_sum(seen) - seen + total.get()
                 p.store(self.table, expert * chunks + chunk, before, is_there)
@@ -91,7 +136,8 @@ class _Routing:
     def _write_counts(self, p: Program, total_of: Callable[[Value, Value], Value]) -> None:
         call, kind = self.call, self.count_format
         rows, pairs = (Variable(p.fn.constant(0, I32)) for _ in range(2))
-        with p.steps(p.long(self.experts), self.k.lanes(self.experts, 256, 128), 0) as step:
+        lanes = SUMMED_EXPERTS if self.plan else self.k.lanes(self.experts, SUMMED_EXPERTS)
+        with p.steps(p.long(self.experts), lanes, 0) as step:
             expert, is_there = step
             total = total_of(expert, is_there)
             end = p.running_sum(total, 0) + rows.get()
@@ -147,69 +193,111 @@ class _Routing:
 
     def copy(self, when: Sequence[Size], is_small: bool) -> None:
         call, hidden = self.call, self.call.x.shape[1]
-        rank = 2 if self.k.device.is_gpu else 1  # an NPU moves one row at a time
         scalings: list[tuple[bool, list[Size]]] = [(False, [])]
         if call.quant_mode == DYNAMIC and call.scale is not None:
             scalings = [(False, [1 - call.scale.shape[0]]), (True, [call.scale.shape[0] - 2])]
         for multiple, is_aligned in self.k.alignments(self.expanded.dtype.itemsize, hidden):
             for by_expert, is_scaled_so in scalings:
-                with self.k.routine("route_copy", rank, [*when, *is_aligned, *is_scaled_so]) as p:
-                    self._copy(p, p.long(hidden, multiple), by_expert, is_small)
+                needs = [*when, *is_aligned, *is_scaled_so]
+                with self.k.routine("route_copy", 1 if self.plan else 2, needs) as p:
+                    if self.plan:
+                        self._copy_share(p, self.plan, by_expert)
+                    else:
+                        self._copy_piece(p, p.long(hidden, multiple), by_expert, is_small)
 
-    def _copy(self, p: Program, hidden: Value, by_expert: bool, is_small: bool) -> None:
+    def _copy_share(self, p: Program, plan: NpuPlan, by_expert: bool) -> None:
+        """An NPU's program takes a run of tokens, and moves one row at a time."""
+        with p.tasks(plan.tokens) as (number, _):
+            token = _Token(number, p.long(self.call.x.shape[1]), plan.piece, None)
+
+            @contextmanager
+            def choices() -> Iterator[_Choice]:
+                with p.fn.loop(0, p.long(self.call.expert_idx.shape[1])) as place:
+                    yield self._choice(p, token, place, is_small=False)
+
+            if by_expert:
+                with choices() as own:
+                    self._write_token(p, token, lambda: nullcontext(own), own, is_small=False)
+            else:
+                self._write_token(p, token, choices, None, is_small=False)
+
+    def _copy_piece(self, p: Program, hidden: Value, by_expert: bool, is_small: bool) -> None:
+        """A GPU's program takes one piece of a token, and a block of its rows."""
         call, (tokens, width) = self.call, self.call.expert_idx.shape
-        height = self.k.lanes(width, 8, 1) if p.writer.rank == 2 else 1
-        lanes = self.k.lanes(
-            call.x.shape[1], 512 if by_expert else 2048, 64 if call.quant_mode == COPY else 256
+        height, lanes = (
+            self.k.lanes(width, 8),
+            self.k.lanes(call.x.shape[1], 512 if by_expert else 2048),
         )
         # A dynamic scale needs the whole row. Even an empty row has an index to write.
-        pieces = 0 if call.quant_mode == DYNAMIC else kit.ceildiv(call.x.shape[1], lanes)
-        groups = kit.ceildiv(width, height)
-        with p.grid(tokens, groups, kit.maximum(pieces, 1)) as (token, group, piece):
-            choice = p.line(height, 0) + group * height
-            assignment, is_there = token * p.long(width) + choice, choice < p.long(width)
-            expert = self._expert(p, assignment, is_there)
-            row_of = self._row_by_counting if is_small else self._row_from_tables
-            row = row_of(p, assignment, expert)
-            rows = p.long(self.k.types[3].shape[0])
-            has_room = (row >= 0) & (row < rows)
-
-            def element(column: Value, is_inside: Value) -> Value:
-                given = p.load(self.x, token * hidden + column, is_inside)
-                if call.quant_mode != DYNAMIC or self.scale is None:
-                    return given if call.quant_mode == COPY else given.to(F32)
-                if by_expert:
-                    column, is_inside = expert.to(I64) * hidden + column, has_room & is_inside
-                return given.to(F32) * p.load(self.scale, column, is_inside)
-
-            step = None
-            if call.quant_mode == DYNAMIC:
-                step = _step(p, hidden, lanes, expert.shape if by_expert else (), element)
-            own_piece = piece if step is None else None
-            with _columns(p, hidden, lanes, own_piece) as (column, is_inside):
-                value = self._quantised(p, element(column, is_inside), step)
-                p.store(self.expanded, row * hidden + column, value, has_room & is_inside)
-            with p.fn.when(piece.eq(0)):
-                if call.row_idx_type:
-                    p.store(self.row_idx, row, assignment, row >= 0)
-                else:
-                    p.store(self.row_idx, assignment, row, is_there)
-                if call.quant_mode == COPY and self.scale is not None:
-                    p.store(self.scales, row, p.load(self.scale, token), has_room)
-                else:
-                    p.store(self.scales, row, 0 if step is None else step, has_room)
-            if not call.drop_pad_mode:
-                is_spare = is_there & (assignment >= self._selected(p, is_small))
-                with p.fn.when(fold("max", is_spare, whole=True)):
-                    is_row = is_spare & (assignment < rows)
-                    with _columns(p, hidden, lanes, own_piece) as (column, is_inside):
-                        p.store(self.expanded, assignment * hidden + column, 0, is_row & is_inside)
-                    p.store(self.scales, assignment, 0, is_row)
-                    if call.row_idx_type:
-                        p.store(self.row_idx, assignment, -1, is_spare)
+        is_whole = call.quant_mode == DYNAMIC
+        pieces = 1 if is_whole else kit.maximum(kit.ceildiv(call.x.shape[1], lanes), 1)
+        with p.grid(tokens, kit.ceildiv(width, height), pieces) as (number, group, piece):
+            token = _Token(number, hidden, lanes, None if is_whole else piece)
+            own = self._choice(p, token, p.line(height, 0) + group * height, is_small)
+            self._write_token(
+                p, token, lambda: nullcontext(own), own if by_expert else None, is_small
+            )
             if is_small and call.expert_tokens_num_flag:
-                with p.fn.when((token + group + piece).eq(0)):
+                with p.fn.when((number + group + piece).eq(0)):
                     self._write_counts(p, lambda expert, _: self._total_by_counting(p, expert))
+
+    def _choice(self, p: Program, token: _Token, place: Value, is_small: bool) -> _Choice:
+        width = p.long(self.call.expert_idx.shape[1])
+        assignment, is_there = token.number * width + place, place < width
+        expert = self._expert(p, assignment, is_there)
+        row = (self._row_by_counting if is_small else self._row_from_tables)(p, assignment, expert)
+        return _Choice(assignment, is_there, expert, row, (row >= 0) & (row < p.long(self.rows)))
+
+    def _write_token(
+        self,
+        p: Program,
+        token: _Token,
+        choices: Callable[[], AbstractContextManager[_Choice]],
+        scaled_for: _Choice | None,
+        is_small: bool,
+    ) -> None:
+        """Writes the rows of `choices`. They are equal, unless `scaled_for` has their experts."""
+        call, hidden = self.call, token.hidden
+
+        def element(column: Value, is_inside: Value) -> Value:
+            given = p.load(self.x, token.number * hidden + column, is_inside)
+            if call.quant_mode != DYNAMIC or self.scale is None:
+                return given if call.quant_mode == COPY else given.to(F32)
+            if scaled_for:
+                column = scaled_for.expert.to(I64) * hidden + column
+                is_inside = scaled_for.has_room & is_inside
+            return given.to(F32) * p.load(self.scale, column, is_inside)
+
+        step = None
+        if call.quant_mode == DYNAMIC:
+            rows = scaled_for.expert.shape if scaled_for else ()
+            step = _step(p, hidden, token.lanes, rows, element)
+        with token.columns(p) as (column, is_inside):
+            value = self._quantised(p, element(column, is_inside), step)
+            with choices() as own:
+                p.store(self.expanded, own.row * hidden + column, value, own.has_room & is_inside)
+        with choices() as own:
+            with nullcontext() if token.piece is None else p.fn.when(token.piece.eq(0)):
+                if call.row_idx_type:
+                    p.store(self.row_idx, own.row, own.assignment, own.row >= 0)
+                else:
+                    p.store(self.row_idx, own.assignment, own.row, own.is_there)
+                if call.quant_mode == COPY and self.scale is not None:
+                    step = p.load(self.scale, token.number)
+                p.store(self.scales, own.row, 0 if step is None else step, own.has_room)
+            if not call.drop_pad_mode:
+                self._clear_spare(p, token, own, is_small)
+
+    def _clear_spare(self, p: Program, token: _Token, own: _Choice, is_small: bool) -> None:
+        row = own.assignment
+        is_spare = own.is_there & (row >= self._selected(p, is_small))
+        with p.fn.when(fold("max", is_spare, whole=True)):
+            is_row = is_spare & (row < p.long(self.rows))
+            with token.columns(p) as (column, is_inside):
+                p.store(self.expanded, row * token.hidden + column, 0, is_row & is_inside)
+            p.store(self.scales, row, 0, is_row)
+            if self.call.row_idx_type:
+                p.store(self.row_idx, row, -1, is_spare)
 
     def _quantised(self, p: Program, value: Value, step: Value | None) -> Value:
         if step is not None:
@@ -223,25 +311,28 @@ class _Routing:
 
     def pad(self) -> None:
         capacity, hidden = self.call.expert_capacity, self.call.x.shape[1]
-        with self.k.routine("route_pad", 1) as p, p.grid(self.experts, capacity) as (expert, place):
+        lanes = self.plan.piece if self.plan else self.k.lanes(hidden, 1024)
+        with self.k.routine("route_pad", 1) as p, self._empty_places(p) as (expert, place):
             row = expert * p.long(capacity) + place
-            with p.fn.when(place >= p.load(self.totals, expert).to(I64)):
-                with p.steps(p.long(hidden), self.k.lanes(hidden, 1024, 32)) as (column, is_inside):
-                    p.store(self.expanded, row * p.long(hidden) + column, 0, is_inside)
-                p.store(self.scales, row, 0)
+            with p.steps(p.long(hidden), lanes) as (column, is_inside):
+                p.store(self.expanded, row * p.long(hidden) + column, 0, is_inside)
+            p.store(self.scales, row, 0)
 
-
-@contextmanager
-def _columns(
-    p: Program, hidden: Value, lanes: int, piece: Value | None
-) -> Iterator[tuple[Value, Value]]:
-    """The columns of one piece of a row with their mask, or a loop over the whole row."""
-    if piece is None:
-        with p.steps(hidden, lanes) as step:
-            yield step
-    else:
-        column = p.line(lanes) + piece * lanes
-        yield column, column < hidden
+    @contextmanager
+    def _empty_places(self, p: Program) -> Iterator[tuple[Value, Value]]:
+        capacity = self.call.expert_capacity
+        if self.plan:
+            with (
+                p.tasks(self.plan.padded_experts) as (expert, _),
+                p.fn.loop(p.load(self.totals, expert).to(I64), p.long(capacity)) as place,
+            ):
+                yield expert, place
+        else:
+            with (
+                p.grid(self.experts, capacity) as (expert, place),
+                p.fn.when(place >= p.load(self.totals, expert).to(I64)),
+            ):
+                yield expert, place
 
 
 def _step(

@@ -38,6 +38,9 @@ class ScatterCount(kit.Operator):
         np.add.at(counts, positions(index, dim), 1)
         return counts.astype(FLOAT32)
 
+    def gradient(self, output_gradients: Sequence[Any], *inputs: Any, **_: Any) -> Sequence[Any]:
+        return None, None  # `like` gives only its shape
+
     def examples(self, random: np.random.Generator, size: int) -> Iterator[dict[str, Any]]:
         like = np.zeros((2, 6, 3, 4), FLOAT32)
         yield {"like": like, "index": random.integers(0, 5, (2, size, 3)), "dim": 1}

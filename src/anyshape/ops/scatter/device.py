@@ -46,11 +46,15 @@ def _tiles(k: DeviceKernel, tail: Size) -> Iterator[_Tile]:
 
 
 def _target_row(
-    p: Program, layout: Layout, index: Buffer, entry: Value, failure: Failure | None
+    p: Program,
+    layout: Layout,
+    index: Buffer,
+    entry: Value,
+    is_there: Value,
+    failure: Failure | None,
 ) -> tuple[Value, Value]:
     """The row that an entry of the index points at, and whether there is one."""
     before, length, after, _, targets = layout
-    is_there = entry < p.long(layout.indices)
     target = p.load(index, entry, is_there).to(I64)
     is_valid = (target >= 0) & (target < p.long(targets))
     if failure:
@@ -61,26 +65,42 @@ def _target_row(
     return target * p.long(after) + entry % p.long(after), is_there & is_valid
 
 
+class Gradient:
+    """The operands of the gradient, and the steps of its line mode."""
+
+    def __init__(self, k: DeviceKernel, call: kit.Call, layout: Layout) -> None:
+        self.k, self.layout, (self.result,) = k, layout, k.results
+        self.gradient, self.index, self.count = map(
+            k.reads, (call.grad_out, call.index, call.count)
+        )
+        self.failure, self.wide = k.failure(OUT_OF_RANGE), register_type(self.gradient.dtype)
+
+    def rows(self, p: Program, entry: Value, is_there: Value) -> tuple[Value, Value]:
+        """The rows that entries of the index point at, and their counts."""
+        row, _ = _target_row(p, self.layout, self.index, entry, is_there, self.failure)
+        return row, p.fn.where(is_there, p.load(self.count, row, is_there).to(self.wide), 1)
+
+    def divide(self, p: Program, source: Value, count: Value, place: Value, mask: Value) -> None:
+        quotient = apply("div", p.load(self.gradient, source, mask).to(self.wide), count)
+        p.store(self.result, place, quotient, mask, is_streamed=True)
+
+
 def write_gradient(k: DeviceKernel, call: kit.Call, layout: Layout) -> None:
-    gradient, index, count = map(k.reads, (call.grad_out, call.index, call.count))
-    failure, wide = k.failure(OUT_OF_RANGE), register_type(gradient.dtype)
+    """For a GPU, whose cache makes line mode the only one."""
+    gradient = Gradient(k, call, layout)
     for tile in _tiles(k, layout.tail):
         # Even the indices of empty rows are checked.
         pieces = kit.maximum(kit.ceildiv(layout.tail, tile.columns), 1)
         with (
-            k.routine("scatter_gradient", 1 + (tile.rows > 1), tile.when) as p,
+            k.routine("scatter_gradient", 2, tile.when) as p,
             p.grid(kit.ceildiv(layout.indices, tile.rows), pieces) as (group, piece),
         ):
             entry = p.line(tile.rows, 0) + group * tile.rows
-            tail = p.long(layout.tail, tile.multiple)
-            row, _ = _target_row(p, layout, index, entry, failure)
-            is_there = entry < p.long(layout.indices)
+            tail, is_there = p.long(layout.tail, tile.multiple), entry < p.long(layout.indices)
+            row, count = gradient.rows(p, entry, is_there)
             column = p.line(tile.columns) + piece * tile.columns
             mask = is_there & (column < tail)
-            values = p.load(gradient, row * tail + column, mask).to(wide)
-            divisor = p.fn.where(is_there, p.load(count, row, is_there).to(wide), 1)
-            quotient = apply("div", values, divisor)
-            p.store(k.results[0], entry * tail + column, quotient, mask, is_streamed=True)
+            gradient.divide(p, row * tail + column, count, entry * tail + column, mask)
 
 
 def write_mean(k: DeviceKernel, call: kit.Call, layout: Layout) -> None:
@@ -119,10 +139,11 @@ class _Mean:
         count = self.layout.indices
         with self.k.routine("scatter_list", 1) as p, p.grid(kit.ceildiv(count, _ENTRIES)) as (n,):
             entry, room = p.line(_ENTRIES) + n * _ENTRIES, p.long(self.room)
-            row, is_valid = _target_row(p, self.layout, self.index, entry, self.failure)
+            is_there = entry < p.long(count)
+            row, is_valid = _target_row(p, self.layout, self.index, entry, is_there, self.failure)
             place = p.add_to(self.counts, row, p.fn.constant(1, I32), is_valid).to(I64)
             p.store(self.lists, row * room + place, entry, is_valid & (place < room))
-            p.store(self.is_unlisted, entry, is_valid & (place >= room), entry < p.long(count))
+            p.store(self.is_unlisted, entry, is_valid & (place >= room), is_there)
 
     def _divided(self, sums: Value, count: Value) -> Value:
         return apply("div", sums, sums.fn.map("tl.maximum", count, 1).to(sums.type))
@@ -170,7 +191,7 @@ class _Mean:
                 p.steps(p.long(span), tile.rows, 0) as (offset, _),
             ):
                 entry = offset + n * span
-                row, _ = _target_row(p, self.layout, self.index, entry, None)
+                row, _ = _target_row(p, self.layout, self.index, entry, entry < p.long(count), None)
                 is_left = is_unlisted(entry)
                 with p.steps(tail, tile.columns) as (column, is_inside):
                     source = p.load(self.src, entry * tail + column, is_left & is_inside)

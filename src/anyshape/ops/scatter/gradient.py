@@ -13,8 +13,9 @@ from anyshape.graph import Array
 from anyshape.graph.dtypes import widened
 from anyshape.kit import Attribute, Input, TensorType, eq, floordiv, minimum, mod
 from anyshape.kit.device_kernel import DeviceKernel
-from anyshape.ops.scatter import device
+from anyshape.ops.scatter import device, gradient_npu
 from anyshape.ops.scatter.gradient_plan import (
+    LINE,
     GradientPlan,
     HeadPlan,
     LinePlan,
@@ -57,21 +58,23 @@ class ScatterMeanGrad(kit.Operator):
         return (TensorType(call.grad_out.dtype, shape),)
 
     def plan(self, call: kit.Call, target: kit.Target) -> GradientPlan:
-        return plan_gradient(_layout(call), target, widened(call.grad_out.dtype).itemsize)
+        wide = widened(call.grad_out.dtype)
+        return plan_gradient(_layout(call), target, wide.itemsize, call.index.dtype.itemsize)
 
     def stages(self, call: kit.Call, plan: GradientPlan) -> Sequence[kit.Stage]:
         return gradient_stages(_layout(call), plan)
 
     def kernel(self, k: kit.Kernel, call: kit.Call, plan: GradientPlan) -> None:
         gather = _Gather(k, call)
-        gather.by_heads(plan.heads)
-        if plan.target.buffer_is_cache:
-            gather.by_lines_in_memory(plan.lines)
-        else:
-            gather.by_lines(plan.lines)
+        if plan.mode != LINE:
+            gather.by_heads(plan.heads)
+        gather.by_lines(plan.lines)
 
     def _device_kernel(self, k: DeviceKernel, call: kit.Call) -> None:
-        device.write_gradient(k, call, _layout(call))
+        if k.device.is_gpu:
+            device.write_gradient(k, call, _layout(call))
+        else:
+            gradient_npu.write_gradient(k, call, _layout(call), self.plan(call, k.target))
 
     def reference(self, grad_out: Array, index: Array, count: Array, dim: int) -> Array:
         wide, where = widened(grad_out.dtype), positions(index, dim)
@@ -79,6 +82,21 @@ class ScatterMeanGrad(kit.Operator):
             count[where].astype(wide).reshape(index.shape + (1,) * (grad_out.ndim - index.ndim))
         )
         return np.asarray(grad_out[where].astype(wide) / divisors, grad_out.dtype)
+
+    def gradient(self, output_gradients: Sequence[Any], *inputs: Any, **attributes: Any) -> Any:
+        from anyshape.ops import scatter_count, scatter_mean  # which import this
+
+        (gradient,), (grad_out, index, count), dim = output_gradients, inputs, attributes["dim"]
+        means = scatter_mean(gradient, index, None, dim, count.shape[dim])
+        sources = scatter_count(means.detach(), index, dim)
+        # The count of a target without sources is never read, and may be 0.
+        divisors = count.where(sources > 0, 1).to(
+            means.dtype if means.itemsize > 4 else sources.dtype
+        )
+        tail = (..., *[None] * (means.ndim - index.ndim))
+        of_rows = means * (sources / divisors)[tail]
+        of_count = (of_rows * grad_out / -divisors[tail]).sum_to_size(divisors[tail].shape)
+        return of_rows, None, of_count.reshape(count.shape)
 
     def examples(self, random: np.random.Generator, size: int) -> Iterator[dict[str, Any]]:
         for index_shape, tail, dim in (
@@ -122,76 +140,32 @@ class _Gather:
         return (head * targets + target) * after + mod(line, after)
 
     def by_heads(self, plan: HeadPlan) -> None:
-        k, (_, length, after, _, targets) = self.k, self.layout
-
-        def origin(group: Size) -> tuple[Size, Size, Size]:
-            """The group's place along `before` and `after`, and its first target."""
-            head = k.size(floordiv(group, plan.slices))
-            return (
-                k.size(floordiv(head, after)),
-                k.size(mod(head, after)),
-                k.size(mod(group, plan.slices) * plan.slice_length),
-            )
-
+        """Small mode: divides each gradient once, and gathers the quotients. No head is strided."""
+        k, (_, length, _, _, targets), dtype = self.k, self.layout, self.result.dtype
         with k.tasks(plan.shares.cores, plan.shares.units * plan.unit_indices) as core:
-            resident = k.local(self.wide, plan.task_groups, plan.slice_length)
+            resident = k.local(self.wide, plan.task_groups, targets)
             indices = k.local(np.int32, plan.task_indices)
             first, end = (
                 k.size(edge(core) * plan.unit_indices)
                 for edge in (plan.shares.start, plan.shares.stop)
             )
-            last_group = k.size(kit.ceildiv(end, length))
+            last_head = k.size(kit.ceildiv(end, length))
             with (
-                k.loop(floordiv(first, length), last_group, plan.task_groups) as block,
-                k.loop(block, minimum(block + plan.task_groups, last_group)) as group,
+                k.loop(floordiv(first, length), last_head, plan.task_groups) as block,
+                k.loop(block, minimum(block + plan.task_groups, last_head)) as head,
             ):
-                a, b, lowest = origin(group)
-                held = k.size(minimum(plan.slice_length, targets - lowest))
-                with k.vector(held) as j:
-                    resident[group - block, j] = self._quotient(
-                        (a * targets + lowest + j) * after + b
-                    )
-                stop = k.size(minimum(end - group * length, length))
-                begin = kit.maximum(first - group * length, 0)
-                with k.loop(begin, stop, plan.task_indices) as start:
-                    count, line = minimum(plan.task_indices, stop - start), a * length + start
+                with k.vector(targets) as j:
+                    resident[head - block, j] = self._quotient(head * targets + j)
+                stop = k.size(minimum(end, (head + 1) * length))
+                with k.loop(kit.maximum(first, head * length), stop, plan.task_indices) as start:
+                    count = minimum(plan.task_indices, stop - start)
                     with k.vector(count) as j:
-                        indices[j] = self._target((line + j) * after + b).to(np.int32)
-                    # Of all the slices, the one that holds a target writes.
+                        indices[j] = self._target(start + j).to(np.int32)
                     with k.vector(count) as j:
-                        place = indices[j].to(np.int64) - lowest
-                        is_held = (place >= 0) & (place < held)
-                        value = resident[group - block, k.offset(is_held.choose(place, 0))]
-                        self.result.store(
-                            (line + j) * after + b, value.to(self.result.dtype), is_held
-                        )
+                        quotient = resident[head - block, k.offset(indices[j])]
+                        self.result[start + j] = quotient.to(dtype)
 
     def by_lines(self, plan: LinePlan) -> None:
-        k, tail, dtype = self.k, self.layout.tail, self.result.dtype
-        with k.tasks(plan.shares.cores) as core:
-            indices = k.local(np.int32, plan.task_lines)
-            rows = k.local(self.wide, (2 - plan.batches_rows) * plan.piece)
-            end = plan.shares.stop(core)
-            with k.loop(plan.shares.start(core), end, plan.task_lines) as first:
-                count = minimum(plan.task_lines, end - first)
-                with k.vector(count) as j:
-                    indices[j] = self._target(first + j).to(np.int32)
-                with k.loop(0, count) as n:
-                    row = k.size(self._row_of(first + n, k.size(indices[n])))
-                    with k.when(eq(plan.batches_rows, 1)), k.vector(tail) as j:
-                        rows[n * tail + j] = self._quotient(row, j)
-                    with k.when(eq(plan.batches_rows, 0)), k.loop(0, tail, plan.piece) as start:
-                        length = minimum(plan.piece, tail - start)
-                        side = k.size(mod(n + floordiv(start, plan.piece), 2) * plan.piece)
-                        with k.vector(length) as j:
-                            rows[side + j] = self._quotient(row, start + j)
-                        with k.vector(length) as j:
-                            self.result[(first + n) * tail + start + j] = rows[side + j].to(dtype)
-                with k.when(eq(plan.batches_rows, 1)), k.vector(count * tail) as j:
-                    self.result[first * tail + j] = rows[j].to(dtype)
-
-    def by_lines_in_memory(self, plan: LinePlan) -> None:
-        """Line mode for a target whose buffer is a cache, so rows need no staging copy."""
         k, (_, length, after, tail, _), dtype = self.k, self.layout, self.result.dtype
         with k.tasks(plan.shares.cores, plan.shares.units * (floordiv(tail, 4) + 2)) as core:
             first, end = plan.shares.start(core), plan.shares.stop(core)

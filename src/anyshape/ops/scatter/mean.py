@@ -145,17 +145,12 @@ class ScatterMean(kit.Operator):
         np.add.at(counts, positions(index, dim), 1)
         return np.asarray(sums / np.maximum(counts, 1), src.dtype)
 
-    def gradient(
-        self,
-        output_gradients: Sequence[Any],
-        src: Any,
-        index: Any,
-        out: Any,
-        dim: int,
-        dim_size: Any,
-    ) -> Sequence[Any]:
-        (gradient,) = output_gradients
-        count = scatter_count(gradient, index, dim)
+    def saved_for_gradient(self, results: Sequence[Any], *inputs: Any, **_: Any) -> Sequence[Any]:
+        return (inputs[1],)
+
+    def gradient(self, output_gradients: Sequence[Any], *saved: Any, **attributes: Any) -> Any:
+        (gradient,), (index,), dim = output_gradients, saved, attributes["dim"]
+        count = scatter_count(gradient.detach(), index, dim)
         return scatter_mean_grad(gradient, index, count, dim), None, None
 
     def examples(self, random: np.random.Generator, size: int) -> Iterator[dict[str, Any]]:
