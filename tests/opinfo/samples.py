@@ -57,6 +57,7 @@ class Sample:
     number: int
     args: tuple
     kwargs: dict
+    has_gradients: bool = False
 
     @property
     def info(self):
@@ -68,7 +69,7 @@ class Sample:
     def tensors(self):
         found = []
         _mapped((self.args, self.kwargs), found.append)
-        return tuple(found)
+        return tuple(x.detach().requires_grad_(x.requires_grad) for x in found)
 
     def __str__(self):
         def brief(x):
@@ -78,20 +79,24 @@ class Sample:
         return f"#{self.number} {args} {kwargs or ''}".replace("'", "")
 
 
-def pairs():
+def pairs(gradients=False):
     """Each operator with each of the dtypes that it has on the CPU."""
     return [
         (name, dtype)
         for name, info in OPERATORS.items()
         for dtype in DTYPES
-        if getattr(torch, dtype) in info.supported_dtypes("cpu")
+        if getattr(torch, dtype)
+        in (info.supported_backward_dtypes if gradients else info.supported_dtypes)("cpu")
+        and (info.supports_autograd or not gradients)
     ]
 
 
-def draw(name, dtype, seed, count, special=False):
+def draw(name, dtype, seed, count, special=False, gradients=False):
     torch.manual_seed(seed)
-    given = OPERATORS[name].sample_inputs("cpu", getattr(torch, dtype), set_seed=False)
-    samples = [Sample(name, n, (s.input, *s.args), s.kwargs) for n, s in enumerate(given)]
+    given = OPERATORS[name].sample_inputs("cpu", getattr(torch, dtype), gradients, set_seed=False)
+    samples = [
+        Sample(name, n, (s.input, *s.args), s.kwargs, gradients) for n, s in enumerate(given)
+    ]
     if special:
         samples = [_with_special_numbers(s) for s in samples if _is_filled(s.args[0])]
     return random.Random(f"{name} {dtype} {seed}").sample(samples, min(count, len(samples)))
@@ -116,4 +121,4 @@ def _with_special_numbers(sample):
     elif x.is_floating_point():
         strange = torch.tensor([math.nan, math.inf, -math.inf], dtype=x.dtype)
         x = torch.where(torch.rand(x.shape) < 0.1, strange[torch.randint(3, x.shape)], x)
-    return Sample(sample.name, sample.number, (x, *rest), sample.kwargs)
+    return Sample(sample.name, sample.number, (x, *rest), sample.kwargs, sample.has_gradients)

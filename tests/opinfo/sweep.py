@@ -24,7 +24,7 @@ def work(jobs, args, pipe):
     torch.set_num_threads(1)
     gc.freeze()  # or each collection walks all of OpInfo
     for name, dtype, way in jobs:
-        samples = draw(name, dtype, args.seed, args.samples, args.special)
+        samples = draw(name, dtype, args.seed, args.samples, args.special, args.gradients)
         judged = [(sample, judge(sample, way)) for sample in samples]
         pipe.send([(found[0], f"{sample}: {found[1]}") for sample, found in judged if found])
 
@@ -67,12 +67,17 @@ def main():
     parser.add_argument("--samples", type=int, default=3, help="for each operator and dtype")
     parser.add_argument("--seed", type=int, default=0, help="picks the samples and their numbers")
     parser.add_argument("--special", action="store_true", help="with NaN, infinities and extremes")
+    parser.add_argument("--gradients", action="store_true", help="compare the inputs' gradients")
     parser.add_argument("--shard", default="1/1", help="such as 2/8, for every eighth operator")
     parser.add_argument("--timeout", type=float, default=300, help="seconds for one operator")
     parser.add_argument("--verbose", action="store_true", help="print every sample")
     args = parser.parse_args()
     shard, shards = map(int, args.shard.split("/"))
-    chosen = [p for p in pairs() if re.search(args.k, p[0]) and p[1] in (args.dtype or DTYPES)]
+    chosen = [
+        p
+        for p in pairs(args.gradients)
+        if re.search(args.k, p[0]) and p[1] in (args.dtype or DTYPES)
+    ]
     jobs = [(*pair, way) for pair in chosen[shard - 1 :: shards] for way in args.way or WAYS]
     by_sample = collections.defaultdict(collections.Counter)
     by_operator = collections.defaultdict(collections.Counter)

@@ -1,15 +1,18 @@
 """Runs one sample through one way into anyshape, and judges the result."""
 
 import copy
+import re
 import warnings
 from unittest import mock
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.utils import counters
 from torch.utils import _pytree as pytree
 
 import anyshape
 from anyshape.frontends.aten.torch_calls import TorchCall
+from anyshape.pytorch.training.operators import training_operators
 
 NATIVE, FALLBACK, EXACTER = "native", "with fallbacks", "more exact"
 BROKEN, EAGER, REFUSED = "graph break", "left to PyTorch", "refused"
@@ -31,13 +34,13 @@ def judge(sample, way):
     torch.compiler.reset()
     counters.clear()
     with (
-        torch.no_grad(),
+        torch.set_grad_enabled(sample.has_gradients),
         warnings.catch_warnings(record=True) as caught,
         mock.patch.object(TorchCall, "__call__", _noting(calls := [])),
     ):
         warnings.simplefilter("always")
         try:
-            wanted = _observe(sample, module, tensors)
+            wanted = _observe(sample, _with_our_masks(sample, module), tensors)
         except Exception:
             return None
         try:
@@ -57,6 +60,18 @@ def judge(sample, way):
     return (FALLBACK, " ".join(calls)) if calls else (NATIVE, "")
 
 
+def _with_our_masks(sample, module):
+    """In training, a dropout's mask follows from one key, and is not the one of eager mode."""
+    if not (sample.has_gradients and re.search("dropout|attention", sample.name)):
+        return module
+
+    def run(*inputs):
+        with enable_python_dispatcher(), training_operators(is_traced=False):
+            return module(*inputs)
+
+    return run
+
+
 def _noting(calls, original=TorchCall.__call__):
     def call(self, *arrays):
         calls.append(self.short_name)
@@ -70,14 +85,28 @@ def _observe(sample, run, tensors):
     inputs = copy.deepcopy(tensors)  # with their strides and offsets
     torch.manual_seed(0)
     results = run(*inputs)
+    if sample.has_gradients:
+        return _with_gradients(results, inputs)
     if sample.name in _WITH_TIES and isinstance(results, tuple):
         results = results[0], _picked(sample, inputs[0], results[1])
     return pytree.tree_leaves([list(results) if isinstance(results, tuple) else results, inputs])
 
 
+def _with_gradients(results, inputs):
+    """The results that need a gradient, and the inputs' gradients for random ones of theirs."""
+    results = [y for y in pytree.tree_leaves(results) if torch.is_tensor(y) and y.requires_grad]
+    leaves, generator = [x for x in inputs if x.requires_grad], torch.Generator().manual_seed(0)
+    given = [torch.randn(y.shape, generator=generator).bfloat16().to(y.dtype) for y in results]
+    found = torch.autograd.grad(results, leaves, given, materialize_grads=True)
+    return [x.detach() for x in (*results, *found)]
+
+
 def _is_exact(sample, got, wanted):
     """Whether `got` is the result in float64, which eager mode misses by its own rounding."""
-    wide = [x.double() if x.is_floating_point() else x for x in sample.tensors()]
+    wide = [
+        x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+        for x in sample.tensors()
+    ]
     try:
         exact = _observe(sample, sample.module(), wide)
     except Exception:

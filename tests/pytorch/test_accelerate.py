@@ -55,13 +55,6 @@ def test_other_tracers_see_the_module_itself():
     assert compilations(module[0]) == 0
 
 
-def test_gradients_are_those_of_pytorch():
-    layer, x = anyshape.accelerate(nn.Linear(4, 2)), randn(3, 4)
-    with pytest.warns(UserWarning, match="backward pass"):
-        layer(x).sum().backward()
-    assert_same(layer.weight.grad, x.sum(0).expand(2, 4))
-
-
 def test_bad_arguments():
     with pytest.raises(anyshape.ModelError, match="Module, not function"):
         anyshape.accelerate(lambda x: x)

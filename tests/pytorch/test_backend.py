@@ -67,7 +67,7 @@ def test_writes_and_aliases():
     assert tail.data_ptr() == x[1:].data_ptr()
 
 
-def test_training_matches_and_warns_once(native_calls):
+def test_training_across_a_break(native_calls):
     module = Broken()
     twin, compiled = copy.deepcopy(module), torch.compile(module, backend="anyshape")
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -79,28 +79,19 @@ def test_training_matches_and_warns_once(native_calls):
                     for parameter in owner.parameters():
                         parameter -= 0.01 * parameter.grad
     assert_same(module.state_dict(), twin.state_dict())
-    (message,) = ours(caught)
-    assert "runs in PyTorch" in message
-    assert len(native_calls) == 2  # only the first forward pass
+    assert (len(native_calls), len(set(native_calls)), ours(caught)) == (12, 4, [])
 
 
 def test_breaks_in_several_functions_warn_once():
-    first, second = Broken(), nn.Linear(2, 2)
-    compiled = torch.compile(
-        lambda x: second(first(x.sin() * first.first.bias[0])), backend="anyshape"
-    )
+    def compute(x):
+        x = x.to(torch.float8_e5m2).float()
+        torch._dynamo.graph_break()
+        return x.sin()
+
+    compiled = torch.compile(lambda x: compute(x).to(torch.float8_e5m2), backend="anyshape")
     with warnings.catch_warnings(record=True, action="always") as caught:
         compiled(randn(3, 4))
     assert len(ours(caught)) == 1
-
-
-def test_dropout_trains_in_pytorch(native_calls):
-    layer, x = nn.Linear(8, 8), randn(8, requires_grad=True)
-    with pytest.warns(UserWarning, match="runs in PyTorch"):
-        y = torch.compile(lambda x: torch.dropout(layer(x), 0.5, True), backend="anyshape")(x)
-    y.sum().backward()
-    assert_same(layer.bias.grad, 2.0 * (y != 0))
-    assert not native_calls
 
 
 def test_an_unsupported_graph_runs_in_pytorch():

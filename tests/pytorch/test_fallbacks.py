@@ -127,14 +127,6 @@ def test_random_operators_draw_what_eager_mode_draws():
     assert "rand" in agree(compute, (randn(5, 7),), (randn(20, 3),))
 
 
-def test_gradients_use_the_same_random_numbers():
-    x = torch.ones(200, requires_grad=True)
-    with torch.enable_grad(), pytest.warns(UserWarning, match="gradients"):
-        y = torch.compile(lambda x: F.dropout(x, 0.5), backend="anyshape")(x)
-        y.sum().backward()
-    assert_same(x.grad, y)
-
-
 def test_a_saved_model_needs_torch_and_says_so(tmp_path):
     anyshape.compile(Function(torch.lgamma), torch.rand(3)).save(path := tmp_path / "model")
     x = torch.rand(8)

@@ -269,8 +269,7 @@ def test_results_need_a_gradient_only_if_an_input_does():
     model = anyshape.compile(layer, x)
     assert not model(x).requires_grad
     x.requires_grad_()
-    with pytest.warns(UserWarning, match="backward pass"):
-        assert_same(*(torch.autograd.grad((run(x) + x).sum(), x) for run in (model, layer)))
+    assert_same(*(torch.autograd.grad((run(x) + x).sum(), x) for run in (model, layer)))
 
 
 def test_a_dropped_model_frees_its_module():

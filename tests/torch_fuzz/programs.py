@@ -22,15 +22,20 @@ class Call:
     layouts: tuple
     count: int
 
-    def arguments(self):
+    def arguments(self, leaves=None):
+        """Given a list, they need gradients, and it gets the leaves that they are copies of."""
         generator = torch.Generator().manual_seed(self.count)
         pairs = zip(self.shapes, self.layouts, strict=True)
-        return [*(tensor(shape, layout, generator) for shape, layout in pairs), self.count]
+        return [*(tensor(shape, layout, generator, leaves) for shape, layout in pairs), self.count]
 
 
-def tensor(shape, layout, generator):
+def tensor(shape, layout, generator, leaves):
     def draw(*sizes):
-        return torch.randint(-8, 9, sizes, generator=generator).float()
+        x = torch.randint(-8, 9, sizes, generator=generator).float()
+        if leaves is None:
+            return x
+        leaves.append(x.requires_grad_())
+        return x.clone()
 
     if layout == "transposed":
         return draw(*shape[::-1]).permute(*reversed(range(len(shape))))

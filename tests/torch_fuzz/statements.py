@@ -20,7 +20,8 @@ VIEWS_OR_COPIES = [
 COMPUTATIONS = [
     "X + Y", "X - Y * K", "X * N", "X + N", "torch.maximum(X, Y)", "torch.where(X > K, X, Y)",
     "X.clone()", "X.relu()", "-X", "X.long()", "X % 3", "X // 2", "X / 2", "X.flip(A)",
-    "X.sum(A)", "X.sum(A, keepdim=True)", "X.amax(A)", "X.cumsum(A)", "X.sort(A).values",
+    "X.sum(A)", "X.sum(A, keepdim=True)", "X.amax(A)", "X.cumsum(A)",
+    "X.sort(dim=A, stable=True).values",  # or which of equal elements gets a gradient is open
     "torch.cat([X, Y], A)", "torch.stack([X, X + 1], A)", "X.roll(N, A)",
     "X.repeat_interleave(2, A)", "X[torch.arange(N) % X.shape[0]]",
     "F.pad(X, (1, N))", "X.tril()", "(X % 4) @ (X % 3).mT", "X[X > K]",

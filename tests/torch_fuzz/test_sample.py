@@ -10,6 +10,11 @@ def test_a_program_agrees_with_eager_mode(seed):
     assert verdict(generate(seed), way_of(seed)).startswith(AGREED)
 
 
+@pytest.mark.parametrize("seed", [0, 1, 60, 303, 447, 1426])
+def test_a_program_has_the_gradients_of_eager_mode(seed):
+    assert verdict(generate(seed), way_of(seed), gradients=True) == AGREED
+
+
 def test_results_that_are_copies_of_views_are_noticed():
     def copying(module, _):
         return lambda *call: tuple(map(torch.clone, module(*call)))

@@ -30,6 +30,9 @@ def accelerate(
     """
     if not isinstance(module, torch.nn.Module):
         raise ModelError(f"accelerate takes an nn.Module, not {type(module).__name__}")
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):  # which cannot be traced
+        accelerate(module.module, precision=precision, frozen=frozen, threads=threads)
+        return module
     count = None if threads is None else thread_count(threads)
     options = TorchOptions(frozen, count, precision=precision)
     compiler, library = GraphCompiler(options), sys.modules.get("transformers.modeling_utils")

@@ -86,7 +86,9 @@ class CompiledGraph:
         weights = [arguments[place] for place in self._weight_places]
         if (model := self._model_for(weights)) is None:
             return self._module(*arguments)  # type: ignore[no-any-return]
-        feed = {name: _as_input(arguments[place]) for name, place in fragment.inputs.items()}
+        feed = {
+            name: _as_input(arguments[at], order) for name, (at, order) in fragment.inputs.items()
+        }
         if weights and not self._options.frozen:
             feed[PARAMETER_TABLE] = np.array(list(map(torch.Tensor.data_ptr, weights)), np.int64)
         outputs = [
@@ -139,10 +141,12 @@ class CompiledGraph:
         return model
 
 
-def _as_input(x: Any) -> Any:
+def _as_input(x: Any, order: list[int] | None) -> Any:
     if not isinstance(x, torch.Tensor):
         return np.array(x, np.int64)
-    if x.is_complex():
+    if order:
+        x = x.permute(order)
+    elif x.is_complex():
         x = torch.view_as_real(x.resolve_conj())
     return as_array(x) if x.is_cpu else x
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from anyshape.pytorch.capture.functional import FunctionalGraph
 from anyshape.pytorch.tensors import span_bytes
 
 
@@ -20,14 +19,18 @@ class Placement:
     """
 
     def __init__(
-        self, module: fx.GraphModule, examples: Sequence[Any], graph: FunctionalGraph
+        self,
+        module: fx.GraphModule,
+        examples: Sequence[Any],
+        written: Sequence[int],
+        is_merged: bool,
     ) -> None:
-        """`module` and `examples` are from Dynamo, and `graph` is what became of them."""
+        """`module` and `examples` are from Dynamo, and the others say what became of them."""
         names = [str(node.target) for node in module.graph.nodes if node.op.startswith("call_")]
         self._reads_offsets = any("as_strided" in n or "storage_offset" in n for n in names)
         # torch passes the overlapping arguments that it notices as one, and rebuilds each from it.
-        is_merged = bool(graph.written) and len(graph.arguments) != len(examples)
-        self._written = range(len(examples)) if is_merged else graph.written
+        is_merged = is_merged and bool(written)
+        self._written = range(len(examples)) if is_merged else written
         self._traced = self._offsets(examples), self._overlaps(examples) if is_merged else []
 
     @property

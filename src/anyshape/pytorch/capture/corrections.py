@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 from unittest import mock
@@ -12,12 +13,14 @@ from unittest import mock
 import torch
 from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 from torch._subclasses.fake_impls import op_implementations_dict
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from anyshape.compiler import without_collections
 from anyshape.errors import UnsupportedError
 from anyshape.pytorch.capture.layouts import memory_order
 
@@ -31,6 +34,7 @@ _RESIZES = [
     "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d "
     "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d".split()
 ]
+_RESIZES_BACK = [getattr(aten, f"{resize.__name__}_backward").default for resize in _RESIZES]
 
 
 class UnfoldWrittenError(UnsupportedError):
@@ -63,7 +67,14 @@ def run_aot_autograd(trace: Callable[[], Result]) -> Result:
         inductor_config.patch(fallback_random=True),
         # Dynamo lets a tensor stand for an integer, as in `narrow`.
         mock.patch.object(TracingContext.get().fake_mode, "allow_scalar_outputs", True),
+        # A float that cannot vary has its guard. torch would trace again just to drop its input.
+        mock.patch.object(TensorifyState, "should_specialize", lambda _: True),
+        without_collections(),
+        # Some of torch's own shape functions for these take no symbolic sizes.
+        mock.patch.dict(op_implementations_dict, dict.fromkeys(_RESIZES_BACK, _before_resize)),
+        warnings.catch_warnings(),
     ):
+        warnings.filterwarnings("ignore", "Error detected in")  # the error itself follows
         try:
             return trace()
         except UnfoldWrittenError:
@@ -93,6 +104,10 @@ def _resize(op: Any, x: torch.Tensor, counts: Any, *options: Any) -> Any:
     *aligned, scales = options
     counts = upsample_compute_output_size(x.shape, counts, scales)  # type: ignore[no-untyped-call]
     return op(x, counts, *aligned, *(scales or ()))
+
+
+def _before_resize(mode: Any, op: Any, gradient: torch.Tensor, _: Any, shape: Any, *__: Any) -> Any:
+    return gradient.new_empty(shape)
 
 
 def _bernoulli(x: torch.Tensor, p: float = 0.5, *, generator: Any = None) -> torch.Tensor:

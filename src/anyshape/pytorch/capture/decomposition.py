@@ -27,16 +27,22 @@ _NOT_DECOMPOSED = frozenset(
         "multilabel_margin_loss_forward",
     ]
 )
+# A backward pass would have to save their operand, of which they read only the shape.
+_SHAPED_LIKE = frozenset(
+    [f"{fill}_like" for fill in ("empty", "full", "ones", "zeros")]
+    + [f"new_{fill}" for fill in ("empty", "full", "ones", "zeros")]
+)
 
 
 @functools.cache
-def decompositions() -> dict[Any, Any]:
+def decompositions(trains: bool = False) -> dict[Any, Any]:
     """A random operator is left whole, since its decomposition would draw other numbers."""
     table = {
         op: _floats_only(rule) if op.overloadpacket in (aten.linspace, aten.logspace) else rule
         for op, rule in decomposition_table.items()
         if isinstance(op, torch._ops.OpOverload)
-        and not (is_supported(operator_name(op)) or is_random(op))
+        and (not is_supported(name := operator_name(op)) or (trains and name in _SHAPED_LIKE))
+        and not is_random(op)
         and op._schema.name.removeprefix("aten::") not in _NOT_DECOMPOSED
     }
     return table | {

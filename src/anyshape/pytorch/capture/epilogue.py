@@ -33,10 +33,10 @@ def write_epilogue(graph: FunctionalGraph, writer: GraphWriter) -> Epilogue:
     return _EpilogueWriter(graph, writer).finish()
 
 
-def _is_view(node: fx.Node) -> bool:
+def is_view(node: fx.Node) -> bool:
     target: Any = node.target
     if target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
+        return is_view(node.all_input_nodes[0])
     is_operator = isinstance(target, torch._ops.OpOverload)
     return is_operator and (target.is_view or target is torch.ops.aten._unsafe_view.default)
 
@@ -59,11 +59,17 @@ class _EpilogueWriter:
         places = {node: place for place, node in enumerate(graph.arguments)}
         # A view of a written argument is traced as a view of its new contents.
         updates = dict(zip(graph.written, graph.results, strict=False))
-        returned = [x for x in graph.results[count:] if isinstance(x, fx.Node)]
-        sharing = Counter(self._chain(node)[0] for node in returned)
-        for place, node in enumerate(graph.results[count:], count):
+        returned = dict(enumerate(graph.results[count:], count))
+        sharing = Counter(
+            self._chain(node)[0]
+            for place, node in returned.items()
+            if isinstance(node, fx.Node) and place not in graph.copied
+        )
+        for place, node in returned.items():
             if not isinstance(node, fx.Node):
                 results.append(node)
+            elif place in graph.copied:
+                results.append(self._tensor(node))
             elif (viewed := graph.views.get(place)) is not None:
                 base, *chain = self._chain(node, updates.get(viewed))
                 if base is not updates.get(viewed) and places.get(base) != viewed:
@@ -78,7 +84,7 @@ class _EpilogueWriter:
     def _chain(self, node: fx.Node, end: fx.Node | None = None) -> list[fx.Node]:
         """The node's base, and then the views that lead from it to the node."""
         chain = [node]
-        while chain[0] is not end and _is_view(chain[0]):
+        while chain[0] is not end and is_view(chain[0]):
             chain.insert(0, chain[0].all_input_nodes[0])
         return chain
 

@@ -20,6 +20,13 @@ from anyshape.pytorch.capture.layouts import inverse, memory_order
 from anyshape.runtime.dtypes import dtype_named
 
 
+class Given(NamedTuple):
+    """An argument that the program takes with its axes in `order`, as they lie in memory."""
+
+    place: int
+    order: list[int] | None = None
+
+
 class Weight(NamedTuple):
     """An argument that is dense once its axes are put in `order`, and then has this `type`."""
 
@@ -31,7 +38,7 @@ class Weight(NamedTuple):
 @dataclass(frozen=True)
 class Fragment:
     program: Program
-    inputs: dict[str, int]  # the position of each among the arguments
+    inputs: dict[str, Given]
     weights: dict[str, Weight]
     constants: dict[str, torch.Tensor]
     epilogue: Epilogue
@@ -43,7 +50,7 @@ def capture_fragment(
     """`names` are those of some arguments. Those at `weight_places` become weights if they can."""
     constants: dict[str, torch.Tensor] = {}
     writer, dimensions = GraphWriter(graph.module, constants), Dimensions()
-    inputs: dict[str, int] = {}
+    inputs: dict[str, Given] = {}
     weights: dict[str, Weight] = {}
     axes: dict[Any, tuple[fx.Node, int]] = {}
     # Tensors first, so that an integer which is one of their sizes is known to be.
@@ -62,14 +69,18 @@ def capture_fragment(
                 owner, axis = axes[traced.node.expr]
                 writer.alias(node, writer.add("sym_size.int", [writer.encode(owner), axis], [None]))
             else:
-                inputs[name] = place
+                inputs[name] = Given(place)
                 dimensions.declare(name, traced)
                 writer.parameter(node, is_number=True)
+        elif not (node.users or traced.ndim):
+            continue  # such as a float that has become a constant
         elif place in weight_places and _is_dense(traced):
             weights[name] = _write_weight(writer, node, place, name)
         else:
-            inputs[name] = place
-            _write_input(writer, dimensions, node, name)
+            order = memory_order(traced)
+            is_moved = order != sorted(order) and not traced.is_complex() and place not in names
+            inputs[name] = Given(place, order if is_moved else None)
+            _write_input(writer, dimensions, node, name, inputs[name].order)
             for axis, size in enumerate(traced.shape):
                 if isinstance(size, torch.SymInt):
                     axes.setdefault(size.node.expr, (node, axis))
@@ -104,11 +115,16 @@ def _write_weight(writer: GraphWriter, node: fx.Node, place: int, name: str) -> 
     )
 
 
-def _write_input(writer: GraphWriter, dimensions: Dimensions, node: fx.Node, name: str) -> None:
+def _write_input(
+    writer: GraphWriter, dimensions: Dimensions, node: fx.Node, name: str, order: list[int] | None
+) -> None:
     """A complex tensor arrives as its real and imaginary parts."""
     traced = node.meta["val"]
     writer.parameter(node)
-    if traced.is_complex():
+    if order:
+        writer.alias(node, writer.permuted(node, inverse(order)))
+        traced = traced.permute(order)
+    elif traced.is_complex():
         dtype = dtype_name(traced, f"input '{name}'", may_be_complex=True)
         writer.alias(node, writer.add("view_as_complex", [writer.encode(node)], [dtype], name))
         traced = traced.new_empty((*traced.shape, 2), dtype=traced.dtype.to_real())

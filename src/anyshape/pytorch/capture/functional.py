@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -35,6 +35,7 @@ class FunctionalGraph:
     written: list[int]
     static: list[int]  # the arguments that are parameters and buffers
     views: dict[int, int]  # for each result that is a view of an argument, that argument
+    copied: Set[int] = frozenset()  # results that are saved for a backward pass, and share nothing
 
     @property
     def arguments(self) -> list[fx.Node]:
@@ -46,9 +47,17 @@ class FunctionalGraph:
 
 
 def compile_functional(
-    module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[FunctionalGraph], Any]
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    compiler: Callable[[FunctionalGraph], Any],
+    kernels: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    **training: Any,
 ) -> Any:
-    """Returns the compiler's result, wrapped in code that carries out the graph's writes."""
+    """Returns the compiler's result, wrapped in code that carries out the graph's writes.
+
+    `training` has AOTAutograd's options for a graph that needs gradients, and `kernels` replaces
+    composite operators while it is traced.
+    """
 
     def compile_aten(graph: fx.GraphModule, _: Sequence[Any]) -> Any:
         facts = TracingContext.get().fw_metadata
@@ -65,10 +74,18 @@ def compile_functional(
         raise UnsupportedError("it needs gradients")
 
     run = aot_autograd(
-        fw_compiler=refuse, inference_compiler=compile_aten, decompositions=decompositions()
+        fw_compiler=compile_aten if training else refuse,
+        inference_compiler=compile_aten,
+        decompositions=decompositions(trains=bool(training)),
+        **training,
     )
+
+    def trace() -> Any:
+        with kernels():
+            return run(module, inputs)
+
     with plain_operators():
-        return run_aot_autograd(lambda: run(module, inputs))
+        return run_aot_autograd(trace)
 
 
 def without_functionalization(module: fx.GraphModule) -> FunctionalGraph | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from anyshape.errors import UnsupportedError
 from anyshape.pytorch.capture.corrections import composite_kernels
 from anyshape.pytorch.capture.graphs import STAND_INS
 
@@ -30,7 +31,14 @@ def _define_stand_ins() -> Any:
         library.define(str(operator._schema).removeprefix("aten::"))
         library.impl(f"{name}.input", _results, "Meta")
         library.impl(f"{name}.input", operator, "CompositeExplicitAutograd")
+        stand_in = getattr(getattr(torch.ops, STAND_INS), name).input
+        torch.library.register_autograd(stand_in, _refuse_gradients, lib=library)
     return library
+
+
+def _refuse_gradients(*_: Any) -> None:
+    """Left to itself, torch would give the weights none."""
+    raise UnsupportedError("the backward pass of a recurrent layer is not supported")
 
 
 def _results(x: torch.Tensor, initial: Any, *options: Any) -> tuple[torch.Tensor, ...]:

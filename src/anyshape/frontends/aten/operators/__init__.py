@@ -13,6 +13,7 @@ from anyshape.frontends.aten.operators import (
     reductions,
     resizing,
     sizes,
+    training,
     views,
     windows,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "reductions",
     "resizing",
     "sizes",
+    "training",
     "views",
     "windows",
 ]  # fmt: skip

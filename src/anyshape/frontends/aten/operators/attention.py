@@ -50,18 +50,31 @@ def attend(
         return b.reshape(b.broadcast_to(x, (*outer, *inner)), (product(outer), *inner))
 
     q, k, v = (with_four_axes(x, (*n, *x.shape[-2:])) for x, n in zip(tensors, counts, strict=True))
+    if mask and len(outer) > 1 and mask.rank > 3:
+        mask = with_four_axes(mask, mask.shape[-3:])
+    y = heads.mix_values(b, attention_weights(c, q, k, mask, is_causal, scale), v)
+    return b.reshape(y, (*outer, *y.shape[1:])[-max(x.rank for x in tensors) :])
+
+
+def attention_weights(
+    c: Call,
+    q: Value,
+    k: Value,
+    mask: Value | None,
+    is_causal: bool,
+    scale: Number | None,
+    first: Size = 0,
+) -> Value:
+    """`first` is the position of the first query."""
+    b = c.b
     scores = heads.scaled_scores(b, q, k, None if scale is None else c.wide(scale))
     if is_causal:
         query, key = heads.positions(b, scores)
-        scores = scores + heads.as_bias(key <= query, scores)
+        scores = scores + heads.as_bias(key <= (query if first == 0 else query + first), scores)
     if mask is None:
-        weights = b.softmax(scores.value, [3])
-    else:
-        bias = heads.as_bias(Formula(b, mask), scores).value if mask.dtype == BOOL else mask
-        bias = with_four_axes(bias, bias.shape[-3:]) if len(outer) > 1 and bias.rank > 3 else bias
-        weights = safe_softmax(c, heads.biased(scores, bias).value, 3)
-    y = heads.mix_values(b, weights, v)
-    return b.reshape(y, (*outer, *y.shape[1:])[-max(x.rank for x in tensors) :])
+        return b.softmax(scores.value, [3])
+    bias = heads.as_bias(Formula(b, mask), scores).value if mask.dtype == BOOL else mask
+    return safe_softmax(c, heads.biased(scores, bias).value, 3)
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu", only_if=first_result_is_read)

@@ -26,7 +26,7 @@ from anyshape.loops.terms import postorder
 from anyshape.primitives import GraphBuilder
 from anyshape.primitives.base import Fusible
 from anyshape.primitives.indexing import NotNegative
-from anyshape.primitives.views import Broadcast, Reshape
+from anyshape.primitives.views import Broadcast, Reshape, unbroadcast
 
 _COMBINATIONS = {
     "sum": "sum", "add": "sum", "mean": "sum", "prod": "prod", "multiply": "prod",
@@ -137,8 +137,9 @@ def _combine(
     if x.dtype == BOOL:
         function = {"add": "max", "mul": "min"}.get(function, function)
     start = b.cast(x, wide)
-    if not includes_self:
-        start = b.scatter(start, places, b.full(updates.shape, identity_of(kind, wide), wide))
+    identity, filling = identity_of(kind, wide), unbroadcast(x).constant
+    if not includes_self and (filling is None or (filling != identity).any()):
+        start = b.scatter(start, places, b.full(updates.shape, identity, wide))
     y = b.scatter(start, places, b.cast(updates, wide), function, precise=reduction == "mean")
     if reduction != "mean":
         return y

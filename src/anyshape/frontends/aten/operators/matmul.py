@@ -11,6 +11,7 @@ from anyshape.frontends.extensions import NodeCall, find_extension
 from anyshape.frontends.layers.einsum import einsum
 from anyshape.frontends.layers.linear import linear
 from anyshape.graph import Value
+from anyshape.primitives.views import Transpose
 
 
 @lowers("matmul mm bmm mv dot")
@@ -42,11 +43,31 @@ def grouped_matmul(c: Call, x: Value, weights: Value, ends: Value | None, *_: An
     b = c.b
     if ends is None:
         return b.matmul(x, weights)
+    if (x.rank, weights.rank) == (2, 2):  # the groups are of the terms
+        return _grouped_sums(c, b.moveaxis(x, 0, 1), weights, ends)
     if (x.rank, weights.rank) != (2, 3):
-        c.unsupported("a grouped product of anything but rows")
-    extension = find_extension("grouped_matmul")
+        c.unsupported("a grouped product of columns")
+    return _apply(c, "grouped_matmul", x, weights, ends)
+
+
+@lowers("transformers::grouped_mm_fallback_backward")
+def grouped_matmul_backward(
+    c: Call, x: Value, weights: Value, ends: Value, gradient: Value
+) -> list[Value]:
+    of_rows = grouped_matmul(c, gradient, c.b.moveaxis(weights, 1, 2), ends)
+    if isinstance(weights.op, Transpose):  # so that the gradient lies in memory as the weights do
+        return [of_rows, c.b.moveaxis(_grouped_sums(c, gradient, x, ends), 1, 2)]
+    return [of_rows, _grouped_sums(c, x, gradient, ends)]
+
+
+def _grouped_sums(c: Call, x: Value, y: Value, ends: Value) -> Value:
+    return _apply(c, "grouped_matmul_grad", x, y, ends)
+
+
+def _apply(c: Call, name: str, *inputs: Value) -> Value:
+    extension = find_extension(name)
     assert extension is not None
-    return extension(b, NodeCall("grouped_matmul", [x, weights, ends], {}, None))[0]
+    return extension(c.b, NodeCall(name, inputs, {}, None))[0]
 
 
 @lowers("_trilinear")

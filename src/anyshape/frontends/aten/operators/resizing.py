@@ -15,6 +15,7 @@ from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.layers.slicing import repeat_elements
 from anyshape.graph import DType, Value
 from anyshape.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, is_float, widened
+from anyshape.primitives.base import replaced
 
 _NEAREST = [
     f"{kind}{rank}d"
@@ -48,6 +49,31 @@ def resize(c: Call, x: Value, counts: Sequence[Size] | None, *options: Any) -> V
     return b.transpose(y, [order.index(axis) for axis in range(x.rank)])
 
 
+@lowers(*(f"{name}_backward" for name in _NEAREST))
+def nearest_backward(
+    c: Call, gradient: Value, counts: Sequence[Size], shape: Sequence[Size], *scales: Any
+) -> Value:
+    """Sums each element's copies, one axis at a time."""
+    b, y = c.b, c.wide(gradient)
+    for axis, (length, count, scale) in enumerate(zip(shape[2:], counts, scales, strict=True), 2):
+        if times := _repeats(c, length, count, scale):
+            copies = b.reshape(y, replaced(y.shape, axis, length, times))
+            y = b.reduce("sum", copies, [axis + 1], keepdims=False)
+            continue
+        places = [b.iota(size, each, y.rank) for each, size in enumerate(y.shape)]
+        places[axis] = _nearest(c, b.iota(length, axis, y.rank), axis, count, scale, 0)
+        y = b.scatter(b.full(replaced(y.shape, axis, length), 0, y.dtype), places, y, "add")
+    return y
+
+
+def _repeats(c: Call, length: Size, count: Size, scale: Number | None) -> int | None:
+    """Only the reciprocal of a power of two is exact, so other factors may round to a neighbour."""
+    times = dims.exact_quotient(c.facts.simplify(count), c.facts.simplify(length))
+    if isinstance(times, int) and times.bit_count() == 1 and scale in (None, times):
+        return times
+    return None
+
+
 def _scaled(c: Call, length: Size, scale: Number) -> Size:
     if isinstance(scale, int | float) and float(scale).is_integer():
         return length * int(scale)
@@ -71,9 +97,7 @@ def _nearest(
     c: Call, x: Value, axis: int, count: Size, scale: Number | None, sum_of_counts: Size
 ) -> Value:
     b, length = c.b, c.b.shape_of(x)[axis]
-    times = dims.exact_quotient(c.facts.simplify(count), length)
-    # Only the reciprocal of a power of two is exact, so other factors may round to a neighbour.
-    if isinstance(times, int) and times.bit_count() == 1 and scale in (None, times):
+    if times := _repeats(c, length, count, scale):
         return repeat_elements(b, x, axis, times)
     target = Formula(b, b.iota(count)).to(FLOAT32) + (0.5 if "exact" in c.op else 0)
     step = _step(c, length, count, scale, FLOAT32)

@@ -86,6 +86,48 @@ def convolve(
     return _like(c, channels_first(b, convolution.add_bias(b, y, bias)), x)
 
 
+@lowers("convolution_backward")
+def convolution_backward(
+    c: Call,
+    gradient: Value,
+    x: Value,
+    weights: Value,
+    _bias_shape: Any,
+    strides: Sequence[int],
+    pads: Sequence[Size],
+    dilations: Sequence[int],
+    is_transposed: bool,
+    _extras: Sequence[Size],
+    groups: int,
+    _wanted: Sequence[bool],
+) -> list[Value]:
+    """A transposed convolution is the gradient of a plain one, with the roles exchanged."""
+    b, rank = c.b, weights.rank - 2
+    image, result = (gradient, x) if is_transposed else (x, gradient)
+    windows = [
+        replace(window, given_count=count)
+        for window, count in zip(
+            _windows(image.shape[2:], b.shape_of(weights)[2:], strides, pads, dilations),
+            result.shape[2:],
+            strict=True,
+        )
+    ]
+    seen = patches(b, channels_last(b, image), windows)
+    if is_transposed:
+        of_input = convolution.apply_filters(b, seen, weights, groups)
+    else:
+        steps, crops = (
+            (_each(strides, rank), _each(dilations, rank)),
+            [(w.before, w.length) for w in windows],
+        )
+        of_input = convolution.convolve_transposed(b, gradient, weights, groups, *steps, crops)
+    return [
+        channels_first(b, of_input),
+        convolution.filter_gradient(b, seen, channels_last(b, result), groups),
+        b.reduce("sum", b.cast(channels_last(b, gradient), of_input.dtype), range(rank + 1), False),
+    ]
+
+
 @lowers(*(f"conv{rank}d conv{rank}d.padding" for rank in _RANKS))
 def convolve_plainly(c: Call, *arguments: Any) -> Value:
     x, weights, bias, strides, pads, dilations, groups = arguments
@@ -135,12 +177,39 @@ def max_pool(c: Call, x: Value, *options: Any) -> Any:
 
 @lowers(*(f"avg_pool{rank}d" for rank in _RANKS))
 def average_pool(c: Call, x: Value, *options: Any) -> Value:
-    *geometry, ceil_mode, counts_padding = options[:5]
     image = _batched(c, x, _rank(c))
+    return _like(c, pooling.pool_means(c.b, image, *_averaged(image, options), *options[5:]), x)
+
+
+def _averaged(image: Value, options: Sequence[Any]) -> tuple[list[Sliding], list[Sliding] | None]:
+    """Returns an average pool's windows, and those whose padding counts."""
+    *geometry, ceil_mode, counts_padding = options[:5]
     declared = _windows(image.shape[2:], *geometry)
     windows = list(map(pooling.rounded_up, declared)) if ceil_mode else declared
-    counted = declared if counts_padding else None
-    return _like(c, pooling.pool_means(c.b, image, windows, counted, *options[5:]), x)
+    return windows, declared if counts_padding else None
+
+
+@lowers("avg_pool2d_backward avg_pool3d_backward")
+def average_pool_backward(c: Call, gradient: Value, x: Value, *options: Any) -> Value:
+    b, image, gradient = c.b, _batched(c, x, _rank(c)), c.wide(_batched(c, gradient, _rank(c)))
+    windows, counted = _averaged(image, options)
+    shares = b.div(gradient, pooling.divisors(b, windows, counted, options[5], gradient.dtype))
+    (batch, channels, *counts), taps = shares.shape, product(w.size for w in windows)
+    columns = b.broadcast_to(b.unsqueeze(shares, [2]), (batch, channels, taps, *counts))
+    flat = b.reshape(columns, (batch, channels * taps, product(counts)))
+    return _like(c, convolution.add_columns(b, flat, windows), x)
+
+
+@lowers("max_pool2d_with_indices_backward max_pool3d_with_indices_backward")
+def max_pool_backward(c: Call, gradient: Value, x: Value, *options: Any) -> Value:
+    b, image = c.b, channels_last(c.b, _batched(c, x, _rank(c)))
+    batch, *lengths, channels = image.shape
+    shares, places = (channels_last(b, _batched(c, y, _rank(c))) for y in (gradient, options[-1]))
+    blank = b.full((batch, product(lengths), channels), 0, shares.dtype)
+    indices = b.iota(batch, 0, image.rank), places, b.iota(channels, -1, image.rank)
+    return _like(
+        c, channels_first(b, b.reshape(b.scatter(blank, indices, shares, "add"), image.shape)), x
+    )
 
 
 def _bins(b: GraphBuilder, x: Value, axis: int, count: Size) -> tuple[Value, Formula | None]:

@@ -1,0 +1,1 @@
+"""Graphs whose results need gradients: a native forward and a native backward pass."""
