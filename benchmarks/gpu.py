@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs the tests marked `gpu`, then times BERT, routing and scatter mean beside PyTorch.
+"""Runs the tests marked `gpu`, checks attention, and times BERT, routing and scatter mean.
 
 It downloads nothing, and needs Triton, transformers, PyTorch Geometric and pytest. A time is the
 median wall time of a call and a synchronisation. The status is 1 if anything misses its goal.
@@ -29,6 +29,7 @@ BERT_GOALS = {(1, 128): 4.0, (8, 128): 2.5, (32, 384): 1.0}
 BERT_OPTIONS: dict[str, int] = {}  # none: BERT-base
 FRESH_SHAPES = 40
 HIDDEN, CHOICES, EXPERTS, FEW_TOKENS, MANY_TOKENS = 7168, 8, 256, 16, 8192
+TEST_SECONDS = 300  # half of the ten minutes that a whole run should take
 SOURCES, FEATURES, TARGETS = 2_000_000, 128, 200_000
 
 missed: list[str] = []
@@ -66,8 +67,34 @@ def tests() -> None:
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/devices"]
     if importlib.util.find_spec("xdist"):  # they start Triton's compiler some hundred times
         command += ["-n", "auto", "--maxprocesses", "8"]
-    status = subprocess.run(command, cwd=Path(__file__).parents[1], check=False).returncode
+    root = Path(__file__).parents[1]
+    status = subprocess.run(command, cwd=root, check=False, timeout=TEST_SECONDS).returncode
     verdict("the tests marked gpu", status == 0, f"status {status}")
+
+
+class Attend(torch.nn.Module):
+    def forward(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[Any, ...]:
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(q, k, v), attend(q, k, v, is_causal=True)
+
+
+@torch.no_grad()
+def attention() -> None:
+    """Chained dots of float16 with narrow heads resemble known miscompilations on Hopper."""
+    for size in (16, 32):
+        calls = [
+            tuple(torch.randn(2, 3, length, size, device=DEVICE).half() for _ in range(3))
+            for length in (5, 64, 129, 700)
+        ]
+        ours = anyshape.compile(
+            Attend(), calls[0], target="cuda", shapes={"q": ["b", 3, "s", size]}
+        )
+        error = max(
+            relative_error(*pair)
+            for call in calls
+            for pair in zip(ours(*call), Attend()(*(x.float() for x in call)), strict=True)
+        )
+        verdict(f"attention, heads of {size}", error < 2e-3, f"relative error {error:.1e}")
 
 
 @torch.no_grad()
@@ -165,7 +192,7 @@ def run(parts: Iterable[Callable[[], None]]) -> None:
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (tests, routing, scatter_mean, bert)}
+    parts = {part.__name__: part for part in (tests, attention, routing, scatter_mean, bert)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append", help="can be repeated")
     chosen = parser.parse_args().only or parts

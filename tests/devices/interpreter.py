@@ -91,23 +91,29 @@ def _argument(kind, number):
     return tl.tensor(_Handle(np.array([number], np.uint64), pointer), pointer)
 
 
-def launch(source, name, signature, arguments, programs, check_addresses):
-    """`check_addresses(addresses, bytes)` sees each access first. Programs run in a mixed order."""
+def launch(source, name, signature, arguments, programs, check_addresses, trace=None):
+    """`check_addresses(addresses, bytes)` sees each access first. Programs run in a mixed order.
+
+    `trace(program, verb, addresses, lanes)` also learns who accesses them, and in how big a block.
+    """
     function, kind = function_of(source, name), type(_builder)
 
-    def guarded(method, pointers_at, mask_at):
+    def guarded(verb, method, pointers_at, mask_at):
         def access(*given, **named):
             pointers, mask = given[pointers_at], given[mask_at].data.astype(bool)
             width = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
-            check_addresses(pointers.data[np.broadcast_to(mask, pointers.data.shape)], width)
+            addresses = pointers.data[np.broadcast_to(mask, pointers.data.shape)]
+            check_addresses(addresses, width)
+            if trace:
+                trace(_builder.grid_idx[0], verb, addresses, pointers.data.size)
             return method(_builder, *given, **named)
 
         return access
 
-    _builder.create_masked_load = guarded(kind.create_masked_load, 0, 1)
-    _builder.create_masked_store = guarded(kind.create_masked_store, 0, 2)
-    _builder.create_atomic_rmw = guarded(kind.create_atomic_rmw, 1, 3)
-    scope = interpreter._patch_lang(launch)
+    _builder.create_masked_load = guarded("load", kind.create_masked_load, 0, 1)
+    _builder.create_masked_store = guarded("store", kind.create_masked_store, 0, 2)
+    _builder.create_atomic_rmw = guarded("add", kind.create_atomic_rmw, 1, 3)
+    scope = interpreter._patch_lang(_argument)  # any function of this module
     scope.set_attr(JITFunction, "__call__", lambda self, *given, **named: self.fn(*given, **named))
     try:
         values = list(map(_argument, signature.values(), arguments))

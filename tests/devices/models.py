@@ -132,11 +132,30 @@ def routing(quant_mode, drop_pad_mode=0):
     )
 
 
-def scatter_mean_gradient():
+def routing_with(scale_rank, **attributes):
+    scale = ("", ", float[n] scale", ", float[m, h] scale")[scale_rank]
+    listed = ", ".join(f"{name} = {value}" for name, value in attributes.items())
     return _one_operator(
-        "(float[m, h] gradient, int32[n] index, float[m] count) => (y)",
-        "y = anyshape.scatter_mean_grad<dim = 0>(gradient, index, count)",
+        f"(float16[n, h] x, int32[n, k] expert_idx{scale}) => (a, b, c, d)",
+        f"a, b, c, d = anyshape.moe_init_routing<{listed}>(x, expert_idx{scale and ', scale'})",
     )
+
+
+def scatter_mean_gradient(real="float", integer="int32"):
+    """Its sizes lead to every mode."""
+    return _one_operator(
+        f"({real}[a, m, b, h] grad_out, {integer}[a, n, b] index, {real}[a, m, b] count) => (y)",
+        "y = anyshape.scatter_mean_grad<dim = 1>(grad_out, index, count)",
+    )
+
+
+def gradient_feed(before, length, after, tail, targets, real=np.float32, integer=np.int32):
+    rng = np.random.default_rng(length)
+    return {
+        "grad_out": rng.standard_normal((before, targets, after, tail)).astype(real),
+        "index": rng.integers(0, max(targets, 1), (before, length, after), integer),
+        "count": rng.integers(1, 4, (before, targets, after)).astype(real),
+    }
 
 
 def quotients():

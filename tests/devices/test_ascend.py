@@ -1,26 +1,19 @@
-"""The exported folder: run in Triton's interpreter, and lowered by Huawei's compilers.
-
-Those need an environment of their own, whose Python `ASCEND_PYTHON` names.
-"""
+"""The exported folder: run in Triton's interpreter, and lowered by Huawei's compilers."""
 
 import json
-import os
-import subprocess
 
 import numpy as np
 import onnx
 import pytest
 import torch
 from devices import models
+from devices.ascend import Interpreted, exported, lowered
 from typer.testing import CliRunner
 
 import anyshape
-from anyshape.api.ascend_export import export
-from anyshape.api.entry import open_provider
 from anyshape.backends.triton.ascend.export import CHIPS
-from anyshape.backends.triton.ascend.shipped import launcher, self_check
+from anyshape.backends.triton.ascend.shipped import self_check
 from anyshape.cli import app
-from anyshape.compiler import Options
 from anyshape.tiling import blocks
 
 _RNG = np.random.default_rng(0)
@@ -33,14 +26,7 @@ REQUIRED = {
     "glue": (models.glue, models.glue_feed(2, 5, 3)),
     "routing": (lambda: models.routing(quant_mode=1), _ROUTED),
     "routing with padding": (lambda: models.routing(-1, drop_pad_mode=1), _ROUTED),
-    "gradient": (
-        models.scatter_mean_gradient,
-        {
-            "gradient": _RNG.standard_normal((5, 40), np.float32),
-            "index": _RNG.integers(0, 5, 70, np.int32),
-            "count": _RNG.integers(1, 4, 5).astype(np.float32),
-        },
-    ),
+    "gradient": (models.scatter_mean_gradient, models.gradient_feed(1, 70, 1, 40, 5)),
 }
 LOOP = """
     g (float[n] x, int64 turns) => (float[m] last, float[t, n] all) {
@@ -57,28 +43,9 @@ OTHERS = {
 }
 
 
-def exported(folder, model, feed, target="ascend910b"):
-    export(open_provider(model, target, Options()), folder, feed)
-    return folder
-
-
 @pytest.fixture
-def interpreted(triton, monkeypatch):
-    """The launcher, with the CPU for a device."""
-    from devices import interpreter
-
-    class Interpreted(launcher.Model):
-        def launch(self, routine, programs, arguments):
-            assert programs <= 48
-            numbers = [x.data_ptr() if torch.is_tensor(x) else x for x in arguments]
-            name, signature = routine["name"], routine["signature"]
-            interpreter.launch(self.kernels, name, signature, numbers, programs, lambda *_: None)
-
-    def source_of(folder):
-        return (folder / "kernels.py").read_text().replace("extra.ascend", "extra")
-
-    monkeypatch.setattr(launcher, "load_kernels", source_of)
-    return lambda folder: Interpreted(folder, "cpu")
+def interpreted(triton):
+    return Interpreted
 
 
 @pytest.mark.parametrize("name", REQUIRED | OTHERS)
@@ -100,10 +67,10 @@ def test_the_launcher_refuses_bad_inputs(interpreted, tmp_path):
     model = interpreted(exported(tmp_path, make(), feed))
     given = {name: torch.from_numpy(x) for name, x in feed.items()}
     with pytest.raises(ValueError, match="index 9 is out of range for 5 targets"):
-        model(**given | {"index": torch.tensor([0, 9], dtype=torch.int32)})
+        model(**given | {"index": torch.tensor([[[0], [9]]], dtype=torch.int32)})
     with pytest.raises(ValueError, match="two axes the same name"):
-        model(**given | {"count": torch.ones(4)})
-    with pytest.raises(ValueError, match="'index' must be int32 of rank 1"):
+        model(**given | {"count": torch.ones(1, 4, 1)})
+    with pytest.raises(ValueError, match="'index' must be int32 of rank 3"):
         model(**given | {"index": torch.tensor([0])})
 
 
@@ -128,14 +95,6 @@ def test_what_an_npu_cannot_do_is_refused(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def lowered(folder):
-    if not (python := os.environ.get("ASCEND_PYTHON")):
-        pytest.skip("Huawei's compilers are not installed: `make test-devices` runs this")
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    command = [python, folder / "self_check.py", "--lower"]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-
-
 @pytest.mark.parametrize("target", CHIPS)
 @pytest.mark.parametrize("name", REQUIRED)
 def test_kernels_lower_to_hivm_within_the_buffer(tmp_path, name, target):
@@ -144,6 +103,10 @@ def test_kernels_lower_to_hivm_within_the_buffer(tmp_path, name, target):
     assert done.returncode == 0, done.stdout + done.stderr
     kernels = (tmp_path / "kernels.py").read_text().count("do_not_specialize")
     assert done.stdout.count(f"lowers to HIVM for {CHIPS[target]}") == kernels > 0
+    if name == "gradient":
+        assert all(
+            f"gradient_{mode}" in done.stdout for mode in ("small", "large", "batch", "line")
+        )
 
 
 @pytest.mark.parametrize("target", CHIPS)

@@ -20,7 +20,9 @@ from anyshape.primitives import interpret
 from anyshape.primitives.matmul import MatMul
 
 FLOATS = [np.float32, np.float16, ml_dtypes.bfloat16]
-CASES = sorted(Path(__file__).parents[1].glob("frontends/cases/*.json"))
+FOLDER = Path(__file__).parents[1] / "frontends/cases"
+CORNERS = ["boosted_binary_base_value", "loop_repeats_each_row_by_its_count"]
+CASES = [*sorted(FOLDER.glob("*.json")), *(FOLDER / f"corners/{name}.json" for name in CORNERS)]
 SPECIAL = [0.0, -0.0, 1, -1, 0.5, -2.5, 3.5, 1e-3, 20, -100, np.inf, -np.inf, np.nan]
 
 
@@ -217,7 +219,7 @@ def test_attention(gpu, name, dtype, depth):
 
     specs = (dtype, 2, "m", depth), (dtype, 2, depth, "n"), (dtype, 2, "n", 24), ("m", "n")
     graph = OnGpu(build, *specs)
-    ((routine,),) = routines_for_hopper(graph.module)
+    *_, (routine,) = routines_for_hopper(graph.module)  # the others find the masked keys
     assert routine.source.count("tl.dot") == products
     for m, n, d in [(1, 1, 1), (3, 0, 5), (67, 70, 130)]:
         *tensors, bias = graph.inputs(m=m, n=n, d=d)

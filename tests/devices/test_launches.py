@@ -361,6 +361,18 @@ def test_a_torch_module(gpu):
         assert_close(gpu.numpy(model(x)), gpu.numpy(module(x)), 1e-4)
 
 
+def test_training_has_the_masks_and_gradients_of_the_cpu(gpu):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 24, dropout=0.25, batch_first=True)
+    x, found = torch.randn(2, 5, 16), []
+    for target, device in (("cpu", "cpu"), ("cuda", gpu.device)):
+        given = x.to(device).requires_grad_()
+        model = anyshape.compile(layer.to(device), given, target=target)
+        torch.manual_seed(0)
+        gradients = torch.autograd.grad(model(given).sin().sum(), [given, *layer.parameters()])
+        found.append([gradient.cpu() for gradient in gradients])
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
 def test_a_bad_index_in_a_torch_module(gpu):
     module = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.Flatten(0, 1)).to(gpu.device)
     model = anyshape.compile(module, gpu.tensor(np.zeros((2, 3), np.int64)), target="cuda")

@@ -88,6 +88,15 @@ class _Template:
     def _keys_at(self, first: Value) -> Point:
         return self.point.at(self.point.run_at([self.kernel.key], first, self.keys, 1))
 
+    def _visible_end(self) -> Value | None:
+        """The end of the keys that any row of the block sees, if the graph has worked it out."""
+        if self.kernel.visible is None:
+            return None
+        ends = self.point.value(self.kernel.visible.stores[0].operands[0])
+        return scalars.fold(
+            "max", self.fn.where(self.point.runs[self.kernel.row].mask, ends, 0), whole=True
+        )
+
     def in_passes(self) -> Value:
         kernel, point = self.kernel, self.point
         point.hoist(kernel.weigh.stores, [kernel.key, kernel.column])
@@ -105,7 +114,8 @@ class _Template:
         peak = Variable(fn.constant(-math.inf, self.type, (self.rows, 1)))
         mass = Variable(fn.constant(0, self.type, (self.rows, 1)))
         total = Variable(fn.constant(0, self.type, (self.rows, self.columns)))
-        with point.starts(kernel.key, self.keys) as first:
+        end = None if others else self._visible_end()
+        with point.starts(kernel.key, self.keys, stop=end) as first:
             inner = self._keys_at(first)
             logits = fn.where(inner.runs[kernel.key].mask, inner.value(softmax.logits), -math.inf)
             before = peak.get()

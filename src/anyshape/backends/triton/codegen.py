@@ -60,7 +60,7 @@ def build_image(program: Program, target: TargetMachine) -> CudaImage:
     numbers = {cubin: number for number, cubin in enumerate(dict.fromkeys(made))}
     record_cells = Record.ARGUMENTS + max((cubin.parameters for cubin in made), default=1)
 
-    module, rest = Module(target.features), iter(made)
+    module, rest = Module(target), iter(made)
     for number, ((_, listing), own) in enumerate(zip(program.kernels, routines, strict=True)):
         pairs = zip(own, rest, strict=False)
         compiled = [Compiled(routine, numbers[cubin], cubin) for routine, cubin in pairs]

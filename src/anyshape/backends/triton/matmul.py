@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from anyshape.backends.triton import scalars
 from anyshape.backends.triton.points import Point, Tile, walks_along
 from anyshape.backends.triton.routines import Routine, Scene, Writer, fitted
-from anyshape.backends.triton.values import F32, F64, I32, Name, Value, Variable
+from anyshape.backends.triton.values import I32, Name, Value, Variable
 from anyshape.dims import Size, as_atom, ceildiv, minimum, mod, total
 from anyshape.loops import Axis, Load, Nest
 from anyshape.loops.block_kernels import BlockMatmulKernel
@@ -34,7 +34,7 @@ def operand(point: Point, hook: Nest, summed: Axis) -> Value:
 
 def dot(a: Value, b: Value, sums: Value) -> Value:
     """`a @ b + sums`, in full float32: Triton's default would round the operands to TF32."""
-    type, shape = F64 if a.type == F64 else F32, (a.shape[0], b.shape[1])
+    type, shape = sums.type, (a.shape[0], b.shape[1])
     return a.fn.call(
         "tl.dot", type, shape, a, b, sums, input_precision="ieee", out_dtype=Name(str(type))
     )
@@ -81,6 +81,8 @@ def _choices(
         rows = side_for(scene, kernel.row, choice.rows)
         columns = side_for(scene, kernel.column, choice.columns)
         inner = side_for(scene, kernel.inner, choice.inner)
+        if kernel.a.stores[0].dtype.itemsize == 1:
+            inner = max(inner, 2 * SMALLEST_SIDE)  # an instruction sums 32 bytes
         programs = scene.count(kernel.batch) * ceildiv(height, rows) * ceildiv(width, columns)
         # The margin is not negative if there are enough programs and rows are not mostly padding.
         margin = minimum(programs - choice.fewest_programs, height - rows // 2 - 1)

@@ -10,12 +10,13 @@ from anyshape.backends.scalars import two_sum
 from anyshape.backends.triton import scalars
 from anyshape.backends.triton.indices import Indices, Run
 from anyshape.backends.triton.routines import Writer, fitted
-from anyshape.backends.triton.values import I32, I64, Value, Variable, all_of
-from anyshape.dims import Size, ceildiv, minimum, product
+from anyshape.backends.triton.values import I32, I64, Operand, Type, Value, Variable, all_of
+from anyshape.dims import Size, ceildiv, product
 from anyshape.loops import Axis, Buffer
 from anyshape.loops import terms as ir
 from anyshape.loops.access import is_contiguous
 from anyshape.loops.functions import LONGEST_PLAIN_SUM, identity_of
+from anyshape.tiling.shares import Shares
 
 _SHORT_LOOP = 8
 
@@ -75,16 +76,22 @@ class Point(Indices):
 
     @contextmanager
     def program(self, count: Size) -> Iterator[Value]:
-        """Yields the index of a work item. An NPU has one program per core, looping over items."""
-        fn, device = self.fn, self.scene.device
-        number = fn.call("tl.program_id", I32, (), 0)
+        """Yields the index of a work item. An NPU has one program per core, with a run of items."""
+        device = self.scene.device
         if device.is_gpu:
             self.writer.programs = count
-            yield number
+            yield self.fn.call("tl.program_id", I32, (), 0)
         else:
-            self.writer.programs = minimum(count, device.cores)
-            with fn.loop(number, self.size(count, I32), device.cores) as turn:
-                yield turn
+            with self.fn.loop(*self.share(Shares.of(count, device.cores), I32)) as item:
+                yield item
+
+    def share(self, shares: Shares, type: Type = I64) -> tuple[Value, Value]:
+        """Launches a program for each core of `shares`. Returns its first unit, and its end."""
+        self.writer.programs = shares.cores
+        core = self.fn.call("tl.program_id", I32, (), 0).to(type)
+        small, big_cores = self.size(shares.small, type), self.size(shares.big_cores, type)
+        first, end = (n * small + self.fn.map("tl.minimum", n, big_cores) for n in (core, core + 1))
+        return first, end
 
     def blocks(self, tile: Tile) -> Size:
         return ceildiv(self.scene.count(tile.axes), tile.lanes)
@@ -106,13 +113,19 @@ class Point(Indices):
             yield self.at(*runs)
 
     @contextmanager
-    def starts(self, axis: Axis, lanes: int) -> Iterator[Value]:
-        """The first position of each step along `axis`. One step needs no loop."""
+    def starts(
+        self, axis: Axis, lanes: int, start: Operand = 0, stop: Value | None = None
+    ) -> Iterator[Value]:
+        """The first position of each step along `axis`. One step needs no loop.
+
+        Steps from `stop` on may be left out. `start` is a multiple of `lanes` inside the axis.
+        """
         type = self.counter_type([axis])
         if self.is_one_step(axis, lanes):
             yield self.fn.constant(0, type)
         else:
-            with self.fn.loop(0, self.size(axis.extent, type), lanes) as first:
+            end = self.size(axis.extent, type) if stop is None else stop.to(type)
+            with self.fn.loop(start, end, lanes) as first:
                 if lanes > 1 and self.fn.for_gpu:
                     first = self.fn.call("tl.multiple_of", type, (), first, lanes)
                 yield first

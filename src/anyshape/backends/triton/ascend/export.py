@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,9 +36,19 @@ _TORCH_TYPES = {"i": "int", "u": "uint", "fp": "float", "bf": "bfloat"}
 
 @dataclass(frozen=True)
 class AscendImage:
-    functions: list[str]  # the Triton source of each routine
+    kernels: list[list[Routine]]
     description: dict[str, Any]  # the host program, for the launcher
     layout: Layout
+
+
+class TorchOperator(NamedTuple):
+    """An operator that the launcher registers, compiled for the `fixed` values of its arguments."""
+
+    schema: str
+    defaults: dict[str, Any]
+    fixed: dict[str, Any]  # the other arguments are the module's inputs
+    module: Module
+    image: AscendImage
 
 
 def build_image(program: host.Program, device: Device) -> AscendImage:
@@ -46,13 +56,8 @@ def build_image(program: host.Program, device: Device) -> AscendImage:
     if layout.fallbacks:
         names = ", ".join(call.name for call in layout.fallbacks)
         raise UnsupportedError(f"there is no kernel for {names}, and an NPU has no fallback")
-    names_by_source: dict[str, str] = {}
-    kernels = [
-        [_described(routine, names_by_source) for routine in own]
-        for own in routines_of(program, device)
-    ]
-    functions = [_function(source, name) for source, name in names_by_source.items()]
-    if any("tl.float64" in text or "fp64" in text for text in functions):
+    kernels = routines_of(program, device)
+    if any(re.search("tl.float64|fp64", routine.source) for own in kernels for routine in own):
         raise UnsupportedError("the model computes in float64, which an Ascend NPU lacks")
     description = {
         "chip": CHIPS[device.name],
@@ -60,29 +65,45 @@ def build_image(program: host.Program, device: Device) -> AscendImage:
         "persistent": list(layout.persistent.items()),
         "kept": [*layout.constants, *layout.persistent],
         "failures": [f"{report.origin}: {report.text}" for report in layout.failures],
-        "kernels": kernels,
         "init": list(_steps(program.init, program)),
         "main": list(_steps(program.main, program)),
     }
-    return AscendImage(functions, description, layout)
+    return AscendImage(kernels, description, layout)
 
 
 def write_folder(
     folder: Path,
     module: Module,
     image: AscendImage,
+    operators: Sequence[TorchOperator],
     inputs: Sequence[Array],
     expected: Sequence[Array],
-) -> None:
-    layout = image.layout
-    ports = {
-        "inputs": list(map(_port, module.input_names, layout.inputs)),
-        "outputs": list(map(_port, module.output_names, layout.outputs)),
-    }
-    (folder / "kernels.py").write_text("\n\n".join([preamble(for_gpu=False), *image.functions]))
-    (folder / "program.json").write_text(json.dumps(image.description | ports))
-    weights = layout.constants | layout.init_constants
-    _save(folder / "weights.npz", {str(cell): _bytes(x) for cell, x in weights.items()})
+) -> int:
+    """Returns the number of kernels."""
+    names_by_source: dict[str, str] = {}
+    weights: list[Array] = []
+
+    def described(module: Module, image: AscendImage) -> dict[str, Any]:
+        layout = image.layout
+        constants, first = layout.constants | layout.init_constants, len(weights)
+        weights.extend(map(_bytes, constants.values()))
+        return image.description | {
+            "kernels": [[_described(x, names_by_source) for x in own] for own in image.kernels],
+            "weights": list(enumerate(constants, first)),
+            "inputs": list(map(_port, module.input_names, layout.inputs)),
+            "outputs": list(map(_port, module.output_names, layout.outputs)),
+        }
+
+    program = described(module, image)
+    program["operators"] = [
+        {"schema": x.schema, "defaults": x.defaults, "fixed": x.fixed}
+        | described(x.module, x.image)
+        for x in operators
+    ]
+    functions = [_function(source, name) for source, name in names_by_source.items()]
+    (folder / "kernels.py").write_text("\n\n".join([preamble(for_gpu=False), *functions]))
+    (folder / "program.json").write_text(json.dumps(program))
+    _save(folder / "weights.npz", {str(number): x for number, x in enumerate(weights)})
     case: dict[str, Array] = {}
     for role, arrays in (("input", inputs), ("output", expected)):
         for number, array in enumerate(arrays):
@@ -91,6 +112,7 @@ def write_folder(
     _save(folder / "check.npz", case)
     for name in _SHIPPED:
         shutil.copyfile(Path(__file__).with_name("shipped") / name, folder / name)
+    return len(functions)
 
 
 def _bytes(array: Array) -> Array:
@@ -149,8 +171,8 @@ def _steps(steps: Sequence[host.Step], program: host.Program) -> Iterator[list[A
                 yield ["read", target, source, "int8" if is_bool else "int64"]
             case host.Reserve(slot, size):
                 yield ["reserve", slot, size]
-            case host.Append(slot, source, size, count):
-                yield ["append", slot, source, size, 0 if count is None else ["cell", count]]
+            case host.Append(slot, source, size, start):
+                yield ["append", slot, source, size, 0 if start is None else ["cell", start]]
             case host.Swap(first, second):
                 yield ["swap", first, second]
             case host.Plan(_, places, cells):

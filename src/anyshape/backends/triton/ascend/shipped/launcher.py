@@ -4,8 +4,11 @@
     outputs = Model()(x=x)  # tensors by name
 
 `program.json` lists the steps of the host program, over numbered cells that hold sizes or memory.
+Those steps compute each call's tiling plans, and pass them to the kernels.
 """
 
+import copy
+import functools
 import importlib
 import importlib.util
 import json
@@ -55,6 +58,24 @@ def _padded(size: int) -> int:
     return max(size + -size % _ALIGNMENT, _ALIGNMENT)
 
 
+def _call_operator(name: str, variants: list["Model"], *given: Any) -> tuple[torch.Tensor, ...]:
+    defaults = variants[0].program["defaults"]  # torch leaves off the last ones
+    arguments = defaults | dict(zip(defaults, given, strict=False))
+    passed = {key: torch.as_tensor(x) for key, x in arguments.items() if x is not None}
+    for variant in variants:
+        fixed, ports = variant.program["fixed"], variant.program["inputs"]
+        kinds = {port["name"]: getattr(torch, port["dtype"]) for port in ports}
+        if all(arguments[key] == x for key, x in fixed.items()) and all(
+            key in passed and passed[key].dtype == kind for key, kind in kinds.items()
+        ):
+            return tuple(variant(**{key: passed[key] for key in kinds}).values())
+    known = [
+        {port["name"]: port["dtype"] for port in each.program["inputs"]} | each.program["fixed"]
+        for each in variants
+    ]
+    raise ValueError(f"{name} was exported only for {' and '.join(map(str, known))}")
+
+
 class Model:
     """The exported model."""
 
@@ -62,13 +83,29 @@ class Model:
         folder = Path(folder or Path(__file__).parent)
         if device.startswith("npu"):
             importlib.import_module("torch_npu")
-        self.device = device
-        self.program = json.loads((folder / "program.json").read_text())
-        self.kernels = load_kernels(folder)
-        cells: list[Any] = [0] * self.program["cells"]
-        with np.load(folder / "weights.npz") as weights:
-            for cell in weights:
-                cells[int(cell)] = self._copy(torch.from_numpy(weights[cell]))
+        self.folder, self.device, self.kernels = folder, device, load_kernels(folder)
+        self._load(json.loads((folder / "program.json").read_text()))
+
+    def register_operators(self, namespace: str = "anyshape") -> None:
+        """Makes each routing of the model `torch.ops.anyshape.moe_init_routing` on this device."""
+        variants: dict[str, list[Model]] = {}
+        for program in self.program["operators"]:
+            variant = copy.copy(self)
+            variant._load(program)
+            variants.setdefault(program["schema"], []).append(variant)
+        for schema, own in variants.items():
+            name, bracket, rest = schema.partition("(")
+            if not hasattr(getattr(torch.ops, namespace), name):  # anyshape itself defines it too
+                torch.library.define(f"{namespace}::{name}", bracket + rest)
+            run = functools.partial(_call_operator, name, own)
+            torch.library.impl(f"{namespace}::{name}", self.device.partition(":")[0], run)
+
+    def _load(self, program: dict[str, Any]) -> None:
+        self.program = program
+        cells: list[Any] = [0] * program["cells"]
+        with np.load(self.folder / "weights.npz") as weights:
+            for number, cell in program["weights"]:
+                cells[cell] = self._copy(torch.from_numpy(weights[str(number)]))
         for cell, size in self.program["persistent"]:
             cells[cell] = self._allocate(size)
         self._run(self.program["init"], cells)
@@ -131,8 +168,8 @@ class Model:
                     cells[cell] = int(cells[source][: kind.itemsize].view(kind).item())
                 case ["reserve", cell, size]:
                     cells[cell] = self._allocate(cells[size])
-                case ["append", cell, source, size, count]:
-                    used = cells[size] * evaluate(count, cells)
+                case ["append", cell, source, size, start]:
+                    used = evaluate(start, cells)
                     before = [cells[cell][:used]] if used else []
                     parts = [*before, cells[source][: cells[size]]] if cells[size] else before
                     cells[cell] = self._copy(torch.cat(parts)) if parts else self._allocate(0)

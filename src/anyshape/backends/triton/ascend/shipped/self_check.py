@@ -60,7 +60,8 @@ def lower(program: dict[str, Any]) -> list[str]:
     kernels, faults = importlib.import_module("kernels"), []
     if (package := importlib.util.find_spec("ascendnpuir")) and package.origin:
         os.environ["PATH"] += os.pathsep + str(Path(package.origin).with_name("bin"))
-    routines = {routine["name"]: routine for own in program["kernels"] for routine in own}
+    launched = [own for each in (program, *program["operators"]) for own in each["kernels"]]
+    routines = {routine["name"]: routine for own in launched for routine in own}
     for name, routine in routines.items():
         try:
             _to_hivm(_to_linalg(getattr(kernels, name), routine["signature"]), program["chip"])
