@@ -65,6 +65,13 @@ def experts():
     return {"model": transformers.MixtralForCausalLM(config), **arrays}
 
 
+def training():
+    net = torch.nn.Linear(4, 3)
+    batches = [(torch.ones(rows, 4), torch.zeros(rows).long()) for rows in (2, 5)]
+    optimiser, loss = torch.optim.SGD(net.parameters()), torch.nn.functional.cross_entropy
+    return {"net": net, "batches": batches, "optimiser": optimiser, "cross_entropy": loss}
+
+
 GIVEN = {
     "decoding.md": decoding,
     "mixture-of-experts.md": experts,
@@ -73,6 +80,7 @@ GIVEN = {
     "pytorch.md": pytorch,
     "reference.md": reference,
     "saved-models.md": one_input,
+    "training.md": training,
 }
 # By a word in them: examples that other tests run.
 ELSEWHERE = {
@@ -80,7 +88,9 @@ ELSEWHERE = {
     "from_pretrained": "tests/pytorch/test_generate.py",
     "hf://": "tests/api/test_minilm.py",
     "init_process_group": "tests/moe/test_parallel.py",
+    "_set_params_and_buffers_to_ignore_for_model": "tests/moe/test_parallel.py",
     '"cuda"': "tests/devices",
+    "replace_onnxruntime": "tests/clients/test_replacing.py",
     "from launcher": "tests/devices",
 }
 
@@ -95,7 +105,6 @@ def examples(page):
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(onnxruntime, "InferenceSession", onnxruntime.InferenceSession)
     modules = (anyshape, onnx, onnxruntime, torch)
     names = {"np": np, **{m.__name__: m for m in modules}, **GIVEN.get(page.name, dict)()}
     for block in examples(page):
