@@ -5,11 +5,15 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from native import EDGES, RUNNABLE, Native
+from native import EDGES, RUNNABLE, Native, module_of
 
 from anyshape import dims
+from anyshape.backends.selection import backend_for
+from anyshape.compiler import compile_module
 from anyshape.frontends.layers.fourier import transform
 from anyshape.frontends.layers.indexing import nonzero_places
+from anyshape.primitives.forest import Forest
+from anyshape.primitives.reductions import Reduce
 from anyshape.primitives.selection import Suppress
 
 every_target = pytest.mark.parametrize("target", RUNNABLE)
@@ -144,3 +148,18 @@ def test_fourier_transforms_of_fixed_lengths(length, period):
         return [transform(b, x, period, inverse, False) for inverse in (False, True)]
 
     check_transform(Native(build, ("n", length, 1)), length, 1, 1e-6, period)
+
+
+@pytest.mark.parametrize(("target", "wide"), [("cuda:sm_90", "float64"), ("ascend910b", "float32")])
+def test_a_device_adds_up_votes_in_its_widest_type(target, wide):
+    """In float32, fifteen votes of a thirtieth need not add up to a half."""
+    leaves = np.int32([[tree % 2, -1, 0, tree] for tree in range(30)])
+    tables = leaves, np.float32([[0], [1 / 30]]), np.zeros(2, np.int32)
+
+    def build(b, keys):
+        return b.emit(Forest("sum", 30, 1, 1), keys, *(b.constant(x, is_data=True) for x in tables))
+
+    module = module_of(build, (np.int32, "rows", 1))
+    graph = compile_module(module, backend_for(target), until="widen-accumulators").graph
+    assert [x.results[0].dtype for x in graph.nodes if isinstance(x.op, Reduce)] == [wide]
+    assert graph.outputs[0].dtype == np.float32

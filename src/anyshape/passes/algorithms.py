@@ -7,6 +7,7 @@ it gets whole-tensor operations, which do more work in fewer steps.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,10 +36,10 @@ _LONGEST_UNROLLED_SCAN = 6
 
 
 def choose_algorithms(graph: Graph, target: TargetMachine) -> Graph:
-    graph = _replace(graph, _ON_A_DEVICE if target.device else _ON_A_CPU)
-    if target.device and target.device.is_gpu:  # afterwards, since other algorithms sort too
-        graph = _replace(graph, {ArgSort: _sort_by_merging})
-    return graph
+    if not (target.device and target.device.is_gpu):
+        return _replace(graph, _ON_A_DEVICE if target.device else _ON_A_CPU)
+    graph = _replace(graph, _ON_A_DEVICE | {Forest: partial(forest_by_levels, has_float64=True)})
+    return _replace(graph, {ArgSort: _sort_by_merging})  # last, since other algorithms sort too
 
 
 def _replace(graph: Graph, table: _Table) -> Graph:

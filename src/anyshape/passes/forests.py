@@ -7,7 +7,7 @@ import numpy as np
 from anyshape.dims import Size
 from anyshape.frontends.layers.formula import Formula
 from anyshape.graph import Value
-from anyshape.graph.dtypes import INT64
+from anyshape.graph.dtypes import FLOAT64, INT64
 from anyshape.loops.functions import identity_of
 from anyshape.loops.row_kernels import CHILD, FEATURE, LOW, SPAN
 from anyshape.primitives import GraphBuilder, build_loop
@@ -16,8 +16,11 @@ from anyshape.primitives.regions import Turn
 
 
 def forest_by_levels(
-    b: GraphBuilder, op: Forest, keys: Value, nodes: Value, votes: Value, firsts: Value
+    b: GraphBuilder, op: Forest, *operands: Value, has_float64: bool = False
 ) -> Value:
+    """Votes add up in float64 where the device has it, so that a tie stays one."""
+    keys, nodes, votes, firsts = operands
+
     def field(r: GraphBuilder, places: Value, column: int) -> Formula:
         return Formula(r, r.gather(r.squeeze(r.slice(nodes, 1, column, 1), [1]), places))
 
@@ -35,4 +38,5 @@ def forest_by_levels(
         target = Formula(b, b.unsqueeze(b.gather(firsts, chosen), [2])).to(INT64)
         is_voted = target.apply("eq", b.iota(op.targets))
         weights = is_voted.choose(weights, identity_of(op.kind, votes.dtype))
-    return weights.reduce(op.kind, 1, keepdims=False).value
+    wide = FLOAT64 if has_float64 and op.kind == "sum" else votes.dtype
+    return weights.to(wide).reduce(op.kind, 1, keepdims=False).to(votes.dtype).value
