@@ -29,7 +29,6 @@ from anyshape.dims.functions import (
     minimum,
     mod,
     opaque,
-    recombine,
     remainder,
     substitute,
     truncdiv,
@@ -41,6 +40,6 @@ __all__ = [
     "Atom", "Call", "Condition", "Expr", "Facts", "Guard", "Shape", "Size", "Symbol", "as_atom",
     "atoms_of", "bcast", "ceildiv", "dense_strides", "eq", "estimate", "evaluate", "exact_quotient",
     "flatten", "floordiv", "if_nonnegative", "if_zero", "le", "lt", "maximum", "minimum", "mod",
-    "ne", "opaque", "product", "recombine", "remainder", "split_linear", "substitute", "symbol",
+    "ne", "opaque", "product", "remainder", "split_linear", "substitute", "symbol",
     "symbols_of", "terms_of", "total", "truncdiv", "unflatten", "without_remainders",
 ]  # fmt: skip

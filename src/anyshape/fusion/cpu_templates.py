@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from anyshape.dims import Shape, Size, flatten, floordiv, product, symbols_of
+from anyshape.dims import Shape, Size, flatten, floordiv, product
 from anyshape.fusion.domains import nest_over
 from anyshape.fusion.elements import Elements
 from anyshape.fusion.groups import Group, store_of
@@ -25,7 +25,7 @@ from anyshape.loops import (
 )
 from anyshape.loops.access import linear_in
 from anyshape.loops.kernels import Lines
-from anyshape.loops.terms import Indirect, Reduce, axes_of, walk
+from anyshape.loops.terms import Reduce, axes_of, loaded_positions, walk
 from anyshape.loops.weight_formats import Dense
 from anyshape.primitives.base import numbers, replaced
 from anyshape.primitives.matmul import (
@@ -140,7 +140,7 @@ def _in_place(hooks: _Template, left: Value, may_transpose: bool) -> Rows | None
     element = hooks.elements.at(left, (*hooks.batch_index, hooks.row.size, k.size))
     if not isinstance(element, Load) or element.when:
         return None
-    if any(isinstance(symbol, Indirect) for symbol in symbols_of(element.offset)):
+    if loaded_positions([element.offset]):
         return None
     along = linear_in(element.offset, k)
     across = linear_in(along[1], hooks.row) if along else None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from anyshape.dims import Shape, flatten
+from anyshape.dims import Shape
 from anyshape.fusion.cpu_templates import AttentionGroup, MatmulGroup
 from anyshape.fusion.elements import Elements
+from anyshape.fusion.groups import store_of
 from anyshape.graph import Value
 from anyshape.loops import Axis, Buffer, Kernel, Nest
 from anyshape.loops.block_kernels import BlockAttentionKernel, BlockMatmulKernel
@@ -45,9 +46,9 @@ class _Hooks:
 
     def epilogue(self, root: Value) -> Nest:
         self.elements.next_nest()
-        index, memory = (*self._batch_index, self.row.size, self.column.size), self.elements.memory
-        offset, axes = flatten(index, memory.strides(root)), (*self.batch, self.row, self.column)
-        store = self.terms.store(memory.buffer(root), offset, self.elements.at(root, index), axes)
+        index = (*self._batch_index, self.row.size, self.column.size)
+        axes = (*self.batch, self.row, self.column)
+        store = store_of(self.elements, root, index, self.elements.at(root, index), axes)
         return Nest((self.row, self.column), (store,))
 
 

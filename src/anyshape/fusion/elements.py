@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import Protocol
 
-from anyshape.dims import Facts, Shape, Size, dense_strides, flatten, le, lt, symbols_of
+from anyshape.dims import Facts, Shape, Size, dense_strides, flatten, le, lt
 from anyshape.fusion.domains import Body, nest_over
 from anyshape.graph import TensorType, Value
 from anyshape.loops import Axis, Buffer, Failure, Nest, Store, Term, TermBuilder, When
-from anyshape.loops.terms import Indirect, axes_of
+from anyshape.loops.terms import axes_of, loaded_positions
 from anyshape.primitives.base import Fusible
 from anyshape.primitives.views import Concat
 
@@ -71,7 +71,7 @@ class Elements:
                 facts.proves(le(0, i)) and facts.proves(lt(i, n))
                 for i, n in zip(index, value.shape, strict=True)
             )
-            and not self._is_indirect(index)
+            and not loaded_positions(index)  # those are out of bounds if their axis is empty
         ):
             when = ()
         if value in self.given:
@@ -104,11 +104,6 @@ class Elements:
             return ()
         places = zip(index, value.shape, strict=True)
         return self.terms.unproved(room for i, n in places for room in (i, n - 1 - i))
-
-    @staticmethod
-    def _is_indirect(index: Shape) -> bool:
-        """Whether `index` has a loaded position, which is out of bounds if its axis is empty."""
-        return any(isinstance(symbol, Indirect) for i in index for symbol in symbols_of(i))
 
     def site(self, value: Value, index: Shape = (), when: When = ()) -> NodeSite:
         return NodeSite(self, value, index, when, set(axes_of([*index, *when])))

@@ -97,6 +97,11 @@ class Patterns:
         )
 
 
+def attention_matmuls(graph: Graph) -> set[Value]:
+    """The two products of each attention, which passes over plain matmuls must leave alone."""
+    return {x for match in Patterns(graph).attentions() for x in (match.scores, match.result)}
+
+
 def _is_between_activations(node: Node) -> bool:
     if not isinstance(node.op, MatMul):
         return False

@@ -15,7 +15,7 @@ from anyshape.loops.access import linear_in
 from anyshape.loops.kernels import Runs
 from anyshape.loops.terms import Apply, Literal, Term, Test
 from anyshape.loops.terms import Broadcast as Spread
-from anyshape.primitives.views import Broadcast, Concat, View, behind_reshapes
+from anyshape.primitives.views import Concat, View, behind_reshapes, viewed_operand
 
 _FEWEST_STEPS = 3  # in a shorter run, fetching its address costs more than copying it
 _MOST_STEPS = 256  # a long sum is blocked for the cache, and only between runs
@@ -53,7 +53,7 @@ def _lengths(left: Value, terms: int) -> Iterator[int]:
 def _joined_width(x: Value) -> int:
     """Returns the `common_width` of the nearest concatenation that `x` views, or else 0."""
     while isinstance(x.op, View) and not common_width(x):
-        x = max(x.operands, key=lambda piece: not isinstance(piece.op, Broadcast))
+        x = viewed_operand(x)
     return common_width(x)
 
 

@@ -9,7 +9,14 @@ from anyshape.fusion.runs import common_width
 from anyshape.graph import Node, Value
 from anyshape.primitives.pointwise import Pointwise
 from anyshape.primitives.reductions import Reduce
-from anyshape.primitives.views import Broadcast, Concat, Window, behind_reshapes, moves_last_axis
+from anyshape.primitives.views import (
+    Broadcast,
+    Concat,
+    Window,
+    behind_reshapes,
+    moves_last_axis,
+    viewed_operand,
+)
 from anyshape.target import TargetMachine
 
 _SHORTEST_RUN = 16
@@ -27,7 +34,7 @@ def stored_for_windows(
         return
     source = image
     while isinstance(source.op, Concat):
-        source = max(source.operands, key=lambda piece: not isinstance(piece.op, Broadcast))
+        source = viewed_operand(source)
     is_across, is_single = moves_last_axis(source), all(window.size == 1 for window in windows)
     is_narrow = estimate(image.shape[-1]) < target.lanes(4)
     if is_single:

@@ -12,16 +12,16 @@ from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from anyshape.dims import Call, estimate, symbols_of
+from anyshape.dims import Call, estimate
 from anyshape.loops.access import local_calls
 from anyshape.loops.kernels import Nest
 from anyshape.loops.terms import (
     Broadcast,
-    Indirect,
     Reduce,
     Store,
     Term,
     axes_of,
+    loaded_positions,
     postorder,
     walk,
 )
@@ -120,10 +120,9 @@ class _Scheduler:
                 if item.axis not in self._axes(x)
             ]
         sizes = item.sizes if isinstance(item, Term) else item.args
-        loaded = {s for size in sizes for s in symbols_of(size) if isinstance(s, Indirect)}
         return [
             *(item.operands if isinstance(item, Term) else ()),
-            *(symbol.term for symbol in sorted(loaded, key=lambda symbol: symbol.order)),
+            *loaded_positions(sizes),
             *(call for size in sizes for call in local_calls(size)),
         ]
 

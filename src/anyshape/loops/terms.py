@@ -60,8 +60,7 @@ class Term:
 
     @cached_property
     def _positions(self) -> list[Term]:
-        found = {s for size in self.sizes for s in symbols_of(size) if isinstance(s, Indirect)}
-        return [symbol.term for symbol in sorted(found, key=lambda symbol: symbol.order)]
+        return loaded_positions(self.sizes)
 
 
 @dataclass(eq=False, repr=False)
@@ -185,6 +184,12 @@ class Indirect(Symbol):
         symbol = cls()._define(f"t{ordinal}", lower, upper, born=0)
         symbol.term = term
         return symbol
+
+
+def loaded_positions(sizes: Iterable[Size]) -> list[Term]:
+    """The terms that any of `sizes` reads as an `Indirect`, in the same order in every process."""
+    found = {s for size in sizes for s in symbols_of(size) if isinstance(s, Indirect)}
+    return [symbol.term for symbol in sorted(found, key=lambda symbol: symbol.order)]
 
 
 def axes_of(sizes: Iterable[Size]) -> frozenset[Axis]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from anyshape.dims import Call, estimate, symbols_of
+from anyshape.dims import Call, estimate
 from anyshape.loops.access import LONGEST_STRIDE, is_contiguous, is_plain, stride_along
 from anyshape.loops.functions import FUNCTIONS
 from anyshape.loops.kernels import Nest
@@ -14,13 +14,13 @@ from anyshape.loops.terms import (
     Address,
     Apply,
     Broadcast,
-    Indirect,
     Literal,
     Load,
     Reduce,
     Store,
     Term,
     axes_of,
+    loaded_positions,
     walk,
 )
 from anyshape.loops.views import Axis
@@ -62,9 +62,7 @@ def vectorization_of(nest: Nest, cut: Collection[Axis] = ()) -> Vectorization:
         return Vectorization(stored)
     others = (x for x in _alternatives(nest, terms, stored) if x.interleaved not in cut)
     choices = [Vectorization(stored), *others]
-    best = (
-        min(choices, key=lambda choice: _cost(nest, terms, choice)) if choices[1:] else choices[0]
-    )
+    best = min(choices, key=lambda choice: _cost(terms, choice)) if choices[1:] else choices[0]
     return best._replace(jammed=_jammed_axis(nest, terms, stored)) if best is choices[0] else best
 
 
@@ -89,11 +87,10 @@ def is_transposed(term: Term, axis: Axis, across: Axis) -> bool:
     """Whether `term` accesses rows along `across` that lie far apart along `axis`."""
     if not isinstance(term, Load | Store) or isinstance(term, Address):
         return False
-    is_indirect = any(isinstance(s, Indirect) for size in term.sizes for s in symbols_of(size))
     return (
         stride_along(term.offset, across) == 1
         and stride_along(term.offset, axis) is not None
-        and not (is_contiguous(term.offset, axis) or is_indirect)
+        and not (is_contiguous(term.offset, axis) or loaded_positions(term.sizes))
         and axes_of(term.when).isdisjoint([axis, across])
         and not (isinstance(term, Store) and term.when)
     )
@@ -134,7 +131,7 @@ def _alternatives(nest: Nest, terms: Sequence[Term], stored: Axis) -> Iterator[V
                     yield Vectorization(axis, across)
 
 
-def _cost(nest: Nest, terms: Sequence[Term], choice: Vectorization) -> float:
+def _cost(terms: Sequence[Term], choice: Vectorization) -> float:
     """Estimates the instructions for a vector's worth of results."""
     axis, across = choice.axis, choice.across
     assert axis

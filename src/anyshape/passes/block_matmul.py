@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from anyshape.fusion.patterns import Patterns
+from anyshape.fusion.patterns import attention_matmuls
 from anyshape.graph import Graph, Node, Value
 from anyshape.graph.dtypes import INT8, INT32, is_float
 from anyshape.passes.half_matmul import narrowed
@@ -22,8 +22,7 @@ def select_block_matmuls(graph: Graph, on_gpu: bool) -> Graph:
 
 
 def _blocking_rule(graph: Graph, on_gpu: bool) -> Rule:
-    matches = Patterns(graph).attentions()
-    in_attention = {value for match in matches for value in (match.scores, match.result)}
+    in_attention = attention_matmuls(graph)
 
     def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
         if not isinstance(node.op, MatMul) or node.results[0] in in_attention:

@@ -16,13 +16,13 @@ from anyshape.primitives import GraphBuilder
 from anyshape.primitives.matmul import MatMul
 from anyshape.primitives.pointwise import Pointwise
 from anyshape.primitives.views import (
-    Broadcast,
     Reshape,
     Transpose,
     View,
     Window,
     moves_last_axis,
     unbroadcast,
+    viewed_operand,
 )
 
 _FEWEST_PIXELS = 64  # a panel's worth
@@ -72,7 +72,7 @@ def _spatial_rank(image: Value) -> int:
     (source, filters), windows = matmul.operands, []
     while isinstance(source.op, View):
         windows += [source.op] if isinstance(source.op, Window) else []
-        before, source = source, max(source.operands, key=lambda x: not isinstance(x.op, Broadcast))
+        before, source = source, viewed_operand(source)
     if not (windows and source.op is None and moves_last_axis(before) and filters.is_weight):
         return 0
     (inner, columns), sides = filters.shape, image.shape[1 : 1 + len(windows)]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from anyshape.dims import Size, le, product
-from anyshape.fusion.patterns import Patterns
+from anyshape.fusion.patterns import attention_matmuls
 from anyshape.graph import Graph, Node, Value
 from anyshape.graph.dtypes import FLOAT32, INT8, INT32, INT64
 from anyshape.loops.dots import Dot, select_dot
@@ -55,8 +55,7 @@ class _Products:
     def __init__(self, graph: Graph, dot: Dot) -> None:
         self._dot = dot
         # Attention in floats never stores its scores, which gains more than bytes would.
-        matches = Patterns(graph).attentions()
-        self._in_attention = {x for match in matches for x in (match.scores, match.result)}
+        self._in_attention = attention_matmuls(graph)
 
     def rule(self, b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
         (result,), op, dtype = node.results, node.op, self._dot.left

@@ -34,7 +34,7 @@ class Cache(NamedTuple):
     is_narrowed: bool = False  # a float32 cache is kept as float16
 
 
-def find_caches(module: Module, narrows: bool = False) -> list[Cache]:
+def find_caches(module: Module, narrows: bool) -> list[Cache]:
     names = dict(zip(module.graph.inputs, module.input_names, strict=True))
     types = dict(zip(module.input_names, module.input_types, strict=True))
     found: dict[str, Cache] = {}

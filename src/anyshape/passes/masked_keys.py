@@ -28,7 +28,7 @@ _FEWEST_KEYS = 128
 _FEWEST_QUERIES_ON_GPU = 256  # fewer do not pay for the launches that find the ends
 
 
-def skip_masked_keys(graph: Graph, on_gpu: bool = False) -> Graph:
+def skip_masked_keys(graph: Graph, on_gpu: bool) -> Graph:
     return rewrite(graph, partial(_rule_for, on_gpu=on_gpu), SimplifyingBuilder)
 
 

@@ -24,6 +24,7 @@ from anyshape.primitives.views import (
     Slice,
     Transpose,
     Window,
+    moves_last_axis,
     unbroadcast,
 )
 
@@ -96,11 +97,9 @@ def _rule_for(graph: Graph) -> Rule:
             and follows_matmul(x.operands[0])
         ):
             return [*views, x]
-        moves_last_axis = any(
-            isinstance(v.op, Transpose) and v.op.order[-1] != v.rank - 1 for v in views
-        )
+        is_across = any(map(moves_last_axis, views))
         keeps_layout = _has_own_layout(x) or _is_channels_last_input(x)
-        return views if follows_matmul(x) or (moves_last_axis and keeps_layout) else []
+        return views if follows_matmul(x) or (is_across and keeps_layout) else []
 
     def shuffle_behind(x: Value) -> list[Value]:
         """The views, last first, that deal a wide matmul's columns out to neighbouring pixels."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anyshape.dims import Facts, Size, floordiv, le, product
-from anyshape.fusion.patterns import Patterns
+from anyshape.fusion.patterns import attention_matmuls
 from anyshape.graph import Graph, Node, Value
 from anyshape.graph.dtypes import is_float
 from anyshape.passes.rewrite import Rule, rewrite
@@ -29,9 +29,7 @@ def _rule_for(graph: Graph) -> Rule | None:
     parts = {node: count for node in graph.nodes if (count := _parts(graph.facts, node)) != 0}
     if not parts:
         return None
-    in_attention = {
-        x for match in Patterns(graph).attentions() for x in (match.scores, match.result)
-    }
+    in_attention = attention_matmuls(graph)
 
     def rule(b: GraphBuilder, node: Node, operands: Sequence[Value]) -> Value | None:
         if node not in parts or node.results[0] in in_attention:

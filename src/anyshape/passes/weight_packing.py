@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 
 from anyshape.dims import Shape, Size, ceildiv, floordiv
-from anyshape.fusion.patterns import Patterns
+from anyshape.fusion.patterns import attention_matmuls
 from anyshape.graph import DType, Graph, Node, Value
 from anyshape.graph.dtypes import INT8, is_float
 from anyshape.loops.dots import select_dot
@@ -48,8 +48,7 @@ class _Packer:
         self._target, self._turn = target, turn
         # The choice reads every weight, and tied embeddings ask for it twice.
         self._lossless_format = cache(partial(lossless_format, target=target))
-        matches = Patterns(graph).attentions()
-        in_attention = {value for match in matches for value in (match.scores, match.result)}
+        in_attention = attention_matmuls(graph)
         self._matmuls = {
             node
             for node in graph.nodes

@@ -56,7 +56,7 @@ class Site(Protocol):
 
 
 class Primitive(Op):
-    """An operation with one result, unless it overrides `infer_all`."""
+    """An operation with one result, unless it is a `Control`."""
 
     # The leading operands whose elements `evaluate` only moves, so they may be symbolic sizes.
     moved_operands: ClassVar[slice] = slice(0)
@@ -64,9 +64,6 @@ class Primitive(Op):
     def infer(self, facts: Facts, *operands: TensorType) -> TensorType:
         """The result's type. Constraints on the operands are recorded in `facts`."""
         raise NotImplementedError
-
-    def infer_all(self, facts: Facts, *operands: TensorType) -> tuple[TensorType, ...]:
-        return (self.infer(facts, *operands),)
 
     def evaluate(self, *operands: Array) -> Array:
         """The result, once every size among the attributes is a number."""

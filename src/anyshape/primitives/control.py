@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from anyshape.dims import Facts, Size, Symbol
+from anyshape.dims import Size, Symbol
 from anyshape.graph import Array, Graph, TensorType, Value
 from anyshape.loops import Buffer, Kernel
 from anyshape.primitives.base import Primitive
@@ -39,9 +39,6 @@ class Control(Primitive):
     def native_operands(self, operands: tuple[Value, ...]) -> tuple[Value, ...]:
         """Returns the operands that compiled code needs in memory."""
         return operands
-
-    def infer_all(self, facts: Facts, *operands: TensorType) -> tuple[TensorType, ...]:
-        return self.types
 
 
 @dataclass(frozen=True, eq=False)

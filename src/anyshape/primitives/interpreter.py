@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from anyshape import dims
 from anyshape.dims import Guard, Size, Symbol
 from anyshape.errors import InputError
-from anyshape.graph import Array, Graph, Module, Node, TensorType, Value
+from anyshape.graph import Array, Graph, Module, Node, TensorType
 from anyshape.primitives.base import DataError, Primitive, numbers
 from anyshape.primitives.control import (
     Control,
@@ -24,8 +24,6 @@ from anyshape.primitives.control import (
 from anyshape.primitives.sources import Parameter
 from anyshape.tiling.threads import THREADS
 
-Observer = Callable[[Value, Array], None]
-
 
 class BrokenAssumptionError(Exception):
     """The call is valid, but only for a graph that was imported with other assumptions."""
@@ -35,11 +33,9 @@ class BrokenAssumptionError(Exception):
         self.choice = choice  # as in `Guard`
 
 
-def interpret(
-    module: Module, inputs: Sequence[Array], observe: Observer | None = None
-) -> list[Array]:
-    """Returns the outputs for `inputs` in the module's order. `observe` sees each value."""
-    interpreter = _Interpreter(observe)
+def interpret(module: Module, inputs: Sequence[Array]) -> list[Array]:
+    """Returns the outputs for `inputs` in the module's order."""
+    interpreter = _Interpreter()
     for name, declared, array in zip(module.input_names, module.input_types, inputs, strict=True):
         if array.dtype != declared.dtype or array.ndim != len(declared.shape):
             raise InputError(
@@ -64,10 +60,9 @@ def _array_at(address: int, declared: TensorType) -> Array:
 
 
 class _Interpreter:
-    def __init__(self, observe: Observer | None) -> None:
+    def __init__(self) -> None:
         self.sizes: dict[Symbol, int] = {THREADS: 1}
         self.parameters: list[Array] = []
-        self._observe = observe
 
     def _number(self, size: Size) -> int:
         return dims.evaluate(size, self.sizes)
@@ -92,8 +87,6 @@ class _Interpreter:
                         f"{node.origin}: {value} came out as {array.dtype}{array.shape}"
                     )
                 arrays[value] = array
-                if self._observe:
-                    self._observe(value, array)
             for operand in set(node.operands) - outputs:
                 if users[operand][-1] is node:
                     del arrays[operand]

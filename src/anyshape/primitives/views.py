@@ -239,5 +239,10 @@ def moves_last_axis(x: Value) -> bool:
     return isinstance(x.op, Transpose) and x.op.order[-1] != x.rank - 1
 
 
+def viewed_operand(x: Value) -> Value:
+    """The operand of the view `x`. Of a concatenation, it is the first that is not padding."""
+    return max(x.operands, key=lambda piece: not isinstance(piece.op, Broadcast))
+
+
 def unbroadcast(x: Value) -> Value:
     return x.operands[0] if isinstance(x.op, Broadcast) else x

@@ -32,6 +32,9 @@ class Header(IntEnum):
     END = 15
 
 
+INPUTS_OFFSET = 8 * int(Header.END)  # in bytes
+
+
 class Request(IntEnum):
     """What native code asks of Python."""
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from anyshape.errors import Error
 from anyshape.runtime.abi import Header, Request
+from anyshape.runtime.system.libraries import address_of
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 _NEVER = 2**63 - 1
@@ -41,7 +42,7 @@ class Callback:
         answers = _answers(self._frame, self._owner, self._raised)
         next(answers)
         function = _Callback(answers.send)
-        self._frame[Header.CALLBACK] = ctypes.cast(function, ctypes.c_void_p).value
+        self._frame[Header.CALLBACK] = address_of(function)
         self._function = function
 
     def take_error(self) -> BaseException:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
-import struct
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -13,7 +12,7 @@ import numpy as np
 
 from anyshape.errors import InputError, ModelError
 from anyshape.runtime import memory, shared_arenas
-from anyshape.runtime.abi import ALIGNMENT, Header, Request, Status
+from anyshape.runtime.abi import ALIGNMENT, INPUTS_OFFSET, Header, Request, Status
 from anyshape.runtime.callbacks import Callback
 from anyshape.runtime.failures import error_for
 from anyshape.runtime.fallbacks import run_fallback
@@ -29,7 +28,6 @@ _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 # NumPy's ABI puts the data pointer first in an array object. Native code reads it from there,
 # which saves a microsecond for each input.
 _DATA_FIELD = object.__basicsize__
-_INPUTS_OFFSET = 8 * int(Header.END)
 _NO_BLOCK = Block(0, np.empty(0, np.uint8))
 # Up to this size, copying a result out is cheaper than handing its block over.
 SMALL_OUTPUT_BYTES = 16 * 1024
@@ -43,9 +41,7 @@ class Executable:
         self._library = Library(*image.code)
         self._main = _Entry(self._library.address("main"))
         self._pool = pool_of(threads, image.pool_code)
-        self._pack_inputs = struct.Struct(
-            f"{sum(1 + len(p.size_cells) for p in layout.inputs)}q"
-        ).pack_into
+        self._pack_inputs = layout.input_struct().pack_into
         self._outputs = [
             (port.cell, port.dtype, slice(port.cell + 2, port.cell + 2 + len(port.size_cells)))
             for port in layout.outputs
@@ -136,7 +132,7 @@ class Executable:
             for array in inputs:
                 cells.append(id(array) + _DATA_FIELD)
                 cells += array.shape
-            self._pack_inputs(frame, _INPUTS_OFFSET, *cells)
+            self._pack_inputs(frame, INPUTS_OFFSET, *cells)
             if self._run_on(context, openmp) if openmp else self._main(context.address):
                 raise self._error(context)
             results = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -65,10 +66,14 @@ class Layout:
     fallbacks: list[PythonCall] = field(default_factory=list)
     parameter_bytes: tuple[int, ...] = ()  # of the live weights that the last input points to
 
+    def input_struct(self) -> struct.Struct:
+        """The format of the inputs' cells, which start at `INPUTS_OFFSET`."""
+        return struct.Struct(f"{sum(1 + len(port.size_cells) for port in self.inputs)}q")
+
 
 @dataclass(frozen=True)
 class Image:
-    """`code` exports `init` and `main`; `pool_code` exports `parallel` and `worker`."""
+    """`code` exports `init` and `main`; `pool_code` exports `parallel`, `worker` and `member`."""
 
     code: tuple[bytes, ...]  # object files, linked by name
     pool_code: bytes

@@ -79,7 +79,7 @@ def plan_matmul(
     columns: Size,
     inner: Size,
     threads: Size,
-    unit: int = 1,
+    unit: int,
 ) -> MatmulPlan:
     """`inner` is in steps, and is only cut at multiples of `unit`.
 

@@ -85,7 +85,7 @@ class DotKernel:
                 ahead = distance + (k * pace >> _FIXED_POINT.bit_length() - 1)
                 for right in rights:
                     fn.prefetch(fn.at(right, ahead, U8), level=2)
-            totals = _lane_sums([total.get() for row in sums for total in row])
+            totals = lane_sums([total.get() for row in sums for total in row])
             for is_adding in fn.either(adds.ne(0)):
                 for row in range(rows):
                     own = fn.shuffle(totals, totals, range(row * group, (row + 1) * group))
@@ -93,7 +93,7 @@ class DotKernel:
                     fn.store(place, own + fn.load(place, own.type) if is_adding else own)
 
 
-def _lane_sums(vectors: Sequence[Value]) -> Value:
+def lane_sums(vectors: Sequence[Value]) -> Value:
     """Returns a vector whose lane `n` is the sum of `vectors[n]`, always in the same order."""
     fn, lanes = vectors[0].fn, vectors[0].type.lanes
     for _ in range(lanes.bit_length() - 1):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from anyshape.backends.cpu import scalars
 from anyshape.backends.cpu.accesses import lanes_below
+from anyshape.backends.cpu.dot_kernel import lane_sums
 from anyshape.backends.cpu.frame import Task
 from anyshape.backends.cpu.micro_kernel import emit_variants
 from anyshape.backends.cpu.panel_readers import LINE_BYTES, Matrix
@@ -145,14 +146,8 @@ def _emit_score(dtype: DType, width: int, lanes: int, fn: Function, rows: int) -
                     total = fn.multiply_add(*pair, total)
                 fn.store(fn.at(own, n * lanes, F32), total)
         for row, own in enumerate(products):
-            totals = [fn.load(fn.at(own, n * lanes, F32), vector) for n in range(lanes)]
-            while totals[1:]:  # each round halves the vectors, and leaves a key's lanes adjacent
-                totals = [
-                    fn.shuffle(*pair, range(0, 2 * lanes, 2))
-                    + fn.shuffle(*pair, range(1, 2 * lanes, 2))
-                    for pair in zip(totals[::2], totals[1::2], strict=True)
-                ]
-            fn.store(fn.at(scores, row * pitch + first, F32), totals[0], lanes_below(left, lanes))
+            totals = lane_sums([fn.load(fn.at(own, n * lanes, F32), vector) for n in range(lanes)])
+            fn.store(fn.at(scores, row * pitch + first, F32), totals, lanes_below(left, lanes))
 
 
 def _emit_mix(dtype: DType, width: int, lanes: int, fn: Function, rows: int) -> None:

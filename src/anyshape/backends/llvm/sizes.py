@@ -13,9 +13,9 @@ from anyshape.dims import Atom, Call, Expr, Size, Symbol, as_atom, atoms_of, ter
 class Sizes:
     """The atoms that have values at one point of a function. Any may be a vector."""
 
-    def __init__(self, fn: Function, values: dict[Atom, Value] | None = None) -> None:
+    def __init__(self, fn: Function, values: dict[Atom, Value]) -> None:
         self.fn = fn
-        self.values = {} if values is None else values  # in the order of the loops that bind them
+        self.values = values  # in the order of the loops that bind them
 
     def inner(self) -> Sizes:
         """A scope for a nested block, whose values the code after the block cannot use."""

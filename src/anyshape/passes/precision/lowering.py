@@ -47,7 +47,7 @@ _FEWEST_FILTERS = {1: 256, 2: 512, 4: 1024}
 
 
 def lower_precision(
-    graph: Graph, target: TargetMachine, precision: str, probe: Probe | None = None
+    graph: Graph, target: TargetMachine, precision: str, probe: Probe | None
 ) -> Graph:
     def rule_for(region: Graph) -> Rule | None:
         format = format_of(precision, target)

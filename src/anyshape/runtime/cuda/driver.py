@@ -12,7 +12,7 @@ from typing import Any
 
 from anyshape.errors import Error
 from anyshape.runtime.cuda.abi import Cubin
-from anyshape.runtime.system.libraries import CUDA_DRIVER
+from anyshape.runtime.system.libraries import CUDA_DRIVER, address_of
 from anyshape.target import Device
 
 _OLDEST_DRIVER = 12  # it has the `_v2` calls for graphs
@@ -87,7 +87,7 @@ class Driver:
         return function
 
     def address(self, name: str) -> int:
-        return ctypes.cast(self.function(name), c_void_p).value or 0
+        return address_of(self.function(name))
 
     def text(self, code: int) -> str:
         text = c_char_p()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import struct
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from anyshape.errors import InputError
 from anyshape.runtime import loader
-from anyshape.runtime.abi import Header, Request, Status
+from anyshape.runtime.abi import INPUTS_OFFSET, Header, Request, Status
 from anyshape.runtime.callbacks import Callback
 from anyshape.runtime.cuda.abi import NATIVE_CALLS, QUEUE, CudaImage, Queue
 from anyshape.runtime.cuda.arrays import ALIGNMENT, Argument, Library, OnDevice
@@ -27,7 +26,6 @@ _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 # again.
 _OVERALLOCATION = 0.25
 _LARGEST_REQUEST = 2**52
-_INPUTS_OFFSET = 8 * int(Header.END)
 
 
 class Loaded:
@@ -45,8 +43,7 @@ class Loaded:
         self.blank_frame = [0] * layout.cells
         self.weights: list[Allocation] = []
         self.failure_bytes = 16 * (Status.FIRST_FAILURE + len(layout.failures))
-        cells = sum(1 + len(port.size_cells) for port in layout.inputs)
-        self.pack_inputs = struct.Struct(f"{cells}q").pack_into
+        self.pack_inputs = layout.input_struct().pack_into
         self.output_slots = {port.cell for port in layout.outputs}
 
 
@@ -146,7 +143,7 @@ class ExecutionContext:
                 cells.append(self._stage(number, given))
             cells += given.shape
             key += given.shape
-        self._loaded.pack_inputs(self._frame, _INPUTS_OFFSET, *cells)
+        self._loaded.pack_inputs(self._frame, INPUTS_OFFSET, *cells)
         return tuple(key)
 
     def _bind_parameters(self, table: Argument, first: int) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 _MOUNT, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-def folders(controller: str = "") -> list[Path]:
+def folders(controller: str) -> list[Path]:
     """The process's group and all above it. Version 2 has one tree, and 1 one for each controller.
 
     Some may not exist: a container can have its own group mounted as the root.

@@ -299,8 +299,8 @@ class Function:
     def atomic_load(self, pointer: Value) -> Value:
         return self.emit(I64, f"load atomic i64, {pointer} seq_cst, align 8")
 
-    def atomic_store(self, pointer: Value, value: Operand, order: str = "release") -> None:
-        self.emit(VOID, f"store atomic {self.operand(value, I64)}, {pointer} {order}, align 8")
+    def atomic_store(self, pointer: Value, value: Operand) -> None:
+        self.emit(VOID, f"store atomic {self.operand(value, I64)}, {pointer} release, align 8")
 
     def atomic(self, operation: str, pointer: Value, value: Operand) -> Value:
         """An atomic `add` or `xchg`, which returns the old value."""
