@@ -40,6 +40,58 @@ def test_one_hot_encoder(dtype):
         strict(np.array([[4, 5]], dtype))
 
 
+def test_nan_is_no_category():
+    model = model_of("OneHotEncoder", [fed("n")], domain=ML, cats_int64s=[0, 1])
+    compare(model, [{"x0": floats(np.nan, np.inf, 0.5, 1)}])
+    strict = model_of("OneHotEncoder", [fed("n")], domain=ML, cats_int64s=[0, 1], zeros=0)
+    with pytest.raises(anyshape.InputError, match="one of the categories"):
+        anyshape.compile(strict)(floats(np.nan))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Scaler", {"offset": [0.0, 10.0], "scale": [1.0, 2.0]}),
+        ("Imputer", {"imputed_value_floats": [1.0, 2.0]}),
+    ],
+)
+def test_features_are_on_the_last_axis(name, options):
+    model = model_of(name, [fed("n", 2, 2)], domain=ML, **options)
+    compare(model, [{"x0": np.zeros((3, 2, 2), np.float32)}])
+
+
+def test_doubles_are_normalized_as_doubles():
+    model = model_of("Normalizer", [fed("n", 2, dtype=np.float64)], domain=ML, norm="L2")
+    np.testing.assert_allclose(anyshape.compile(model)([[3e30, 4e30]])["y0"], [[0.6, 0.8]], 1e-6)
+
+
+def one_split(stem, target):
+    """Feature 0 gives `target` a vote of 1 up to the threshold, and of 2 above it."""
+    nodes = {"tree": [0, 0, 0], "node": [0, 1, 2], "feature": [0, 0, 0]}
+    nodes |= {"truenode": [1, 0, 0], "falsenode": [2, 0, 0]}
+    votes = {"treeids": [0, 0], "nodeids": [1, 2], "ids": [target] * 2, "weights": [1.0, 2.0]}
+    return {
+        "nodes_modes": ["BRANCH_LEQ", "LEAF", "LEAF"],
+        **{f"nodes_{name}ids": column for name, column in nodes.items()},
+        **{f"{stem}_{name}": column for name, column in votes.items()},
+    }
+
+
+def test_a_double_threshold_is_not_rounded_to_the_input():
+    """As a float32, 0.1 is above 0.1."""
+    split = one_split("target", 0) | {"nodes_values_as_tensor": from_array(np.array([0.1, 0, 0]))}
+    model = anyshape.compile(regressor([fed("n", 1)], n_targets=1, **split))
+    assert model(floats([0.1], [0.09]))["y0"].tolist() == [[2], [1]]
+
+
+def test_a_first_class_without_votes_keeps_its_base_value():
+    options = {"nodes_values": [0.5] * 3, "base_values": [1.5, 0.25], "classlabels_int64s": [3, 7]}
+    options |= one_split("class", 1)
+    model = model_of("TreeEnsembleClassifier", [fed("n", 1)], 2, 20, ML, **options)
+    labels, scores = anyshape.compile(model)(floats([0], [1])).values()
+    assert (labels.tolist(), scores.tolist()) == ([3, 7], [[1.5, 1.25], [1.5, 2.25]])
+
+
 def forest(rng, trees, targets):
     """Ragged trees, whose thresholds are values that the features take."""
     nodes, votes = [], []

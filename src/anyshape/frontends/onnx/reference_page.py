@@ -27,7 +27,7 @@ attribute or an input that they add to a compiled operator.
 |---|---|
 | bool, integers of 8 to 64 bits, float32, float64 | every operator that is defined on them |
 | float16, bfloat16 | the same; arithmetic runs in float32 |
-| float8, float6, float4, int4, int2 and their variants | moved, cast and quantised |
+| float8, float6, float4, int4, int2 and their variants | moved, cast and quantized |
 | string | moved, compared and looked up, but never read: no casts, case or tokens |
 | complex | refused |
 

@@ -6,18 +6,23 @@ import math
 
 import numpy as np
 
+from anyshape.frontends.layers import functions
 from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.layers.indexing import position_of_extreme
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import Strings
 from anyshape.graph import Array, DType, Value
-from anyshape.graph.dtypes import INT64
+from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT64
 
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")  # as opset 5 numbers them
 ONE_TARGET = "as in onnxruntime, a single target takes no `post_transform` but PROBIT"
 
 _ZERO = 1e-7  # SOFTMAX_ZERO leaves out the scores that are no larger
 _WINITZKI = 0.147
+
+
+def working_type(*dtypes: DType) -> DType:
+    return FLOAT64 if FLOAT64 in dtypes else FLOAT32
 
 
 def rows_of(n: NodeContext, x: Value, dtype: DType) -> Value:
@@ -49,7 +54,7 @@ def regressed(n: NodeContext, y: Formula) -> Formula:
 
 
 def logistic(x: Formula) -> Formula:
-    return 1 / (1 + (-x).apply("exp"))
+    return Formula(x.b, functions.logistic(x.b, x.value))
 
 
 def _probit(p: Formula) -> Formula:

@@ -107,10 +107,13 @@ def category_mapper(n: NodeContext) -> Value | Strings:
 def one_hot_encoder(n: NodeContext) -> Value:
     b, (x, categories) = n.b, _comparable(n, n.inputs[0], _listed(n, "cats"))
     rank = x.value.rank
-    x = x.reshape(*x.value.shape, 1).to(INT64)
+    given = x.reshape(*x.value.shape, 1)
+    x = given.to(INT64)
     if (beyond := max(map(abs, categories.tolist()), default=0) + 1) < 2**31:  # twice the lanes
         x = x.clip(-beyond, beyond).to(INT32)
     matches = x.apply("eq", b.constant(categories, x.value.dtype))
+    if is_float(given.value.dtype):  # NaN casts to 0
+        matches &= given.apply("eq", given)
     if not n.flag("zeros", True):
         are_known = matches.reduce("max", -1).reduce("min", *range(rank))
         n.facts.require(

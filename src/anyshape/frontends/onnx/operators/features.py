@@ -9,24 +9,22 @@ from anyshape import dims
 from anyshape.frontends.layers.formula import Formula
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import ML, converter
-from anyshape.frontends.onnx.scores import rows_of
+from anyshape.frontends.onnx.scores import rows_of, working_type
 from anyshape.graph import DType, Value
 from anyshape.graph.dtypes import FLOAT32, FLOAT64, is_float
 
 
 def _per_feature(n: NodeContext, name: str, given: Sequence[float], dtype: DType) -> Formula:
     n.expect(n[0].rank > 0, "the input cannot be a scalar")
-    axis = min(n[0].rank - 1, 1)
     if len(given) != 1:
         reason = f"{name} must have one number, or one for each feature"
-        n.facts.require(dims.eq(n[0].shape[axis], len(given)), reason)
-    numbers = Formula(n.b, n.b.constant(given, dtype))
-    return numbers.reshape(len(given), *[1] * (n[0].rank - 1 - axis))
+        n.facts.require(dims.eq(n[0].shape[-1], len(given)), reason)
+    return Formula(n.b, n.b.constant(given, dtype))
 
 
 @converter("Scaler", domain=ML)
 def scaler(n: NodeContext) -> Value:
-    dtype = FLOAT64 if n[0].dtype == FLOAT64 else FLOAT32
+    dtype = working_type(n[0].dtype)
     offset, scale = (_per_feature(n, name, n.reals(name), dtype) for name in ("offset", "scale"))
     return ((Formula(n.b, n[0]).to(dtype) - offset) * scale).to(FLOAT32).value
 
@@ -45,14 +43,14 @@ def imputer(n: NodeContext) -> Value:
 
 @converter("Normalizer", domain=ML)
 def normalizer(n: NodeContext) -> Value:
-    x, norm = Formula(n.b, n[0]).to(FLOAT32), n.choice("norm", "MAX", "L1", "L2")
+    x, norm = Formula(n.b, n[0]).to(working_type(n[0].dtype)), n.choice("norm", "MAX", "L1", "L2")
     n.expect(n[0].rank in (1, 2), f"the input must have rank 1 or 2, not {n[0].rank}")
     if norm == "MAX":
         divisor = x.reduce("max_number", -1)
     else:
         divisor = abs(x).reduce("sum", -1) if norm == "L1" else (x * x).reduce("sum", -1)
         divisor = divisor.apply("sqrt") if norm == "L2" else divisor
-    return (x / divisor.apply("eq", 0).choose(1, divisor)).value
+    return (x / divisor.apply("eq", 0).choose(1, divisor)).to(FLOAT32).value
 
 
 @converter("Binarizer", domain=ML, limits="a NaN gives 0; onnxruntime refuses it")

@@ -42,9 +42,13 @@ def _vector(n: NodeContext, name: str, count: int) -> Value:
     return n.b.constant(numbers, FLOAT32)
 
 
-def _linear(n: NodeContext, count: int) -> Formula:
+def _products(n: NodeContext, count: int) -> Formula:
     weights = _matrix(n, "coefficients", count)
-    products = _times(_features(n, weights.shape[1]), weights.T)
+    return _times(_features(n, weights.shape[1]), weights.T)
+
+
+def _linear(n: NodeContext, count: int) -> Formula:
+    products = _products(n, count)
     return products + _vector(n, "intercepts", count) if n.reals("intercepts", []) else products
 
 
@@ -87,17 +91,13 @@ def _kernel(n: NodeContext, count: int) -> Formula:
     return Formula(n.b, n.call("Pow", inner.value, n.b.constant(degree, FLOAT32)))
 
 
-def _liblinear(n: NodeContext, count: int) -> Formula:
-    weights = _matrix(n, "coefficients", count)
-    return _times(_features(n, weights.shape[1]), weights.T) + n.reals("rho")[0]
-
-
 @converter("SVMRegressor", domain=ML, limits="as in onnxruntime, it takes no `post_transform`")
 def svm_regressor(n: NodeContext) -> Value:
     if count := n.integer("n_supports", 0):
-        y = _times(_kernel(n, count), _matrix(n, "coefficients", count)) + n.reals("rho")[0]
+        y = _times(_kernel(n, count), _matrix(n, "coefficients", count))
     else:
-        y = _liblinear(n, 1)
+        y = _products(n, 1)
+    y += n.reals("rho")[0]
     return ((y > 0).to(FLOAT32) * 2 - 1 if n.flag("one_class") else y).value
 
 
@@ -107,7 +107,7 @@ def svm_classifier(n: NodeContext) -> Sequence[Entry]:
     labels, transform = scoring.class_labels(n), scoring.transform_of(n)
     classes, counts = len(labels), n.integers("vectors_per_class", [])
     if not any(counts):
-        scores = _liblinear(n, classes)
+        scores = _products(n, classes) + n.reals("rho")[0]
         best = scoring.labelled(n, labels, scoring.best_class(scores))
         return best, scoring.transformed(scores, transform).value
     n.expect(len(counts) == classes > 1, "there must be classes, and a count of vectors for each")

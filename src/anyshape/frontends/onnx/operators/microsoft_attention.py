@@ -125,7 +125,7 @@ def _unmasked(n: NodeContext, mask: Formula, key: Formula, batch: Size) -> Formu
 @converter(
     "GroupQueryAttention",
     domain=MICROSOFT,
-    limits="no quantised or sliding cache, query_seqlens, norms or qk_output",
+    limits="no quantized or sliding cache, query_seqlens, norms or qk_output",
 )
 def group_query_attention(n: NodeContext) -> Results:
     unusual = {

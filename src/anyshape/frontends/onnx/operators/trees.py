@@ -12,7 +12,7 @@ from anyshape.frontends.onnx import scores as scoring
 from anyshape.frontends.onnx.context import NodeContext
 from anyshape.frontends.onnx.registry import ML, Entry, converter
 from anyshape.graph import Array, Value
-from anyshape.graph.dtypes import FLOAT32, FLOAT64, INT64
+from anyshape.graph.dtypes import FLOAT32, INT64
 from anyshape.loops.functions import identity_of
 
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")  # as opset 5 numbers them
@@ -38,19 +38,20 @@ def regress(n: NodeContext) -> Value:
     domain=ML,
     limits="if leaves vote for two or more classes, or for the only one, the label is that of the "
     "highest score, as specified; onnxruntime passes over classes that got no vote, and for two "
-    "tests the sign of the second",
+    "tests the sign of the second; if they vote only for the first of two, LOGISTIC, PROBIT and "
+    "two base values work as in onnx's reference, and not as in onnxruntime",
 )
 def classify(n: NodeContext) -> Sequence[Entry]:
     labels, transform = scoring.class_labels(n), scoring.transform_of(n)
     trees, votes = _listed_trees(n, "class", len(labels))
     base, voted = _base(n, len(labels)), np.unique(votes.targets).tolist()
-    if len(labels) != 2 or len(voted) != 1:
+    if len(labels) != 2 or len(voted) != 1 or (voted == [1] and len(base) == 2):
         scores = _aggregated(n, trees, votes, "SUM", base)
         best, scores = scoring.best_class(scores), scoring.transformed(scores, transform)
         return scoring.labelled(n, labels, best), scores.to(FLOAT32).value
     # Whichever class the votes name, their sum is the score of the second.
     votes = votes._replace(targets=np.zeros_like(votes.targets), target_count=1)
-    score = _aggregated(n, trees, votes, "SUM", base[voted] if len(base) == 2 else base)
+    score = _aggregated(n, trees, votes, "SUM", base[:1])
     is_probability = transform != "LOGISTIC" and bool((votes.weights >= 0).all())
     if voted == [0]:
         scores = scoring.both_classes(score, transform, is_probability)
@@ -108,7 +109,7 @@ def _members(n: NodeContext, modes: Array) -> dict[int, Array]:
 
 
 def _aggregated(n: NodeContext, trees: Trees, votes: Votes, aggregate: str, base: Array) -> Formula:
-    dtype = FLOAT64 if n[0].dtype == FLOAT64 else FLOAT32
+    dtype = scoring.working_type(n[0].dtype, trees.thresholds.dtype)
     kind = "sum" if aggregate in ("SUM", "AVERAGE") else aggregate.lower()
     y = Formula(n.b, forest(n.b, scoring.rows_of(n, n[0], dtype), trees, votes, kind))
     y = y / len(trees.roots) if aggregate == "AVERAGE" else y
@@ -120,8 +121,9 @@ def _aggregated(n: NodeContext, trees: Trees, votes: Votes, aggregate: str, base
 
 
 def _reals(n: NodeContext, name: str) -> Array:
-    is_tensor = n.has(f"{name}_as_tensor")
-    return np.ravel(n.tensor(f"{name}_as_tensor") if is_tensor else n.reals(name, []))
+    if n.has(f"{name}_as_tensor"):
+        return n.tensor(f"{name}_as_tensor").ravel()
+    return np.array(n.reals(name, []), FLOAT32)
 
 
 def _base(n: NodeContext, count: int) -> Array:
