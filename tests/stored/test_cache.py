@@ -16,7 +16,11 @@ from stored.models import assert_is_layer, in_new_process, layer, script_for, we
 from systems import IS_WINDOWS, posix_only
 
 import anyshape
+from anyshape.api.cached import KeyedProvider
 from anyshape.backends.llvm import assembler
+from anyshape.backends.selection import backend_for
+from anyshape.compiler import Options
+from anyshape.frontends.aten.archive import AtenSource
 from anyshape.frontends.extensions import extensions
 from anyshape.frontends.model_files import ModelFiles
 from anyshape.storage import cache, fingerprint
@@ -101,16 +105,32 @@ def test_a_second_program_is_cached_and_refuses_a_changed_file(tmp_path, monkeyp
             model([1.0, 2.0], [1.0])
 
 
+def scale(factor, builder, call):
+    return [builder.mul(call.inputs[0], builder.constant(np.float32(factor)))]
+
+
 def test_a_redefined_operator_is_never_stale(monkeypatch):
     proto = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["anyshape" : 1]>
         g (float[n] x) => (float[n] y) { y = anyshape.scale(x) }""")
 
-    def scale(factor, builder, call):
-        return [builder.mul(call.inputs[0], builder.constant(np.float32(factor)))]
-
     for factor in (2, 3):
         monkeypatch.setitem(extensions, "scale", functools.partial(scale, factor))
         assert anyshape.compile(proto.SerializeToString())([1.0])["y"] == factor
+
+
+def test_a_redefined_operator_in_a_trace_is_never_stale(monkeypatch):
+    node = {"name": "y", "op": "anyshape::scale", "args": [[{"value": "x"}], {}], "origin": "y"}
+    nodes = [node | {"dtypes": ["float32"]}]
+    program = {
+        "inputs": [{"name": "x", "dtype": "float32", "shape": ["n"]}],
+        "guards": [],
+        "graph": {"parameters": ["x"], "nodes": nodes, "results": [{"value": "y"}]},
+        "outputs": ["y"],
+    }
+    for factor in (2, 3):
+        monkeypatch.setitem(extensions, "scale", functools.partial(scale, factor))
+        provider = KeyedProvider(AtenSource(program, {}), "key", {}, Options(), backend_for("cpu"))
+        assert anyshape.Model(provider, "cpu", 1)([1.0])["y"] == factor
 
 
 def test_directly_called_operators_and_protos_skip_llvm(monkeypatch):

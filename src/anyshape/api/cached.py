@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import mmap
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,15 +14,15 @@ from anyshape.api.variants import Variant
 from anyshape.backends.base import Backend
 from anyshape.compiler import Options
 from anyshape.frontends.model_files import ModelFiles
-from anyshape.frontends.source import Source
-from anyshape.runtime.image import Array, Image
+from anyshape.runtime.image import Array
 from anyshape.runtime.system.cores import default_threads
 from anyshape.storage import cache
 from anyshape.storage.checksums import checksum
-from anyshape.storage.container import Writer
+from anyshape.storage.container import Container, Writer
 from anyshape.storage.encoding import Regions, bytes_of, decode, encode, is_storable
 
 if TYPE_CHECKING:
+    from anyshape.frontends.aten.archive import AtenSource
     from anyshape.frontends.onnx import OnnxSource
 
 # An entry refers to weights in the model's own files. Others it must copy, which takes time.
@@ -48,13 +48,40 @@ def _open(given: Any) -> OnnxSource:
     return OnnxSource(given)
 
 
-class CachedProvider(ProgramProvider):
+class _CachingProvider(ProgramProvider):
+    """An entry refers to arrays that lie in named buffers, which its reader has too."""
+
+    source: OnnxSource | AtenSource
+
+    def _store(
+        self, key: str, provided: ProvidedProgram, buffers: Mapping[str, Array], **notes: Any
+    ) -> None:
+        """`notes` go into the entry's manifest."""
+        layout, regions = provided.image.layout, Regions(buffers)
+        # Another package's operator may change unseen.
+        if not is_storable(layout) or self.source.uses_extensions:
+            return
+        arrays = (layout.constants | layout.init_constants).values()
+        if sum(array.nbytes for array in arrays if not regions.find(array)) > _MOST_COPIED_BYTES:
+            return
+
+        def fill(writer: Writer) -> None:
+            record = (self.interface, provided.outline, provided.image)
+            writer.manifest.update(notes, program=encode(record, writer, regions))
+
+        cache.store({key: fill})
+
+
+def _decoded(entry: Container, buffer: Callable[[str], Any]) -> tuple[Interface, ProvidedProgram]:
+    interface, outline, image = decode(entry, entry.manifest["program"], RECORDS, buffer)
+    return interface, ProvidedProgram(outline, image, "cached")
+
+
+class CachedProvider(_CachingProvider):
     """An entry holds the checksum of every file that its compilation read.
 
     Timestamps would not do: code depends on the values of weights, and timestamps can be kept.
     """
-
-    source: OnnxSource
 
     def __init__(self, given: ModelFiles | bytes, options: Options, backend: Backend) -> None:
         super().__init__(lambda: _open(given), options, backend)
@@ -78,9 +105,11 @@ class CachedProvider(ProgramProvider):
             self.check_unchanged()
             return found[1]
         provided = super().program(variant)
-        # Another package's operator may change unseen.
-        if is_storable(provided.image.layout) and not self.source.uses_extensions:
-            self._store(variant, provided)
+        mappings = self._files.mappings if self._files else {}
+        buffers = {name: np.frombuffer(data, np.uint8) for name, data in mappings.items()}
+        with contextlib.suppress(OSError):  # a file has gone, so no entry could be used
+            checksums = self._files.seal() if self._files else {}
+            self._store(self._key_of(variant), provided, buffers, files=checksums)
         return provided
 
     def check_unchanged(self) -> None:
@@ -98,36 +127,21 @@ class CachedProvider(ProgramProvider):
             for name, expected in entry.manifest["files"].items():
                 if not self._files or self._files.checksum(name) != expected:
                     return None
-            span = entry.manifest["program"]
-            interface, outline, image = decode(entry, span, RECORDS, self._bytes_of_file)
+            return _decoded(entry, self._bytes_of_file)
         except OSError:
             return None
-        return interface, ProvidedProgram(outline, image, "cached")
 
     def _bytes_of_file(self, name: str) -> Any:
         assert self._files
         return np.frombuffer(self._files.read(name), np.uint8)
 
-    def _store(self, variant: Variant, provided: ProvidedProgram) -> None:
-        mappings: dict[str, mmap.mmap] = self._files.mappings if self._files else {}
-        regions = Regions({name: np.frombuffer(data, np.uint8) for name, data in mappings.items()})
-        if _copied_bytes(provided.image, regions) > _MOST_COPIED_BYTES:
-            return
 
-        def fill(writer: Writer) -> None:
-            record = (self.interface, provided.outline, provided.image)
-            writer.manifest["files"] = self._files.seal() if self._files else {}
-            writer.manifest["program"] = encode(record, writer, regions)
-
-        cache.store({self._key_of(variant): fill})
-
-
-class KeyedProvider(ProgramProvider):
+class KeyedProvider(_CachingProvider):
     """Caches the usual program of a source that `key` and the contents of `weights` identify."""
 
     def __init__(
         self,
-        source: Source,
+        source: AtenSource,
         key: str,
         weights: Mapping[str, Array],
         options: Options,
@@ -143,19 +157,7 @@ class KeyedProvider(ProgramProvider):
         sums = [checksum(each.data, threads=default_threads()) for each in data.values()]
         key = repr((self._key, sums, self.options, self.backend.code_key))
         if entry := cache.fetch(key):
-            outline, image = decode(entry, entry.manifest["program"], RECORDS, data.__getitem__)
-            return ProvidedProgram(outline, image, "cached")
-        provided, regions = super().program(variant), Regions(data)
-
-        def fill(writer: Writer) -> None:
-            writer.manifest["program"] = encode(provided[:2], writer, regions)
-
-        image = provided.image
-        if is_storable(image.layout) and _copied_bytes(image, regions) <= _MOST_COPIED_BYTES:
-            cache.store({key: fill})
+            return _decoded(entry, data.__getitem__)[1]
+        provided = super().program(variant)
+        self._store(key, provided, data)
         return provided
-
-
-def _copied_bytes(image: Image, regions: Regions) -> int:
-    arrays = (image.layout.constants | image.layout.init_constants).values()
-    return sum(array.nbytes for array in arrays if not regions.find(array))

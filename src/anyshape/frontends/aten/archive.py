@@ -47,6 +47,13 @@ class AtenSource:
                 dtype_named("int64"), (len(parameters),)
             )
 
+    @property
+    def uses_extensions(self) -> bool:
+        from anyshape.frontends.aten.lowering import has_extensions
+
+        traces = self._program, *self._program.get("alternatives", ())
+        return any(has_extensions(trace["graph"]) for trace in traces)
+
     def signature(self, shapes: ShapesOption | None = None) -> dict[str, TensorType]:
         return Signature(self._declared, shapes, general=False).types
 

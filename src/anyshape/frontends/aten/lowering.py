@@ -32,6 +32,10 @@ def is_supported(op: str) -> bool:
     return op in LOWERINGS or op in ("weight", "getitem", FALLBACK)
 
 
+def has_extensions(graph: Graph) -> bool:
+    return any(node["op"].startswith(_EXTENSION) for node in _all_nodes(graph))
+
+
 def check_support(graph: Graph) -> None:
     """Raises one error that names the unsupported operators, each with its first use."""
     missing: dict[str, str] = {}
