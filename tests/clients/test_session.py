@@ -150,6 +150,11 @@ def test_options_replace_weights(library, way, tmp_path):
         assert session.run(None, {"x": np.ones((1, 2), "f")})[0].tolist() == [[3, 5]]
 
 
+def test_a_model_from_pytorch_is_refused():
+    with pytest.raises(anyshape.ModelError, match=r"anyshape\.compile"):
+        anyshape.InferenceSession("model.pt2")
+
+
 @pytest.mark.parametrize(
     ("name", "size", "message"), [("v", 2, "no initializer 'v'"), ("w", 3, r"is float32\[2\]")]
 )

@@ -40,7 +40,7 @@ def compile(
     copy of them, as does a `precision` of "half", "int8" or "int4". Those multiply faster and less
     exactly. `skip_padding` names a mask: where it is 0, outputs are zeros and cost nothing.
     """
-    if _is_from_torch(source):
+    if is_from_torch(source):
         _require_torch(source)
         from anyshape.pytorch.compiled_graph import TorchOptions
         from anyshape.pytorch.model import TorchModel
@@ -70,7 +70,7 @@ def load(
 
 def open_provider(source: str, target: str, options: Options) -> ProgramProvider:
     """Opens a model in any kind of file, for tools that need not run it."""
-    if not _is_from_torch(source):
+    if not is_from_torch(source):
         return provider_of(source, target, options)
     _require_torch(source)
     from anyshape.pytorch.compiled_graph import TorchOptions
@@ -87,7 +87,7 @@ def _require_torch(source: Any) -> None:
         raise ModelError(f"reading '{source}' needs torch, which is not installed")
 
 
-def _is_from_torch(source: Any) -> bool:
+def is_from_torch(source: Any) -> bool:
     """Never imports torch: whoever has a module has done so already."""
     if isinstance(source, str | os.PathLike):
         return os.fspath(source).endswith(".pt2")

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from anyshape import api, peer_options
-from anyshape.errors import Error, InputError
+from anyshape.api.entry import is_from_torch
+from anyshape.errors import Error, InputError, ModelError
 from anyshape.runtime.callbacks import stop_check
 from anyshape.runtime.system.cores import default_threads
 from anyshape.session import switches
@@ -68,6 +69,8 @@ class InferenceSession:
                 warnings.warn(message, stacklevel=2)
         self._profile = Profile(options.profile_file_prefix) if options.enable_profiling else None
         try:
+            if is_from_torch(path_or_bytes):
+                raise ModelError("a session cannot run a model from PyTorch: use anyshape.compile")
             own = as_own(options)
             source = with_given_weights(path_or_bytes, own)
             self._compile_options = {
