@@ -225,6 +225,23 @@ def test_shapes_saves_the_annotated_model():
     assert onnx.load("annotated.onnx") == anyshape.infer_shapes(onnx.load("m.onnx"))
 
 
+@pytest.mark.parametrize("name", ["m.onnxtxt", "m.json"])
+def test_shapes_saves_the_form_that_the_name_asks_for(name):
+    onnx.save(onnx.load("m.onnx"), name)
+    invoke(f"shapes {name} -o {name}")
+    assert report(f"shapes {name}") == report("shapes m.onnx")
+
+
+def test_a_failure_leaves_the_model_that_shapes_would_replace(monkeypatch):
+    def fail(*_):
+        raise OSError("the disk is full")
+
+    before = {path: path.read_bytes() for path in Path().glob("m.*")}
+    monkeypatch.setattr(os, "fsync", fail)
+    assert "disk is full" in invoke("shapes m.onnx -o m.onnx", 1).stderr
+    assert {path: path.read_bytes() for path in Path().glob("m.*")} == before
+
+
 def test_check_passes_a_model_that_is_compiled_right():
     found = report("check m.onnx")
     assert (found["agrees"], found["first"], list(found["errors"])) == (True, None, ["y", "file"])
@@ -290,6 +307,7 @@ def test_relative_error(got, want, error):
         ("run m.onnx -i x=objects.npy", "not an .npy or .npz file"),
         ("run m.onnx -i damaged.npz", "not an .npy or .npz file"),
         *((f"{x} ./m.onnx m.onnx", "model itself") for x in ("run -o", "compile -o")),
+        ("bench m.onnx --duration 0 --trace m.onnx", "model itself"),
         ("explain m.onnx --html m.onnx", "model itself"),
         ("run m.onnx -o y.npy", "use .npz"),
         ("run m.onnx -o absent/y.npz", repr(os.path.join("absent", "y.npz"))),

@@ -5,7 +5,9 @@ import onnx
 import pytest
 from cli.commands import invoke, report
 
+import anyshape
 from anyshape.cli.measuring import output_errors
+from anyshape.frontends.onnx import OnnxSource
 
 MODEL = """<ir_version: 9, opset_import: ["" : 20, "ai.onnx.ml" : 3]>
 g (string[n, 1] word, seq(float[2]) list, map(string, float) counts)
@@ -48,6 +50,21 @@ def test_the_other_commands_draw_and_compare_them():
     assert not invoke("explain m.onnx").stderr
     rows = [line.split()[:3] for line in invoke("shapes m.onnx").stdout.splitlines()]
     assert ["output", "label", "string"] in rows and ["input", "list", "seq(tensor(float))"] in rows
+
+
+def test_check_bisects_past_them(monkeypatch):
+    real_compile = anyshape.compile
+
+    def miscompile(source, **options):
+        model = (OnnxSource(source) if isinstance(source, str) else source).load()
+        model = onnx.ModelProto.FromString(model.SerializeToString())
+        for node in model.graph.node:
+            if node.op_type == "DictVectorizer":
+                node.attribute[0].strings.reverse()
+        return real_compile(model, **options)
+
+    monkeypatch.setattr(anyshape, "compile", miscompile)
+    assert report("check m.onnx", 1)["first"]["tensor"] == "row"
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def bench(
     as_json: options.AsJson = False,
 ) -> None:
     """Compile a model once and time it. Each --size is a row: -s batch=1,seq=8 -s batch=4,seq=64"""
+    options.check_output(trace, source)
     cases = [feeds.parse_sizes([text]) for text in sizes or []] or [{}]
     if against:
         peers.check_comparable(against, source, target)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -131,4 +132,7 @@ def _beginning(
     del part.graph.node[:], part.graph.output[:]
     part.graph.node.extend(nodes[: last + 1])
     part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs if name)
+    with contextlib.suppress(onnx.shape_inference.InferenceError):
+        # Strings, sequences and maps can be outputs only if they are declared as such.
+        part = onnx.shape_inference.infer_shapes(part)
     return part

@@ -30,7 +30,7 @@ def shapes(
 ) -> None:
     """Print the symbolic shapes and the constraints. -o saves the model with these shapes."""
     from anyshape.frontends.onnx import OnnxSource
-    from anyshape.frontends.onnx.inference import annotate, conversions_of
+    from anyshape.frontends.onnx.inference import annotate, conversions_of, written
 
     opened = OnnxSource(source)
     model = opened.load()
@@ -46,7 +46,7 @@ def shapes(
             "name": name,
             "op": makers[name],
             "dtype": str(value.dtype),
-            "shape": [_written(facts.simplify(size)) for size in value.shape],
+            "shape": [written(facts.simplify(size)) for size in value.shape],
             "range": [_range(facts, size) for size in value.shape],
         }
         for name, value in conversion.values.items()
@@ -94,10 +94,6 @@ def _interface(source: OnnxSource, module: Module) -> Iterator[list[Any]]:
             yield [side, name, dtype, shape, [_range_text(*_range(facts, size)) for size in shape]]
 
 
-def _written(size: Size) -> int | str:
-    return size if isinstance(size, int) else str(size)
-
-
 def _range(facts: Facts, size: Size) -> tuple[int, int | None]:
     lowest, highest = facts.interval(size)
     return int(max(lowest, 0)), None if highest == math.inf else int(highest)
@@ -109,7 +105,9 @@ def _range_text(lowest: int, highest: int | None) -> str:
 
 
 def _save(model: onnx.ModelProto, path: Path, original: Path | None) -> None:
-    path.write_bytes(model.SerializeToString())
+    from anyshape.frontends.onnx.files import write_model
+
+    write_model(model, path)
     moved = original and original.parent.resolve() != path.parent.resolve()
     if moved and any(tensor.external_data for tensor in model.graph.initializer):
         warn(f"the weights are in files beside '{original}': copy them to where '{path}' is")

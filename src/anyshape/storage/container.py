@@ -60,16 +60,23 @@ class Writer:
 
 @contextlib.contextmanager
 def writing(path: Path, durable: bool) -> Iterator[Writer]:
-    """Writes `path` atomically. Whoever has the old file open keeps that."""
+    with writing_atomically(path, durable) as file:
+        writer = Writer(file)
+        yield writer
+        writer.seal()
+
+
+@contextlib.contextmanager
+def writing_atomically(path: Path, durable: bool) -> Iterator[BinaryIO]:
+    """A failure leaves the old file, and whoever has that open keeps it."""
     draft = path.with_name(f"{path.name[:48]}.{os.urandom(6).hex()}{UNFINISHED_SUFFIX}")
     try:
         with draft.open("x+b") as file:
             with contextlib.suppress(FileNotFoundError):  # a private file is private meanwhile too
                 draft.chmod(path.stat().st_mode)
-            writer = Writer(file)
-            yield writer
-            writer.seal()
+            yield file
             if durable:
+                file.flush()
                 os.fsync(file.fileno())
         files.replace(draft, path)
     finally:

@@ -12,6 +12,8 @@ _NEAR_A_LIMIT = 0.5
 _SHORTEST_BUSY_MS = 0.005  # a shorter launch is mostly its own overhead
 _NOTABLE_SHARE = 0.05
 _LARGE_SHARE = 0.15
+# The kinds of kernel whose work is in loops of their own, which no count of operations sees.
+_UNCOUNTED = ("forest", "fourier", "sort", "suppression", "task")
 
 
 def profile_of(groups: Sequence[Group], measurement: Measurement) -> dict[str, Any]:
@@ -29,8 +31,8 @@ def profile_of(groups: Sequence[Group], measurement: Measurement) -> dict[str, A
         rates = {key: sum(r[key] * r["ms"] for r in records) / (ms or 1) for key in limits}
         if ms / launches < _SHORTEST_BUSY_MS:
             bound = "overhead"
-        elif sharing[0]["kind"] in ("task", "sort"):
-            bound = "unknown"  # their work depends on data, and is not counted
+        elif sharing[0]["kind"] in _UNCOUNTED:
+            bound = "unknown"
         else:
             use, bound = max(
                 (rates["gflops"] / limits["gflops"], "arithmetic"),

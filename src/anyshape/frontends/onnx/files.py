@@ -1,4 +1,4 @@
-"""Reads and parses ONNX model files: binary, or in the text form that their extension names."""
+"""Reads and writes ONNX model files: binary, or in the text form that their extension names."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import json
 import re
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
@@ -15,7 +16,7 @@ from anyshape.errors import ModelError, UnsupportedError
 from anyshape.frontends.model_files import ModelFiles
 from anyshape.frontends.onnx import wire
 from anyshape.frontends.onnx.tensors import decoded, stored_tensors
-from anyshape.storage.container import MAGIC, SMALLEST_MAPPED_FILE
+from anyshape.storage.container import MAGIC, SMALLEST_MAPPED_FILE, writing_atomically
 from anyshape.storage.file_types import SIGNATURE_BYTES, describe_file
 
 
@@ -28,6 +29,21 @@ def external_files(model: onnx.ModelProto) -> Iterator[str]:
         yield from (str(entry.value) for entry in tensor.external_data if entry.key == "location")
 
 
+def _form_of(path: Path) -> str:
+    form = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
+    return form or "protobuf"
+
+
+def write_model(model: onnx.ModelProto, path: Path) -> None:
+    """Writes no external data."""
+    data = onnx.serialization.registry.get(_form_of(path)).serialize_proto(model)
+    if not path.is_file():
+        path.write_bytes(data)
+        return
+    with writing_atomically(path.resolve(), durable=True) as file:  # it may be the only copy
+        file.write(data)
+
+
 def read_model(files: ModelFiles, maps_weights: bool = False) -> onnx.ModelProto:
     """With `maps_weights`, the weights of a large file become external data in that same file."""
     path = files.path
@@ -37,8 +53,7 @@ def read_model(files: ModelFiles, maps_weights: bool = False) -> onnx.ModelProto
         raise ModelError(f"cannot read '{path}': {error.strerror}") from None
     except ValueError as error:  # no path has a null byte
         raise ModelError(f"cannot read '{path}': {error}") from None
-    form = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
-    if form not in (None, "protobuf"):
+    if (form := _form_of(path)) != "protobuf":
         return _parse_text(bytes(whole), form, f"'{path}'")
     is_large = len(whole) >= SMALLEST_MAPPED_FILE and path.is_file()
     try:
