@@ -13,7 +13,8 @@ from onnx.backend import base
 from anyshape import api
 from anyshape.backends.selection import runs_here
 from anyshape.errors import Error, InputError, UnsupportedError
-from anyshape.frontends.onnx import NeedsValuesError, OnnxSource
+from anyshape.frontends.onnx import OnnxSource
+from anyshape.frontends.source import NeedsValuesError
 
 __all__ = ["is_compatible", "prepare", "run", "run_model", "run_node", "supports_device"]
 

@@ -13,7 +13,8 @@ from systems import needs_links
 import anyshape
 from anyshape import InputError, ModelError
 from anyshape.errors import UnsupportedError
-from anyshape.frontends.onnx import NeedsValuesError, OnnxSource, reference_page, support
+from anyshape.frontends.onnx import OnnxSource, reference_page, support
+from anyshape.frontends.source import NeedsValuesError
 from anyshape.primitives.control import Fallback
 
 WEIGHT = counting(30, 20)

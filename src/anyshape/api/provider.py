@@ -80,18 +80,22 @@ class ProgramProvider:
             getattr(source, "boundary", None),
         )
 
+    def with_options(self, **changes: Any) -> ProgramProvider:
+        """Provides for the same source, and always by compiling."""
+        return ProgramProvider(lambda: self.source, replace(self.options, **changes), self.backend)
+
     def module(self, variant: Variant) -> Module:
         return module_of_variant(self.source, self.options, variant)
 
     def program(self, variant: Variant) -> ProvidedProgram:
         """May raise `NeedsValuesError`."""
         with without_collections():
-            provided = self.compile(self.module(variant))
+            provided = self._compile(self.module(variant))
         if provided.outline.kernels >= _FEWEST_KERNELS_TO_TRIM:
             trim_heap()
         return provided
 
-    def compile(self, module: Module) -> ProvidedProgram:
+    def _compile(self, module: Module) -> ProvidedProgram:
         outline = outline_of(module)  # before the passes add to its facts
 
         def observe(stage: str, result: Any) -> None:

@@ -75,7 +75,7 @@ def save(
     except OSError as error:
         raise Error(f"cannot save to '{path}': {error.strerror or error}") from error
     size = sum(array.nbytes for array in weights.values())
-    return Saving(compiled["programs"] if compiled else 0, size)
+    return Saving(compiled["programs"], size)
 
 
 def _write_weights(writer: Writer, weights: dict[str, Array]) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def _write_programs(
     weights: Regions,
     variants: Iterable[Variant],
     pinned_names: tuple[str, ...],
-) -> dict[str, Any] | None:
+) -> dict[str, Any]:
     backend = provider.backend
     programs: dict[Variant, Span] = {}
     for variant in variants:

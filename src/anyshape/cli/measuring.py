@@ -69,7 +69,7 @@ def milliseconds_of_calls(call: Callable[[], object], seconds: float) -> list[fl
 
 def interpreted(source: OnnxSource, feed: Feed) -> Feed:
     """The outputs by the NumPy interpreter, for a feed that the compiled model has accepted."""
-    from anyshape.frontends.onnx import NeedsValuesError
+    from anyshape.frontends.source import NeedsValuesError
     from anyshape.primitives import BrokenAssumptionError, interpret
 
     pinned: Feed = {}

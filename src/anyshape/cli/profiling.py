@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import time
 from collections.abc import Mapping, Sequence
@@ -49,8 +48,7 @@ class ProfiledModel(Model):
     def __init__(self, provider: ProgramProvider, threads: int | None) -> None:
         if not isinstance(provider.backend, CpuBackend):
             raise Error(f"only CPU targets can be profiled, not '{provider.backend.name}'")
-        options = dataclasses.replace(provider.options, profile=True)
-        afresh = ProgramProvider(lambda: provider.source, options, provider.backend)
+        afresh = provider.with_options(profile=True)
         self._stages: dict[str, Any] = {}
         self._probed: dict[Variant, Probed] = {}
         afresh.observer = self._stages.__setitem__

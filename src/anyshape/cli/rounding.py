@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from typing import Any
 
@@ -23,9 +22,7 @@ _MOST_LAYERS = 8
 
 
 def _model_with(provider: ProgramProvider, threads: int, **options: Any) -> Model:
-    chosen = dataclasses.replace(provider.options, **options)
-    afresh = ProgramProvider(lambda: provider.source, chosen, provider.backend)
-    return Model(afresh, provider.backend, threads)
+    return Model(provider.with_options(**options), provider.backend, threads)
 
 
 def _worst_layers(

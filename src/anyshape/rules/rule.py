@@ -14,6 +14,7 @@ from anyshape.dims import Facts, Shape, Size, eq, lt
 from anyshape.errors import InputError, ModelError
 from anyshape.rules import syntax
 from anyshape.rules.arithmetic import Arithmetic
+from anyshape.runtime.dtypes import dtype_named
 
 _DTYPES = {
     0: "float32", 1: "float16", 2: "int8", 3: "int32", 4: "uint8", 6: "int16", 7: "uint16",
@@ -163,13 +164,7 @@ def _dtypes(codes: Any, outputs: int) -> list[np.dtype[Any]] | None:
             raise ModelError(f"{_label(code)}: it is not a supported dtype code")
     if len(codes) != outputs:
         raise ModelError(f'{_label(codes)}: "dtype" must have a code for each of {outputs} outputs')
-    return [_dtype(_DTYPES[code]) for code in codes]
-
-
-def _dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes  # noqa: F401  (it teaches NumPy the name, and is slow to load)
-    return np.dtype(name)
+    return [dtype_named(_DTYPES[code]) for code in codes]
 
 
 def _numbers(shape: Sequence[int] | None) -> Shape | None:

@@ -1,7 +1,6 @@
 """The ONNX front end."""
 
 from anyshape.frontends.onnx.inference import infer_shapes
-from anyshape.frontends.onnx.source import Conversion, OnnxSource
-from anyshape.frontends.source import NeedsValuesError
+from anyshape.frontends.onnx.source import OnnxSource
 
-__all__ = ["Conversion", "NeedsValuesError", "OnnxSource", "infer_shapes"]
+__all__ = ["OnnxSource", "infer_shapes"]
