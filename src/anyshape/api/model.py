@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 import warnings
@@ -22,6 +23,7 @@ from anyshape.backends.selection import backend_for
 from anyshape.compiler import Options
 from anyshape.errors import ChangedFileError, Error, InputError, ModelError, UnsupportedError
 from anyshape.frontends.source import NeedsValuesError, Source
+from anyshape.runtime.executable import Executable
 from anyshape.runtime.failures import AssumptionError
 from anyshape.runtime.image import Array
 from anyshape.runtime.random_numbers import RandomKeys
@@ -177,6 +179,16 @@ class Model:
                 except AssumptionError as error:
                     return self._run_checked(self._checked(feed), error)
         return self._run_checked(self._checked(feed))
+
+    def _run_dense(self, arrays: Sequence[Array], openmp: ctypes.CDLL | None) -> list[Array]:
+        """For a CPU, and all inputs in order as the program takes them. `openmp` lends threads."""
+        usual = self._usual and self._usual.executable
+        assert isinstance(usual, Executable)
+        try:
+            # A fallback has OpenMP's threads to itself.
+            return usual.run(arrays, None if usual.fallbacks else openmp)
+        except AssumptionError as error:
+            return self._run_checked(dict(zip(self._required, arrays, strict=True)), error)
 
     def _run_checked(
         self, arrays: Mapping[str, Array], broken: AssumptionError | None = None

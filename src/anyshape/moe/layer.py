@@ -32,7 +32,7 @@ from anyshape.moe.program import (
     compile_live,
 )
 from anyshape.ops.experts.definition import MoeBlock
-from anyshape.pytorch.tensors import as_array, span_bytes
+from anyshape.pytorch.tensors import as_array, span_bytes, version_of
 from anyshape.runtime.cuda.arrays import torch_on
 from anyshape.runtime.dtypes import numpy_dtype
 from anyshape.runtime.system.cores import default_threads
@@ -220,7 +220,7 @@ class MoELayer(nn.Module):
         key = (
             settings,
             self.precision,
-            [(w.data_ptr(), w._version, w.dtype, w.stride(), w.is_neg()) for w in weights],
+            [(version_of(w), w.dtype, w.stride(), w.is_neg()) for w in weights],
         )
         packed = self._packed
         if packed is None or packed.key != key:

@@ -18,6 +18,7 @@ from anyshape.errors import UnsupportedError
 from anyshape.pytorch.capture.functional import FunctionalGraph
 from anyshape.pytorch.capture.graphs import GraphWriter, dtype_name, operator_name
 from anyshape.pytorch.capture.layouts import inverse, memory_order
+from anyshape.pytorch.capture.views import view_chain
 
 # Takes the graph's arguments and the native outputs, and returns the graph's results.
 Epilogue = Callable[[Sequence[Any], Sequence[torch.Tensor]], list[Any]]
@@ -31,14 +32,6 @@ _SELECTING = {"slice", "select", "split", "split_with_sizes", "unbind", "diagona
 def write_epilogue(graph: FunctionalGraph, writer: GraphWriter) -> Epilogue:
     """Appends the native outputs to the writer's results."""
     return _EpilogueWriter(graph, writer).finish()
-
-
-def is_view(node: fx.Node) -> bool:
-    target: Any = node.target
-    if target is operator.getitem:
-        return is_view(node.all_input_nodes[0])
-    is_operator = isinstance(target, torch._ops.OpOverload)
-    return is_operator and (target.is_view or target is torch.ops.aten._unsafe_view.default)
 
 
 def _as_complex(pairs: torch.Tensor) -> torch.Tensor:
@@ -61,7 +54,7 @@ class _EpilogueWriter:
         updates = dict(zip(graph.written, graph.results, strict=False))
         returned = dict(enumerate(graph.results[count:], count))
         sharing = Counter(
-            self._chain(node)[0]
+            view_chain(node)[0]
             for place, node in returned.items()
             if isinstance(node, fx.Node) and place not in graph.copied
         )
@@ -71,22 +64,15 @@ class _EpilogueWriter:
             elif place in graph.copied:
                 results.append(self._tensor(node))
             elif (viewed := graph.views.get(place)) is not None:
-                base, *chain = self._chain(node, updates.get(viewed))
+                base, *chain = view_chain(node, updates.get(viewed))
                 if base is not updates.get(viewed) and places.get(base) != viewed:
                     raise UnsupportedError(f"'{node.name}' is a view that cannot be rebuilt")
                 results.append(self._replay(self._item(self._arguments, viewed), chain))
             else:
-                base, *chain = self._chain(node)
+                base, *chain = view_chain(node)
                 results.append(self._of_intermediate(base, chain, sharing[base] > 1))
         self._code.output(results)
         return fx.GraphModule({}, self._code).forward
-
-    def _chain(self, node: fx.Node, end: fx.Node | None = None) -> list[fx.Node]:
-        """The node's base, and then the views that lead from it to the node."""
-        chain = [node]
-        while chain[0] is not end and is_view(chain[0]):
-            chain.insert(0, chain[0].all_input_nodes[0])
-        return chain
 
     def _of_intermediate(self, base: fx.Node, chain: list[fx.Node], is_shared: bool) -> fx.Node:
         kinds = {operator_name(view.target).partition(".")[0] for view in chain} - _REARRANGING

@@ -30,9 +30,7 @@ from anyshape.pytorch.capture.fallbacks import (
 )
 from anyshape.pytorch.capture.layouts import hint
 from anyshape.pytorch.capture.sizes import SizeWriter
-
-# The namespace of the stand-ins that are traced in place of some ATen operators.
-STAND_INS = "anyshape_tracing"
+from anyshape.pytorch.capture.stand_ins import STAND_INS
 
 _DTYPES = frozenset(
     ["bool", "bfloat16", "float16", "float32", "float64"]

@@ -3,37 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from typing import Any
 
 import torch
 
 from anyshape.errors import UnsupportedError
 from anyshape.pytorch.capture.corrections import composite_kernels
-from anyshape.pytorch.capture.graphs import STAND_INS
+from anyshape.pytorch.capture.stand_ins import stand_in_for
 
 _NAMES = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def rnns_kept_whole() -> contextlib.AbstractContextManager[None]:
-    _define_stand_ins()
-    stand_ins = getattr(torch.ops, STAND_INS)
+    operators = (getattr(torch.ops.aten, name).input for name in _NAMES)
     return composite_kernels(
-        {getattr(torch.ops.aten, name).input: getattr(stand_ins, name).input for name in _NAMES}
+        {op: stand_in_for(op, _results, _refuse_gradients) for op in operators}
     )
-
-
-@functools.cache
-def _define_stand_ins() -> Any:
-    library: Any = torch.library.Library(STAND_INS, "FRAGMENT")  # type: ignore[no-untyped-call]
-    for name in _NAMES:
-        operator = getattr(torch.ops.aten, name).input
-        library.define(str(operator._schema).removeprefix("aten::"))
-        library.impl(f"{name}.input", _results, "Meta")
-        library.impl(f"{name}.input", operator, "CompositeExplicitAutograd")
-        stand_in = getattr(getattr(torch.ops, STAND_INS), name).input
-        torch.library.register_autograd(stand_in, _refuse_gradients, lib=library)
-    return library
 
 
 def _refuse_gradients(*_: Any) -> None:

@@ -46,16 +46,21 @@ def trace_call(
     parameters: Parameters,
     example: Arguments,
     weights: dict[str, torch.Tensor],
+    *,
     function: Callable[..., Any] | None = None,
+    in_one_pass: bool = False,
 ) -> Trace:
-    """Traces `module`, or a `function` of it, and adds to `weights`. All changes are put back."""
+    """Traces `module`, or a `function` of it, and adds to `weights`. All changes are put back.
+
+    With `in_one_pass`, a graph that writes to nothing skips functionalization, which is faster.
+    """
     given = {path: x for path, x in leaves(example) if isinstance(x, torch.Tensor | DynamicInt)}
     if len(set(map(id, given.values()))) < len(given):
         raise UnsupportedError("an object of the example holds one tensor twice")
     arguments, buffers = replaced(example, {}), dict(module.named_buffers(remove_duplicate=False))
     args, kwargs = parameters.unbind(arguments)
     attributes = [(part, dict(vars(part))) for part in module.modules()]
-    with contextlib.closing(_Recorder(given, is_hurried=function is not None)) as recorder:
+    with contextlib.closing(_Recorder(given, in_one_pass)) as recorder:
         with torch.no_grad(), recorder.undo:
             result = traced(function or module, recorder, free=set(map(id, given.values())))(
                 *args, **kwargs
@@ -84,6 +89,11 @@ def trace_call(
         return Trace(program, ranks, sizes, changed, has_effects, recorder.codes)
 
 
+def output_name(path: str) -> str:
+    """A lone result is "output", and a tuple's are "output.0", ... Others go by their paths."""
+    return f"output.{path}".rstrip(".") if path[:1] in "0123456789" else path
+
+
 class _Number(int):
     """Stands for a number that the graph returns. Unlike a small int, it has an identity."""
 
@@ -94,8 +104,8 @@ class _Recorder:
     Where those end up tells what each result is to the caller.
     """
 
-    def __init__(self, given: Mapping[str, Any], is_hurried: bool) -> None:
-        self._is_hurried = is_hurried
+    def __init__(self, given: Mapping[str, Any], in_one_pass: bool) -> None:
+        self._in_one_pass = in_one_pass
         self.results: dict[int, int] = {}  # their positions, by the identities of the stand-ins
         self.given, self.undo = given, contextlib.ExitStack()
         self.modified: list[tuple[Any, Contents]] = []
@@ -129,7 +139,7 @@ class _Recorder:
                 number = eval(source.base.name, {"L": output.local_scope, "G": output.global_scope})
                 self._fakes[id(number)] = fake
         self.inputs = inputs
-        if self._is_hurried and (graph := without_functionalization(module)):
+        if self._in_one_pass and (graph := without_functionalization(module)):
             self.graph = graph
         else:
             compile_functional(module, inputs, self._keep)
@@ -188,7 +198,7 @@ class _ProgramWriter:
         current |= {identity: results[place] for identity, place in recorder.results.items()}
         outputs: dict[str, Any] = {}
         for path, x in returned:
-            name = f"output.{path}".rstrip(".") if path[:1] in "0123456789" else path
+            name = output_name(path)
             if isinstance(x, np.ndarray):
                 raise UnsupportedError(f"its result '{name}' is a NumPy array")
             if isinstance(x, torch.Tensor | _Number | DynamicInt):

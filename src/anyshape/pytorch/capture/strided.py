@@ -7,7 +7,7 @@ order of its memory, and offsets count from that tensor's first element.
 from __future__ import annotations
 
 import math
-import operator
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from anyshape.errors import UnsupportedError
 from anyshape.pytorch.capture.layouts import inverse, memory_order
 from anyshape.pytorch.capture.sizes import SizeWriter
+from anyshape.pytorch.capture.views import view_chain
 
 if TYPE_CHECKING:
     from anyshape.pytorch.capture.graphs import GraphWriter
@@ -47,11 +48,9 @@ def write(writer: GraphWriter, sizes: SizeWriter, op: str, args: list[Any], orig
 
 def _storage_of(x: fx.Node) -> fx.Node:
     """The tensor that `x` is a view of, as far back as the dtype stays the same."""
-    view: Any = x.args[0] if x.target is operator.getitem else x
-    if not (isinstance(view.target, torch._ops.OpOverload) and view.target.is_view):
-        return x
-    base: fx.Node = view.args[0]
-    return _storage_of(base) if base.meta["val"].dtype == x.meta["val"].dtype else x
+    tensors = (node for node in reversed(view_chain(x)) if torch.is_tensor(node.meta["val"]))
+    *_, base = takewhile(lambda node: node.meta["val"].dtype == x.meta["val"].dtype, tensors)
+    return base
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

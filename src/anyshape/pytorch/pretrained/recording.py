@@ -17,7 +17,7 @@ from anyshape.compiler import without_collections
 from anyshape.frontends.aten.fallbacks import FALLBACK
 from anyshape.frontends.aten.lowering import check_support
 from anyshape.frontends.aten.program import Node, Program
-from anyshape.pytorch.capture.standalone import trace_call
+from anyshape.pytorch.capture.standalone import output_name, trace_call
 from anyshape.pytorch.capture.structure import Arguments, Parameters, leaves, tensors_in
 from anyshape.pytorch.pretrained.caches import Group, parts_of
 from anyshape.pytorch.pretrained.examples import cache_in, with_one_batch, without_cache
@@ -82,13 +82,14 @@ def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 def record(module: torch.nn.Module, forward: Any, example: Arguments, call: EagerCall) -> Recording:
     """Raises `UnrecordableError` if the call does more than give a result and extend its cache."""
     used: dict[str, torch.Tensor] = {}
+    whole = with_one_batch(forward, example)
     with (
         convert_frame.compile_lock,
         without_collections(),
         sizes_tested_last(),
         operators_kept_whole(),
     ):
-        trace = trace_call(module, Parameters([]), example, used, with_one_batch(forward, example))
+        trace = trace_call(module, Parameters([]), example, used, function=whole, in_one_pass=True)
     if trace.has_effects or trace.changed:
         raise UnrecordableError("it changes Python's objects")
     if call.may_have_drawn and f'"{FALLBACK}"' in json.dumps(trace.program["graph"]):
@@ -156,7 +157,7 @@ def _returned(call: EagerCall) -> Iterator[tuple[str, torch.Tensor]]:
     """By the names that a trace gives them."""
     for path, x in leaves(call.result, "", {id(call.cache)}):
         if torch.is_tensor(x):
-            yield f"output.{path}".rstrip(".") if path[:1] in "0123456789" else path, x
+            yield output_name(path), x
 
 
 def _pickled(call: EagerCall, weights: Mapping[str, torch.Tensor]) -> tuple[bytes, list[str]]:

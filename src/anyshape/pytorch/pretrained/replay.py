@@ -28,8 +28,6 @@ from anyshape.pytorch.pretrained.watch import Watch
 from anyshape.pytorch.saving import holds_for
 from anyshape.pytorch.tensors import as_tensor, host_arrays
 from anyshape.runtime.dtypes import numpy_dtype
-from anyshape.runtime.executable import Executable
-from anyshape.runtime.failures import AssumptionError
 from anyshape.runtime.system import forks
 from anyshape.storage.checksums import checksum
 
@@ -47,6 +45,7 @@ class Native(NamedTuple):
     """A recording's code, with the weights that it reads or has packed."""
 
     model: Model
+    threads: int
     weights: list[torch.Tensor]
     table: Array  # of their addresses
     counted: list[torch.Tensor]  # those that are packed, and whose changes torch counts
@@ -98,10 +97,11 @@ class Replay:
                     x for x in self._weights if self._options.frozen and not x.is_inference()
                 ]
                 parts = self._weights, self._table, counted, list(map(_version, counted))
-                self._native = native = Native(self._compiled(), *parts)
+                threads = self._options.threads or torch.get_num_threads()
+                self._native = native = Native(self._compiled(threads), threads, *parts)
             return native
 
-    def _compiled(self) -> Model:
+    def _compiled(self, threads: int) -> Model:
         recording, options = self.recording, self._options
         weights = dict(zip(recording.weights, self._weights, strict=True))
         constants = host_arrays(recording.constants | (weights if options.frozen else {}))
@@ -114,7 +114,7 @@ class Replay:
         key = checksum(f"{json.dumps(recording.program)} {recording.digest} {bool(live)}".encode())
         chosen = Options(strict=True, precision=options.precision)
         provider = KeyedProvider(source, key.hex(), constants, chosen, backend)
-        return Model(provider, backend, options.threads or torch.get_num_threads())
+        return Model(provider, backend, threads)
 
     def run(
         self,
@@ -124,18 +124,12 @@ class Replay:
         step: InPlace | None,
     ) -> Any:
         """Raises `InputError`, and changes nothing, if a guard does not hold."""
-        recording, model = self.recording, native.model
+        recording = self.recording
         arrays = [arrays[place] for place in self._order]
         arrays += [native.table] if native.weights and not self._options.frozen else []
-        usual = model._usual and model._usual.executable
-        assert isinstance(usual, Executable)
-        # A fallback has torch's threads to itself, and a forked child has none.
-        may_borrow = not usual.fallbacks and os.getpid() == _FIRST_PROCESS
-        has_team = may_borrow and 1 < model._threads == torch.get_num_threads()
-        try:
-            outputs = usual.run(arrays, _openmp() if has_team else None)
-        except AssumptionError:
-            outputs = model._run(dict(zip(model._required, arrays, strict=True)))
+        # A forked child has none of torch's threads.
+        has_team = os.getpid() == _FIRST_PROCESS and 1 < native.threads == torch.get_num_threads()
+        outputs = native.model._run_dense(arrays, _openmp() if has_team else None)
         if step:
             new = [outputs.pop() if group.grows else None for group in reversed(recording.groups)]
             step.append(new[::-1], recording.updated)

@@ -10,7 +10,7 @@ import torch
 from transformers.cache_utils import DynamicLayer, EncoderDecoderCache
 
 from anyshape.frontends.aten.program import Program
-from anyshape.pytorch.capture.graphs import STAND_INS
+from anyshape.pytorch.capture.stand_ins import STAND_INS
 from anyshape.pytorch.pretrained.caches import BIAS, Group, layer_at, parts_of, positions
 
 _START = 4  # of a sliding window's example

@@ -21,7 +21,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental import _config
 
 from anyshape.pytorch.capture.corrections import composite_kernels
-from anyshape.pytorch.capture.graphs import STAND_INS
+from anyshape.pytorch.capture.stand_ins import stand_in_for
+
+aten = torch.ops.aten
 
 
 def _linear(x: torch.Tensor, weights: torch.Tensor, bias: Any = None) -> torch.Tensor:
@@ -50,19 +52,21 @@ def _is_plain_attention(
     )
 
 
-# By name: the shape function, and for which arguments it holds.
-_OPERATORS: dict[str, tuple[Callable[..., Any], Callable[..., bool]]] = {
-    "linear": (_linear, lambda *_: True),
+# For each, the shape function, and for which arguments it holds.
+_OPERATORS: dict[Any, tuple[Callable[..., Any], Callable[..., bool]]] = {
+    aten.linear.default: (_linear, lambda *_: True),
     # `size_one.check_graph` refuses the trace if a copy in place of a view could matter.
-    "reshape": (_reshape, lambda x, _: not is_contiguous_or_false(x)),
-    "scaled_dot_product_attention": (_attention, _is_plain_attention),
+    aten.reshape.default: (_reshape, lambda x, _: not is_contiguous_or_false(x)),
+    aten.scaled_dot_product_attention.default: (_attention, _is_plain_attention),
 }
 
 
 @contextlib.contextmanager
 def operators_kept_whole() -> Iterator[None]:
-    _define_stand_ins()
-    kernels = {getattr(torch.ops.aten, n).default: functools.partial(_call, n) for n in _OPERATORS}
+    kernels = {
+        op: functools.partial(_call, op, stand_in_for(op, shape_function), holds)
+        for op, (shape_function, holds) in _OPERATORS.items()
+    }
     with (
         composite_kernels(kernels),
         mock.patch.object(FakeTensor, "contiguous", _contiguous),
@@ -77,19 +81,7 @@ def _contiguous(x: torch.Tensor, **options: Any) -> torch.Tensor:
     return x if is_contiguous_or_false(x) else x.clone(memory_format=torch.contiguous_format)
 
 
-def _call(name: str, *args: Any, **kwargs: Any) -> Any:
-    if _config.backed_size_oblivious and _OPERATORS[name][1](*args, **kwargs):
-        return getattr(getattr(torch.ops, STAND_INS), name).default(*args, **kwargs)
-    own = getattr(torch.ops.aten, name).default
+def _call(own: Any, stand_in: Any, holds: Callable[..., bool], *args: Any, **kwargs: Any) -> Any:
+    if _config.backed_size_oblivious and holds(*args, **kwargs):
+        return stand_in(*args, **kwargs)
     return own._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
-@functools.cache
-def _define_stand_ins() -> Any:
-    library: Any = torch.library.Library(STAND_INS, "FRAGMENT")  # type: ignore[no-untyped-call]
-    for name, (shape_function, _) in _OPERATORS.items():
-        operator = getattr(torch.ops.aten, name).default
-        library.define(str(operator._schema).removeprefix("aten::").replace("(a)", ""))
-        library.impl(name, shape_function, "Meta")
-        library.impl(name, operator, "CompositeExplicitAutograd")
-    return library

@@ -21,7 +21,7 @@ from anyshape.graph.dtypes import FLOAT64
 from anyshape.primitives.random_bits import DropoutScales, RandomBits
 from anyshape.pytorch.capture.corrections import composite_kernels
 from anyshape.pytorch.capture.fallbacks import is_random
-from anyshape.pytorch.capture.graphs import STAND_INS
+from anyshape.pytorch.capture.stand_ins import STAND_INS
 
 aten = torch.ops.aten
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -19,10 +19,10 @@ from torch import fx
 from torch._functorch import config, partitioners
 from torch.utils.checkpoint import CheckpointPolicy
 
-from anyshape.pytorch.capture.epilogue import is_view
 from anyshape.pytorch.capture.fallbacks import is_random
 from anyshape.pytorch.capture.graphs import operator_name
 from anyshape.pytorch.capture.layouts import hint
+from anyshape.pytorch.capture.views import is_view
 
 _FREE = frozenset(
     "clone full empty empty_permuted empty_strided zeros ones scalar_tensor arange prims::iota "

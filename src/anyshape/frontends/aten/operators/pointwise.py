@@ -11,7 +11,7 @@ from anyshape.frontends.aten.calls import Call, Number, Operand, lowers, promote
 from anyshape.frontends.layers import functions
 from anyshape.frontends.layers.formula import Formula
 from anyshape.graph import Value
-from anyshape.graph.dtypes import BOOL, FLOAT32, is_float
+from anyshape.graph.dtypes import BOOL, is_float
 from anyshape.primitives import GraphBuilder
 
 _SAME_NAME = (
@@ -250,16 +250,8 @@ def leaky_relu(c: Call, x: Value, slope: Operand) -> Value:
 @lowers("elu")
 def elu(c: Call, tensor: Value, alpha: Number, scale: Number, input_scale: Number) -> Value:
     x = Formula(c.b, c.wide(tensor))
-    below = _expm1(x * c.wide(input_scale)) * c.wide(alpha)
+    below = (x * c.wide(input_scale)).apply("expm1") * c.wide(alpha)
     return ((x < 0).choose(below, x) * c.wide(scale)).value
-
-
-def _expm1(x: Formula) -> Formula:
-    """In float32 it goes through exp, which has a vector form, and a series where that cancels."""
-    if x.value.dtype != FLOAT32:
-        return x.apply("expm1")
-    series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120)))))
-    return (abs(x) < 0.1).choose(series, x.apply("exp") - 1)
 
 
 @lowers("softplus")
