@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
+from torch._higher_order_ops import scan
+from torch._higher_order_ops.map import map as map_rows
 from torch.utils.checkpoint import checkpoint
 from torch_modules import Function, assert_same
 
@@ -236,9 +238,51 @@ def test_a_repeated_call_ignores_an_autocast_around_the_backward_pass():
         assert_same(slope(anyshape.accelerate(copy.deepcopy(module)), x), slope(module, x))
 
 
-def test_dropout_in_a_branch_is_not_compiled():
-    module = accelerated(lambda x: torch.cond(x.sum() > 0, F.dropout, torch.sin, (x,)))
-    with pytest.warns(UserWarning, match="move the dropout outside"):
+def twice(x):
+    return torch.cat([F.dropout(x), F.dropout(x)], -1)
+
+
+def in_a_branch(x):
+    return torch.cond(x.sum() > 0, twice, lambda x: torch.cat([x, -x], -1), (x,))
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        in_a_branch,
+        lambda x: map_rows(in_a_branch, x),
+        lambda x: scan(lambda total, row: (total + 1, twice(row)), torch.zeros(()), x)[1],
+    ],
+    ids=["cond", "map", "scan"],
+)
+def test_dropout_in_a_branch_or_a_loop_has_one_mask_in_all_passes(compute):
+    module, masks = accelerated(compute), []
+    for rows, keeps_graph in (3, False), (5, True), (4, False):
+        x = torch.ones(rows, 64, requires_grad=True)
+        y = module(x)
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=keeps_graph)
+        assert_same(slope.detach(), y.detach().view(rows, 2, 64).sum(1), 0)
+        masks.append(y.detach().view(-1, 64))
+    assert len(torch.cat(masks).unique(dim=0)) == 2 * (3 + 5 + 4)
+    stats = [model.stats for graph in graphs_of(module) for model in graph.models]
+    assert [s.fallbacks for s in stats] == [[], []]
+
+
+def test_a_layer_with_dropout_in_a_branch():
+    def compute(self, x):
+        return torch.cond(x.sum() > 0, self.layers, torch.sin, (x,))
+
+    module = accelerated(compute, layers=nn.Sequential(nn.Linear(8, 8), nn.Dropout()))
+    (y := module(torch.ones(30, 8))).sum().backward()
+    assert_same(module.layers[0].bias.grad, 2.0 * (y != 0).sum(0), 0)
+    assert len(graphs_of(module)[0]._weight_places) == 2  # both are still read in place
+
+
+def test_other_draws_in_a_branch_are_not_compiled():
+    module = accelerated(
+        lambda x: torch.cond(x.sum() > 0, lambda x: x * torch.rand_like(x), torch.sin, (x,))
+    )
+    with pytest.warns(UserWarning, match="draw them outside"):
         module(torch.ones(9, requires_grad=True))
 
 
@@ -256,3 +300,17 @@ def test_frozen_weights_are_trained_in_pytorch():
     layer(x).sum().backward()
     assert_same(layer.weight.grad, 2 * x.sum(0).expand(2, 4))
     assert len(graphs_of(layer)) == 1
+
+
+def test_weights_are_rounded_also_beside_a_block_under_no_grad():
+    def compute(self, x):
+        with torch.no_grad():
+            x = x.cos()
+        return self.layer(x)
+
+    module, x = Function(compute, layer=nn.Linear(256, 256)), randn(8, 256)
+    ours = anyshape.accelerate(copy.deepcopy(module), precision="int8")
+    with torch.no_grad():
+        rounded = ours(x)
+    assert not torch.allclose(rounded, module(x), atol=1e-4)
+    assert_same(ours(x).detach(), rounded, 0)

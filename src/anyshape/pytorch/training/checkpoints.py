@@ -5,30 +5,28 @@ They only tag a region for the partitioner. Run as they are, they recompute it w
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils.checkpoint import checkpoint
 
+from anyshape.pytorch.training.copies import edited
+
 _OPTIONS = ("use_reentrant", "preserve_rng_state", "determinism_check", "debug", "early_stop")
 
 
 def runnable(module: fx.GraphModule, recomputes: bool = True) -> fx.GraphModule:
     """Unless it `recomputes`, the regions save their activations like all else."""
-    regions = {name: x for name, x in module.named_children() if isinstance(x, fx.GraphModule)}
-    if not regions:
-        return module
-    graph = copy.deepcopy(module.graph)
-    for node in graph.nodes:
-        if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
-            node.target = _checkpointed if recomputes else _called
-            node.kwargs = {name: x for name, x in node.kwargs.items() if name not in _OPTIONS}
-    result = fx.GraphModule(module, graph)
-    for name, region in regions.items():
-        setattr(result, name, runnable(region, recomputes))
-    return result
+
+    def edit(graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
+                node.target = _checkpointed if recomputes else _called
+                node.kwargs = {name: x for name, x in node.kwargs.items() if name not in _OPTIONS}
+
+    has_regions = any(isinstance(x, fx.GraphModule) for x in module.children())
+    return edited(module, edit) if has_regions else module
 
 
 def _checkpointed(region: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import fx
 
 from anyshape.errors import UnsupportedError
+from anyshape.pytorch.training.copies import edited
 from anyshape.pytorch.training.replay import Replay
 
 
@@ -21,15 +21,20 @@ def _needs_gradients(module: fx.GraphModule) -> list[bool]:
 
 
 def without_grad_modes(module: fx.GraphModule) -> fx.GraphModule:
-    graph = copy.deepcopy(module.graph)
-    switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
-    if not switches:
+    if not (switches := _switches(module.graph)):
         return module
     if switches[-1].args != (True,):
         raise UnsupportedError("the graph leaves gradients off")
-    for node in switches:
+    return edited(module, _erase_switches)
+
+
+def _switches(graph: fx.Graph) -> list[fx.Node]:
+    return list(graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled))
+
+
+def _erase_switches(graph: fx.Graph) -> None:
+    for node in _switches(graph):
         graph.erase_node(node)
-    return fx.GraphModule(module, graph)
 
 
 class Frozen:

@@ -13,34 +13,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch._C import DispatchKey
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from anyshape.graph.dtypes import FLOAT64
 from anyshape.primitives.random_bits import DropoutScales, RandomBits
 from anyshape.pytorch.capture.corrections import composite_kernels
-from anyshape.pytorch.capture.fallbacks import is_random
 from anyshape.pytorch.capture.stand_ins import STAND_INS
+from anyshape.pytorch.training.keys import next_key
 
 aten = torch.ops.aten
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-@torch.library.custom_op(
-    f"{STAND_INS}::random_keys", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
-)
-def random_keys(count: int, device: torch.device) -> Tensor:
-    """The CPU's generator gives the same keys one by one as all at once."""
-    return torch.empty(count, dtype=torch.int64, device="cpu").random_().to(device)
-
-
-_RANDOM_KEYS = getattr(torch.ops, STAND_INS).random_keys.default
-
-
-@random_keys.register_fake
-def _(count: int, device: torch.device) -> Tensor:
-    return torch.empty(count, dtype=torch.int64, device=device)
 
 
 @torch.library.custom_op(f"{STAND_INS}::dropout_scales", mutates_args=())
@@ -143,13 +127,13 @@ def training_operators(is_traced: bool) -> Iterator[None]:
     def dropout(x: Tensor, p: float, train: bool) -> Any:
         if not (train and 0 < p < 1 and x.dtype in _FLOATS):
             return aten.dropout.default._op_dk(DispatchKey.CompositeImplicitAutograd, x, p, train)
-        return x * dropout_scales(random_keys(1, x.device), x.shape, p, x.dtype)
+        return x * dropout_scales(next_key(x.device), x.shape, p, x.dtype)
 
     def bernoulli(x: Tensor, p: float = 0.5, *, generator: Any = None) -> Tensor:
         """Dropout of whole channels, and stochastic depth."""
         if generator is not None or not 0 < p < 1:
             return x.copy_(aten.bernoulli.p(x, p, generator=generator))
-        return x.copy_(dropout_scales(random_keys(1, x.device), x.shape, 1 - p, torch.float32) > 0)
+        return x.copy_(dropout_scales(next_key(x.device), x.shape, 1 - p, torch.float32) > 0)
 
     def attend(
         q: Tensor,
@@ -168,7 +152,7 @@ def training_operators(is_traced: bool) -> Iterator[None]:
                 return aten.scaled_dot_product_attention.default._op_dk(
                     DispatchKey.CompositeImplicitAutograd, q, k, v, mask, p, is_causal, **named
                 )
-        key = random_keys(1, q.device) if p else None
+        key = next_key(q.device) if p else None
         function = attention if is_traced else _attend
         return function(q, k, v, mask, key, p, is_causal, named.get("scale"))
 
@@ -189,42 +173,3 @@ def _is_plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, may_share: b
         and (may_share or q.shape[1] == k.shape[1])
         and not (mask is not None and mask.requires_grad)
     )
-
-
-def _operators(module: fx.GraphModule) -> Iterator[Any]:
-    """Those of its regions too."""
-    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
-    return (node.target for graph in graphs for node in graph.nodes if hasattr(node.target, "tags"))
-
-
-def has_dropout(module: fx.GraphModule) -> bool:
-    return _RANDOM_KEYS in _operators(module)
-
-
-def join_keys(joint: fx.GraphModule) -> None:
-    """Makes one draw of all keys, unless other draws come between them."""
-    graph = joint.graph
-    draws = graph.find_nodes(op="call_function", target=_RANDOM_KEYS)
-    if not draws or sum(map(is_random, _operators(joint))) > len(draws):
-        return
-    like = draws[0].meta["val"]
-    with graph.inserting_before(draws[0]), like.fake_mode:
-        keys = graph.call_function(_RANDOM_KEYS, (len(draws), like.device))
-        keys.meta.update(val=like.new_empty(len(draws)), are_all_keys=True)
-    for number, draw in enumerate(draws):
-        draw.target, draw.args = aten.slice.Tensor, (keys, 0, number, number + 1)
-
-
-def take_keys_as_argument(forward: fx.GraphModule) -> tuple[Any, ...] | None:
-    """Makes the joined keys the last argument. Returns what to call `random_keys` with."""
-    graph = forward.graph
-    for draw in graph.nodes:
-        if draw.meta.get("are_all_keys"):
-            with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
-                keys = graph.placeholder("keys")
-            keys.meta, arguments = draw.meta, draw.args
-            draw.replace_all_uses_with(keys)
-            graph.erase_node(draw)
-            forward.recompile()
-            return tuple(arguments)
-    return None

@@ -16,10 +16,12 @@ from anyshape.pytorch.capture.aliasing import tensors_of, written_storages
 from anyshape.pytorch.capture.functional import FunctionalGraph, compile_functional
 from anyshape.pytorch.capture.graphs import draws_random_numbers
 from anyshape.pytorch.capture.layouts import storage_of
-from anyshape.pytorch.training import operators
+from anyshape.pytorch.training import keys
 from anyshape.pytorch.training.backward import Backward, Compiler
 from anyshape.pytorch.training.checkpoints import runnable
+from anyshape.pytorch.training.operators import training_operators
 from anyshape.pytorch.training.partition import Partition, partition
+from anyshape.pytorch.training.region_keys import with_keys
 from anyshape.pytorch.training.replay import Replay
 from anyshape.pytorch.training.saved_layouts import save_channels_last
 from anyshape.runtime.shared_arenas import sharing_arenas
@@ -29,6 +31,10 @@ _KNOWN_RESULTS = (
     descriptors.PlainAOTOutput,
     descriptors.IntermediateBaseAOTOutput,
 )
+
+
+class _NeedsKeysError(Exception):
+    """A branch or a loop has dropout."""
 
 
 def builds_autograd_graph(module: fx.GraphModule) -> bool:
@@ -58,7 +64,7 @@ class Trainable:
         self._module, self._warn = module, warn
         self._in_pytorch: fx.GraphModule | None = None  # once a gradient has needed a gradient
         self._written: Sequence[int] = ()
-        self._draws = False
+        self._draws = self._is_keyed = False
         parts: list[Partition] = []
 
         def split(joint: fx.GraphModule, examples: Any, **options: Any) -> Any:
@@ -72,17 +78,18 @@ class Trainable:
                 isinstance(each, _KNOWN_RESULTS) for each in results
             ):
                 raise UnsupportedError("it needs gradients, and torch takes its tensors apart")
-            regions = (x for x in joint.children() if isinstance(x, fx.GraphModule))
-            if any(map(operators.has_dropout, regions)):
-                raise UnsupportedError(
-                    "torch draws a dropout's mask again in the backward pass of a branch or a "
-                    "loop, so its gradients are wrong: move the dropout outside"
-                )
+            if not self._is_keyed and keys.has_dropout_in_a_region(joint):
+                raise _NeedsKeysError
             self._results, self._draws = results, draws_random_numbers(joint)
             self._written = [x.mutated_input.idx for x in results if hasattr(x, "mutated_input")]
-            operators.join_keys(joint)
+            keys.join_keys(joint)
             written = [arguments[place] for place in self._written]
             parts.append(made := partition(joint, examples, written, **options))
+            if keys.draws_in_a_region(made.backward):
+                raise UnsupportedError(
+                    "torch draws random numbers again in the backward pass of a branch or a loop, "
+                    "so its gradients may be wrong: draw them outside"
+                )
             save_channels_last(made)
             return made.forward, made.backward
 
@@ -92,20 +99,27 @@ class Trainable:
             # Nothing here overwrites what is saved, so a graph may be retained.
             facts: Any = TracingContext.get().fw_metadata
             facts.bw_donated_idxs = []
-            made, keys = parts.pop(), operators.take_keys_as_argument(graph.module)
+            made, draw = parts.pop(), keys.take_keys_as_argument(graph.module)
             weights = {graph.arguments[place].name for place in graph.static}
             self._backward = Backward(made.backward, weights, self._results, compile_backward)
             compiled = compile_forward(_with_saved(graph, len(self._results), made.shared))
-            return _WithKeys(compiled, keys) if keys else compiled
+            return _WithKeys(compiled, draw) if draw else compiled
 
-        self._call = compile_functional(
-            module,
-            inputs,
-            forward,
-            lambda: operators.training_operators(is_traced=True),
-            partition_fn=split,
-            bw_compiler=lambda *_: self._backward,
-        )
+        def compiled() -> Any:
+            return compile_functional(
+                self._module,
+                inputs,
+                forward,
+                lambda: training_operators(is_traced=True),
+                partition_fn=split,
+                bw_compiler=lambda *_: self._backward,
+            )
+
+        try:
+            self._call = compiled()
+        except _NeedsKeysError:  # only a trace shows dropout, and a key must not be drawn in vain
+            self._module, self._is_keyed = with_keys(module), True
+            self._call = compiled()
 
     def __call__(self, *arguments: Any) -> Any:
         if self._in_pytorch:
@@ -141,8 +155,11 @@ class Trainable:
         node.register_hook(finish)
 
     def _replayed(self, replay: Replay, given: Sequence[Any]) -> Sequence[Any]:
-        self._in_pytorch = runnable(self._module)
-        self._warn("anyshape leaves a graph to PyTorch from now on: its gradients need gradients")
+        if not self._is_keyed:  # or PyTorch would draw its masks twice
+            self._in_pytorch = runnable(self._module)
+            self._warn(
+                "anyshape leaves a graph to PyTorch from now on: its gradients need gradients"
+            )
         bases = [each.base_of.idx for each in self._results if hasattr(each, "base_of")]
         return replay.gradients(given, lambda y: [*y, *(_base_of(y[place]) for place in bases)])
 
@@ -150,11 +167,11 @@ class Trainable:
 @dataclasses.dataclass(frozen=True)
 class _WithKeys:
     compiled: Callable[[list[Any]], Sequence[Any]]
-    keys: tuple[Any, ...]
+    draw: tuple[Any, ...]  # the arguments of `random_keys`
     _boxed_call = True
 
     def __call__(self, arguments: list[Any]) -> Sequence[Any]:
-        return self.compiled([*arguments, operators.random_keys(*self.keys)])
+        return self.compiled([*arguments, keys.random_keys(*self.draw)])
 
 
 def _base_of(x: torch.Tensor) -> torch.Tensor:

@@ -105,7 +105,7 @@ def _span(c: Call, length: Size, start: Size | None, end: Size | None, step: Siz
     return slicing.slice_span(c.facts, length, start, end, step, True)
 
 
-@lowers("slice.Tensor")
+@lowers("slice.Tensor slice_copy.Tensor")
 def slice_(c: Call, x: Value, dim: int, start: Size | None, end: Size | None, step: Size) -> Value:
     first, count = _span(c, c.b.shape_of(x)[dim], start, end, step)
     return c.b.slice(x, dim, first, count, 1 if count == 1 else step)
