@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from anyshape import Error
-from anyshape.backends.triton import cubins
 from anyshape.kit import direct, torch_operator
 from anyshape.moe import layer, program
 from anyshape.pytorch.tensors import as_array, as_tensor
@@ -42,9 +41,7 @@ class StoodInGpu(RealGpu):
     def __init__(self, patch):
         from devices import stand_in
 
-        self.driver, self.stream = stand_in.StandIn(), 0
-        patch.setattr(driver, "open_library", lambda: self.driver)
-        patch.setattr(cubins, "compile_routines", stand_in.source_cubins)
+        self.driver, self.stream = stand_in.install(patch.setattr), 0
         patch.setattr(torch.Tensor, "is_cuda", property(lambda _: True), raising=False)
         patch.setattr(arrays, "Torch", self._library())
         for module in (torch_operator, layer):

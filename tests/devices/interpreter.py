@@ -14,6 +14,7 @@ import types
 import ml_dtypes
 import numpy as np
 import triton.language as tl
+from devices import tracing
 from triton.language import core  # noqa: F401  (`_patch_lang` looks for it here)
 from triton.runtime import JITFunction, interpreter
 
@@ -59,6 +60,7 @@ def _mend():
 
 
 _mend()
+tracing.install()
 
 
 class _Libdevice:

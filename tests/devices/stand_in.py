@@ -16,6 +16,8 @@ from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 import numpy as np
 from devices import interpreter
 
+from anyshape.backends.triton import cubins
+from anyshape.runtime.cuda import driver
 from anyshape.runtime.cuda.abi import Cubin
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, CAPTURE_UNSUPPORTED = 1, 2, 201, 900
@@ -48,6 +50,14 @@ def source_cubins(routines, device):
         return Cubin(routine.name, code, threads, shared_bytes, count, 12)
 
     return list(map(cubin, routines))
+
+
+def install(replace=setattr):
+    """Puts a new stand-in in the driver's place, and leaves Triton's compiler out."""
+    stand_in = StandIn()
+    replace(driver, "open_library", lambda: stand_in)
+    replace(cubins, "compile_routines", source_cubins)
+    return stand_in
 
 
 def _put(pointer, value, kind=c_uint64):

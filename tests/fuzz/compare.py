@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -55,6 +56,28 @@ class Live(Native):
         return source
 
 
+@functools.cache
+def _stand_in():
+    from devices import stand_in  # it needs Triton
+
+    return stand_in.install()
+
+
+class Triton(Native):
+    """The GPU's program, on the stand-in for its driver, which runs Triton's interpreter."""
+
+    def __init__(self, model: onnx.ModelProto, target=None, **options) -> None:
+        self._faults = _stand_in().faults
+        self._faults.clear()
+        super().__init__(model, "cuda", **options)
+
+    def __call__(self, feed: oracle.Feed) -> list[np.ndarray]:
+        try:
+            return super().__call__(feed)
+        finally:  # the driver's error code would hide the cause
+            assert not self._faults, self._faults[0]
+
+
 class Interpreter:
     """The front end and the NumPy interpreter alone: what fails here is no back-end fault."""
 
@@ -74,7 +97,7 @@ class Interpreter:
             return interpret(general, [feed[name] for name in general.input_names])
 
 
-ENGINES = {"native": Native, "live": Live, "interpreter": Interpreter}
+ENGINES = {"native": Native, "live": Live, "triton": Triton, "interpreter": Interpreter}
 Engine = Callable[[onnx.ModelProto], Native | Interpreter]
 
 

@@ -135,7 +135,7 @@ def main() -> int:
             seeds[outcome].append(seed)
             if args.verbose or outcome in (REFUSED, FAILED):
                 print(f"seed {seed}: {outcome}\n{textwrap.indent(text, '    ')}", flush=True)
-    if args.engine != "interpreter":
+    if args.engine in ("native", "live"):
         rarest = ", ".join(f"{name} {count}" for name, count in reached.most_common()[:-13:-1])
         print(f"graphs that reached the rarest of {len(reached)} parts: {rarest}")
     for outcome, found in seeds.items():
