@@ -49,7 +49,6 @@ _OUT_OF_REACH = {
     "NotNegative",
     "DropoutScales",
     "SegmentMatMul",
-    "expm1",
 }
 
 

@@ -83,6 +83,7 @@ def convolved(g, x):
         return rounded(g, g.op("ConvTranspose", real(g, x), real(g, w, 1), group=groups, **options))
     w = weight_bytes(g, shape, 0, symmetric=style == "qlinear")
     if style == "integer":
+        require((x.q.dtype, w.q.dtype) != (np.int8, np.uint8))  # these too saturate without VNNI
         sums = g.op("ConvInteger", x.q, w.q, x.zero, w.zero, group=groups, **options)
         return rounded(g, g.cast(sums, FLOAT32))
     bias = g.numbers.integers(-999, 999, outputs)
