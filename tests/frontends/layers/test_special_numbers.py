@@ -23,6 +23,14 @@ def test_a_nan_is_the_extreme_as_in_numpy(op_type, axis, last):
         assert got.ravel().tolist() == want.tolist()
 
 
+@pytest.mark.parametrize("op_type", ["Elu", "Selu", "Celu"])
+def test_exponential_units_keep_the_digits_of_small_numbers(op_type):
+    x = np.float32([-1e-12, -1e-7, -1e-4, -0.3, -90])
+    options = {"alpha": 1.0} | ({"gamma": 1.0} if op_type == "Selu" else {})
+    model = anyshape.compile(model_of(op_type, [fed("n")], **options))
+    np.testing.assert_allclose(model(x)["y0"], np.expm1(x.astype(float)), rtol=1e-6)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32])
 def test_the_mean_of_nothing_is_zero(dtype):
     operands = [fed("n", "m", dtype=dtype), np.array([1])]

@@ -36,10 +36,6 @@ def hard_sigmoid(b: GraphBuilder, x: Value, alpha: float, beta: float) -> Value:
     return b.apply("max", b.apply("min", b.add(b.mul(x, alpha), beta), 1), 0)
 
 
-def elu(b: GraphBuilder, x: Value, alpha: float) -> Value:
-    return b.where(b.apply("lt", x, 0), b.mul(b.sub(b.apply("exp", x), 1), alpha), x)
-
-
 def gelu(b: GraphBuilder, x: Value, approximate: bool) -> Value:
     if not approximate:
         return b.mul(b.mul(x, 0.5), b.add(b.apply("erf", b.mul(x, math.sqrt(0.5))), 1))

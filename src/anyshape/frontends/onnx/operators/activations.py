@@ -94,24 +94,25 @@ def hard_swish(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
     return functions.hard_swish(b, x)
 
 
+def _exponential_unit(b: GraphBuilder, x: Value, exponent: Value, alpha: float) -> Value:
+    return b.where(b.apply("lt", x, 0), b.mul(b.apply("expm1", exponent), alpha), x)
+
+
 @_activation("Elu")
 def elu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
-    return functions.elu(b, x, n.real("alpha", 1.0))
+    return _exponential_unit(b, x, x, n.real("alpha", 1.0))
 
 
 @_activation("Selu")
 def selu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
-    return b.mul(
-        functions.elu(b, x, n.real("alpha", 1.6732632423543772)),
-        n.real("gamma", 1.0507009873554805),
-    )
+    unit = _exponential_unit(b, x, x, n.real("alpha", 1.6732632423543772))
+    return b.mul(unit, n.real("gamma", 1.0507009873554805))
 
 
 @_activation("Celu")
 def celu(n: NodeContext, b: GraphBuilder, x: Value) -> Value:
     alpha = n.real("alpha", 1.0)
-    below = b.mul(b.sub(b.apply("exp", b.div(x, alpha)), 1), alpha)
-    return b.where(b.apply("lt", x, 0), below, x)
+    return _exponential_unit(b, x, b.div(x, alpha), alpha)
 
 
 @_activation("Softplus")
