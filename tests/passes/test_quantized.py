@@ -50,7 +50,8 @@ def launched(program):
 @pytest.mark.parametrize("dtype", [UINT8, INT8])
 def test_a_network_multiplies_and_stores_only_bytes(target, dtype, monkeypatch):
     if target == "signed":  # Arm's instructions take int8 activations
-        rows = (dot for dot in dots.DOTS if dot.terms == 1 or dot.feature == "neon")
+        portable = (dot for dot in dots.DOTS if dot.instruction.endswith("multiply_add"))
+        rows = (dot for dot in portable if dot.left != UINT8)
         monkeypatch.setattr(dots, "DOTS", [replace(dot, feature=None) for dot in rows])
         target = "cpu"
 
