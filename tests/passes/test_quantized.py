@@ -4,13 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from native import RUNNABLE, Native, program_of
+from native import RUNNABLE, Native, launched, program_of
 
 from anyshape.frontends.layers.convolution import add_bias, apply_filters
 from anyshape.frontends.layers.pooling import pool_maxima
 from anyshape.frontends.layers.windows import Sliding, channels_first, channels_last, patches
 from anyshape.graph.dtypes import FLOAT32, INT8, UINT8
-from anyshape.host.program import Launch
 from anyshape.loops import AttentionKernel, MatmulKernel, dots
 from anyshape.loops.dots import select_dot
 from anyshape.target import resolve_target
@@ -40,10 +39,6 @@ def convolved(b, x, outputs, groups=1):
     filters = real(b, b.constant(raw), 0, 2.0 ** -RNG.integers(9, 11, (outputs, 1, 1, 1)))
     sums = apply_filters(b, patches(b, channels_last(b, x), windows(x)), filters, groups)
     return channels_first(b, add_bias(b, sums, data(b, RNG.integers(-9, 9, outputs) / 4)))
-
-
-def launched(program):
-    return [program.kernels[step.kernel][0] for step in program.main if isinstance(step, Launch)]
 
 
 @pytest.mark.parametrize("target", [*TARGETS, "signed"])

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from native import Native, weights
+from native import Native, launched, weights
 
 from anyshape import dims
 from anyshape.loops import MatmulKernel
@@ -19,8 +19,7 @@ def layer(b, x):
 
 
 def last_rows(native):
-    products = [kernel for kernel, _ in native.program.kernels if isinstance(kernel, MatmulKernel)]
-    return str(next(kernel.row.extent for kernel in products if kernel.column.extent == 48))
+    return str(launched(native.program, MatmulKernel)[-1].row.extent)
 
 
 PICKS = {
