@@ -33,6 +33,7 @@ from anyshape.loops import MatmulKernel, Nest
 from anyshape.tiling.matmul import MatmulPlan, most_dot_rows, plan_matmul, round_up, tile_of_width
 
 _MOST_WAITING_ROWS = 2  # more take longer to multiply than their weights take to arrive
+_SHORT_SUM, _LONG_ROW = 32, 1024
 
 
 def emit_matmul(kernel: MatmulKernel, entry: KernelFunction, new_task: NewTask) -> None:
@@ -171,6 +172,9 @@ def _is_short(kernel: MatmulKernel, task: Task) -> Value:
 def _prefetch_epilogue(kernel: MatmulKernel, task: Task, rows: Span, left: Value) -> None:
     """Prefetches the lines that a tile's epilogue will touch, while the tile is multiplied."""
     fn, sizes = task.fn, task.sizes.inner()
+    # A short sum ends before its lines could arrive, so in a long row it asks for later ones.
+    if kernel.inner in range(_SHORT_SUM) and kernel.column.extent not in range(_LONG_ROW):
+        left += 2 * kernel.width
     sizes.values[kernel.column], axes = left, (kernel.row, kernel.column)
     with fn.loop(rows.start, rows.stop, opaque=True) as row:
         sizes.values[kernel.row] = row
