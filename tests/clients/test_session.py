@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from frontends.text_models import counting, parse
 from onnxruntime.capi import onnxruntime_pybind11_state as peer_errors
 
@@ -150,9 +151,17 @@ def test_options_replace_weights(library, way, tmp_path):
         assert session.run(None, {"x": np.ones((1, 2), "f")})[0].tolist() == [[3, 5]]
 
 
-def test_a_model_from_pytorch_is_refused():
-    with pytest.raises(anyshape.ModelError, match=r"anyshape\.compile"):
-        anyshape.InferenceSession("model.pt2")
+@pytest.mark.parametrize("is_file", [False, True])
+def test_an_exported_program(is_file, tmp_path):
+    layer, x = torch.nn.Linear(4, 3).requires_grad_(False), torch.randn(5, 4)
+    source = torch.export.export(layer, (x[:2],), dynamic_shapes=({0: torch.export.Dim("n")},))
+    if is_file:
+        torch.export.save(source, source := tmp_path / "model.pt2")
+    session = anyshape.InferenceSession(source)
+    ((given,), (result,)) = session.get_inputs(), session.get_outputs()
+    assert (given.name, result.name, result.shape) == ("input", "output", [given.shape[0], 3])
+    (y,) = session.run(["output"], {"input": x.numpy()})
+    np.testing.assert_allclose(y, layer(x).numpy(), atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def compile(
     copy of them, as does a `precision` of "half", "int8" or "int4". Those multiply faster and less
     exactly. `skip_padding` names a mask: where it is 0, outputs are zeros and cost nothing.
     """
-    if is_from_torch(source):
+    if _is_from_torch(source):
         _require_torch(source)
         from anyshape.pytorch.compiled_graph import TorchOptions
         from anyshape.pytorch.model import TorchModel
@@ -68,9 +68,16 @@ def load(
     return Model(provider, provider.backend, thread_count(threads))
 
 
-def open_provider(source: str, target: str, options: Options) -> ProgramProvider:
-    """Opens a model in any kind of file, for tools that need not run it."""
-    if not is_from_torch(source):
+@forks.held_off()
+def compile_flat(source: Any, target: str, threads: int | None, options: Options) -> Model:
+    """A model of named arrays, also where `compile` would give one that is called as a module."""
+    count = thread_count(threads)
+    return Model(open_provider(source, target, options), target, count)
+
+
+def open_provider(source: Any, target: str, options: Options) -> ProgramProvider:
+    """Opens any source that needs no example inputs, for tools that need not run it."""
+    if not _is_from_torch(source):
         return provider_of(source, target, options)
     _require_torch(source)
     from anyshape.pytorch.compiled_graph import TorchOptions
@@ -87,7 +94,7 @@ def _require_torch(source: Any) -> None:
         raise ModelError(f"reading '{source}' needs torch, which is not installed")
 
 
-def is_from_torch(source: Any) -> bool:
+def _is_from_torch(source: Any) -> bool:
     """Never imports torch: whoever has a module has done so already."""
     if isinstance(source, str | os.PathLike):
         return os.fspath(source).endswith(".pt2")

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import anyshape
 from anyshape.cli.composites import as_arrays
 from anyshape.cli.feeds import Feed
 from anyshape.errors import printable
@@ -26,13 +25,11 @@ def compile_timed(
     source: Any, target: str, threads: int | None, precision: str = "full"
 ) -> tuple[Model, float]:
     """The model takes and gives arrays by name, even if it is an exported program."""
-    from anyshape.api.entry import open_provider
+    from anyshape.api.entry import compile_flat
     from anyshape.compiler import Options
-    from anyshape.runtime.system.cores import thread_count
 
-    began, count = time.perf_counter(), thread_count(threads)
-    provider = open_provider(source, target, Options.of(None, False, precision=precision))
-    model = anyshape.Model(provider, provider.backend, count)
+    began = time.perf_counter()
+    model = compile_flat(source, target, threads, Options.of(None, False, precision=precision))
     return model, time.perf_counter() - began
 
 

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from anyshape import api, peer_options
-from anyshape.api.entry import is_from_torch
-from anyshape.errors import Error, InputError, ModelError
+from anyshape import peer_options
+from anyshape.api.entry import compile_flat
+from anyshape.compiler import Options
+from anyshape.errors import Error, InputError
 from anyshape.runtime.callbacks import stop_check
 from anyshape.runtime.system.cores import default_threads
 from anyshape.session import switches
@@ -69,24 +70,21 @@ class InferenceSession:
                 warnings.warn(message, stacklevel=2)
         self._profile = Profile(options.profile_file_prefix) if options.enable_profiling else None
         try:
-            if is_from_torch(path_or_bytes):
-                raise ModelError("a session cannot run a model from PyTorch: use anyshape.compile")
             own = as_own(options)
             source = with_given_weights(path_or_bytes, own)
-            self._compile_options = {
-                "threads": max(options.intra_op_num_threads, 0) or None,
-                "precision": self._precision if own.precision == "full" else own.precision,
-                "shapes": overridden_shapes(source, own) or None,
-            }
+            precision = self._precision if own.precision == "full" else own.precision
+            shapes = overridden_shapes(source, own) or None
+            self._options = Options.of(shapes, False, precision=precision)
         except Error as error:
             raise catchable(error) from error.__cause__
+        self._threads = max(options.intra_op_num_threads, 0) or None
         self._has_given_weights = source is not path_or_bytes
         self._open(source, first_available(providers, provider_options))
 
     def _open(self, source: Any, provider: Provider) -> None:
-        arguments: dict[str, Any] = {"target": provider.target(), **self._compile_options}
+        target = provider.target()
         try:
-            model = api.compile(source, **arguments)
+            model = compile_flat(source, target, self._threads, self._options)
             switches.check_seeds(model)
         except Error as error:
             raise catchable(error) from error.__cause__
