@@ -10,6 +10,7 @@ from typing import Any
 from anyshape.api.model import Model, provider_of
 from anyshape.api.provider import ProgramProvider
 from anyshape.api.saved import SavedProvider
+from anyshape.backends.base import Backend
 from anyshape.backends.selection import backend_for
 from anyshape.compiler import Options
 from anyshape.errors import ModelError
@@ -69,13 +70,15 @@ def load(
 
 
 @forks.held_off()
-def compile_flat(source: Any, target: str, threads: int | None, options: Options) -> Model:
+def compile_flat(
+    source: Any, target: str | Backend, threads: int | None, options: Options
+) -> Model:
     """A model of named arrays, also where `compile` would give one that is called as a module."""
     count = thread_count(threads)
     return Model(open_provider(source, target, options), target, count)
 
 
-def open_provider(source: Any, target: str, options: Options) -> ProgramProvider:
+def open_provider(source: Any, target: str | Backend, options: Options) -> ProgramProvider:
     """Opens any source that needs no example inputs, for tools that need not run it."""
     if not _is_from_torch(source):
         return provider_of(source, target, options)
@@ -83,10 +86,9 @@ def open_provider(source: Any, target: str, options: Options) -> ProgramProvider
     from anyshape.pytorch.compiled_graph import TorchOptions
     from anyshape.pytorch.subject import Subject
 
-    chosen = TorchOptions(
-        True, None, target, options.shapes, options.skip_padding, options.precision
-    )
-    return Subject(source, None, chosen).provider(is_saved=True)
+    chosen = TorchOptions(True, None, None, options.shapes, options.skip_padding, options.precision)
+    traced = Subject(source, None, chosen).provider(is_saved=True)
+    return provider_of(traced.source, target, traced.options)
 
 
 def _require_torch(source: Any) -> None:
