@@ -19,9 +19,10 @@ NEWEST_TRITON = .venv-test/triton-newest
 ASCEND = $(shell $(PYTHON) -c 'import platform, sys; \
 	print(".venv-ascend/installed" * (platform.machine() == "x86_64" and sys.version_info < (3, 12)))')
 
-# Conformance cases, the fuzzers' samples and whole runs of models, which take half of the time.
+# Conformance cases, the fuzzers' samples, whole runs of models and fresh installations.
 LONG = tests/frontends/test_backend_nodes.py tests/fuzz/test_sample.py tests/fuzz/test_passes.py \
-	tests/opinfo tests/torch_fuzz tests/pytorch/test_generate.py tests/ops/test_training_example.py
+	tests/opinfo tests/torch_fuzz tests/pytorch/test_generate.py tests/ops/test_training_example.py \
+	tests/test_install.py
 
 # Python for Windows, and what is tested with it under Wine.
 WINDOWS = .venv-windows/python
